@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo up test lint bench requirements
+
+install: $(INSTALLED)
+
+# uv installs the pinned set in seconds where pip takes minutes. It trusts the system's certificates, as pip does.
+$(INSTALLED): requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mlfleet needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -x $(BIN)/uv || $(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python -r requirements.txt --editable .
+	touch $@
+
+demo: install
+	$(BIN)/mlfleet demo
+
+up: install
+	$(BIN)/mlfleet up
+
+test: install
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	set -e; for bench in $(or $(ONLY),$(basename $(notdir $(wildcard tests/bench/[a-z]*.py)))); do \
+		$(BIN)/python -m tests.bench.$$bench; done
+
+requirements: install
+	$(BIN)/uv pip compile --quiet --system-certs pyproject.toml --extra dev --python-version 3.11 \
+		--no-header --no-annotate --output-file requirements.txt

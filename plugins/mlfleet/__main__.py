@@ -1,0 +1,5 @@
+"""``python -m mlfleet``."""
+
+from mlfleet.cli import main
+
+raise SystemExit(main())

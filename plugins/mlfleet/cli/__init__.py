@@ -1,0 +1,45 @@
+"""The ``mlfleet`` command. Each subcommand is a module here with ``configure(parser)`` and ``run(args)``."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from mlfleet import __version__
+from mlfleet.core.errors import FleetError
+
+# Only the chosen one is imported: each needs different extras, and some are slow to load.
+COMMANDS = {
+    "demo": "run the test-job pipeline once against the sandbox",
+    "up": "start the sandbox and an Airflow with its UI",
+    "pool": "show or change a ticket pool",
+    "doctor": "check the files in include/ and the connections",
+    "drill": "crash and kill tasks in the sandbox, and count what leaks",
+    "init": "write the DAGs and the example files into a folder",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="mlfleet")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:
+            try:
+                module = importlib.import_module(f"mlfleet.cli.{name}")
+            except ModuleNotFoundError as error:
+                parser.exit(1, f"mlfleet {name} needs {error.name}; install this package with its [all] extra\n")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except FleetError as error:
+        print(f"mlfleet {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

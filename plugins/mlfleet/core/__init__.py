@@ -1,0 +1,1 @@
+"""The observe-decide-act loop and what every system shares. Internal: see docs/architecture.md."""

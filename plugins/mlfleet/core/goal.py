@@ -1,0 +1,88 @@
+"""The interface between the loop and a system."""
+
+from __future__ import annotations
+
+import logging
+from abc import abstractmethod
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mlfleet.core.identity import Owner
+from mlfleet.core.steps import Memory, Step, Wait
+
+SnapshotT = TypeVar("SnapshotT")
+
+# Airflow routes this logger to the task's log, on a worker and in a triggerer alike.
+task_log = logging.getLogger("airflow.task.mlfleet")
+
+
+def utcnow() -> datetime:
+    return datetime.now(UTC)
+
+
+class Restart(StrEnum):
+    """Why a task that has run before is starting again."""
+
+    RETRY = "retry"
+    CLEAR = "clear"
+    CLEAR_AFTER_SUCCESS = "clear_after_success"
+
+
+class Terms(BaseModel):
+    """What one try of a task is bound by. It is fixed when the try starts, so a handover changes nothing."""
+
+    model_config = ConfigDict(frozen=True)
+
+    owner: Owner
+    started_at: datetime
+    deadline: datetime | None = None
+    poll_interval: float = 30
+    try_number: int = 1
+    #: Run by ``airflow tasks test``, whose run is deleted afterwards: the janitor cannot ask about it.
+    throwaway: bool = False
+
+    def overdue(self, now: datetime) -> bool:
+        return self.deadline is not None and now >= self.deadline
+
+
+class Goal(BaseModel, Generic[SnapshotT]):
+    """What a task wants of an outside system. Its fields travel to the triggerer as JSON.
+
+    Any method may run twice, or in two processes at once. Raising ``TryAgain`` backs off and starts the
+    pass over. Any other error fails the try, and calls ``cancel`` if no retry will follow.
+    """
+
+    terms: Terms
+    #: Narrow the type in a subclass. A change is stored before the next step, which from a triggerer
+    #: costs a trip through a worker.
+    memory: Memory = Memory()
+    #: Plain JSON that follows the task between worker and triggerer but may be lost, such as a log cursor.
+    notes: dict[str, Any] = Field(default_factory=dict)
+
+    def begin(self, restart: Restart | None) -> Memory:
+        """Return the memory that this try starts with; ``self.memory`` is the last try's. Pure."""
+        return type(self.memory)() if restart is Restart.CLEAR_AFTER_SUCCESS else self.memory
+
+    @abstractmethod
+    async def observe(self) -> SnapshotT:
+        """Read the outside world. A failed or partial read raises; it is never "nothing there"."""
+
+    @abstractmethod
+    def decide(self, snapshot: SnapshotT, now: datetime) -> Step:
+        """Choose the next step, the deadline included. Pure: no I/O and no clock."""
+
+    async def act(self, action: Any) -> Wait | None:
+        """Carry out an ``Act``. May assign ``self.memory``, and may return a ``Wait`` to pause."""
+        raise NotImplementedError(f"{type(self).__name__} decided on {action!r} but has no act()")
+
+    async def cancel(self) -> None:
+        """Withdraw what this task started, without waiting for it to end. There may be only seconds."""
+
+    async def accompany(self) -> None:
+        """Do side work, such as following a log, beside the loop. It is cancelled when the loop leaves."""
+
+    async def wrap_up(self) -> None:
+        """Finish the side work once the task has its verdict. An error here is only logged."""

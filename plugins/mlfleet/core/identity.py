@@ -1,0 +1,98 @@
+"""Who owns a remote resource, and how that is written on it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic import BaseModel, ConfigDict
+
+TAG_PREFIX = "mlfleet:"
+_TAG_VALUE_LIMIT = 256
+_UNSAFE_IN_TAG = re.compile(r"[^A-Za-z0-9_.:/+@-]")
+
+
+def fingerprint(value: Any, length: int = 16) -> str:
+    """Return a hex digest of a JSON value that does not depend on the order of its keys."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+class Owner(BaseModel):
+    """One task instance of one deployment. It stays the same across retries and clears."""
+
+    model_config = ConfigDict(frozen=True)
+
+    deployment: str
+    dag_id: str
+    task_id: str
+    run_id: str
+    map_index: int = -1
+
+    @property
+    def key(self) -> str:
+        """Sixteen hex digits, for names and tokens."""
+        return fingerprint([self.deployment, self.dag_id, self.task_id, self.run_id, self.map_index])
+
+
+class Mark(BaseModel):
+    """What we write on a job, so that a later try and the janitor can tell whose it is and when it is due.
+
+    ``detached`` work is meant to outlive its task, so only its ``deadline`` may end it.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    owner: Owner
+    request_hash: str = ""
+    detached: bool = False
+    deadline: datetime | None = None
+
+    def to_tags(self) -> dict[str, str]:
+        """Return the mark as AWS tags. A value that is too long for one tag goes on in ``<key>.1`` and so on."""
+        values = {"format": "1", **{name: str(value) for name, value in self.owner.model_dump().items()}}
+        if self.request_hash:
+            values["request_hash"] = self.request_hash
+        if self.detached:
+            values["detached"] = "true"
+        if self.deadline:
+            values["deadline"] = self.deadline.astimezone(UTC).isoformat()
+        tags = {}
+        for name, value in values.items():
+            text = _escape(value)
+            for part, start in enumerate(range(0, len(text), _TAG_VALUE_LIMIT)):
+                tags[_tag_key(name, part)] = text[start : start + _TAG_VALUE_LIMIT]
+        return tags
+
+    @classmethod
+    def from_tags(cls, tags: Mapping[str, str]) -> Mark | None:
+        """Return the mark, or None if the tags carry none that this release can read."""
+        if _read_tag(tags, "format") != "1":
+            return None
+        try:
+            owner = {name: _read_tag(tags, name) for name in Owner.model_fields}
+            rest = {name: text for name in cls.model_fields if (text := _read_tag(tags, name))}
+            return cls.model_validate({**rest, "owner": owner})
+        except ValueError:
+            return None
+
+
+def _tag_key(name: str, part: int) -> str:
+    return f"{TAG_PREFIX}{name}.{part}" if part else f"{TAG_PREFIX}{name}"
+
+
+def _escape(text: str) -> str:
+    # Percent-encoding, with "=" as the sign because a tag may not hold "%".
+    return _UNSAFE_IN_TAG.sub(lambda match: "".join(f"={byte:02X}" for byte in match[0].encode()), text)
+
+
+def _read_tag(tags: Mapping[str, str], name: str) -> str | None:
+    parts: list[str] = []
+    while (key := _tag_key(name, len(parts))) in tags:
+        parts.append(tags[key])
+    return unquote("".join(parts).replace("=", "%")) if parts else None

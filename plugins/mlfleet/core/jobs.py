@@ -1,0 +1,232 @@
+"""The contract for one remote job: start once, adopt, replace, stop at the deadline.
+
+A task's jobs are numbered by generation. A generation's name is stored before anything is started under
+it, and the task moves to the next only once the last has ended.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import Enum, StrEnum, auto
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic import Field, PrivateAttr
+
+from mlfleet.core.errors import FleetError, Throttled, TimedOut, TryAgain, WorkFailed
+from mlfleet.core.goal import Goal, Restart, utcnow
+from mlfleet.core.identity import Mark
+from mlfleet.core.steps import Act, Fail, Memory, Remember, Step, Wait
+
+JobT = TypeVar("JobT")
+
+_RESEND_STOP_AFTER = timedelta(seconds=30)
+
+
+class JobState(StrEnum):
+    ABSENT = auto()
+    #: Something holds the name, and its mark is not this task's.
+    FOREIGN = auto()
+    RUNNING = auto()
+    STOPPING = auto()
+    SUCCEEDED = auto()
+    #: Ended in any way that is not success: failed, stopped or aborted.
+    FAILED = auto()
+
+
+class JobAction(Enum):
+    START = auto()
+    STOP = auto()
+
+
+@dataclass(frozen=True)
+class Sighting(Generic[JobT]):
+    """What is under the current generation's name. ``request_hash`` is from the job's mark, if it was read."""
+
+    state: JobState
+    status: str = ""
+    job: JobT | None = None
+    request_hash: str | None = None
+
+
+class JobMemory(Memory):
+    generation: int = 0
+    name: str = ""
+    #: The connection and region that the name lives in, which a clear may change.
+    place: dict[str, Any] = Field(default_factory=dict)
+    #: The name was seen free, so whatever of ours appears under it belongs to this run of the task.
+    reserved: bool = False
+    #: When a start that is not safe to repeat was last about to be sent.
+    requested_at: datetime | None = None
+    #: When the job was first known to exist.
+    started_at: datetime | None = None
+    #: How the task came to this generation, until it has adopted or started the job in this try.
+    inherited: Restart | None = None
+
+
+class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
+    """Run one job to its end. A subclass looks, starts, stops and judges; the rules are here."""
+
+    #: Whether the service refuses a second job of the same name. If not, each start is recorded first.
+    unique_names: ClassVar[bool]
+    #: How long a job may stay out of sight after it was started.
+    settle_time: ClassVar[timedelta]
+    noun: ClassVar[str]
+
+    memory: JobMemory = JobMemory()
+    request_hash: str
+    detached: bool = False
+
+    _unsure_since: datetime | None = PrivateAttr(default=None)
+    _stop_sent_at: datetime | None = PrivateAttr(default=None)
+
+    @abstractmethod
+    def fresh_memory(self, generation: int) -> JobMemory:
+        """Return the memory of an unused generation: its name and place under the present request.
+
+        The name must not depend on the rest of the request, or a changed one could not find the old job.
+        """
+
+    @abstractmethod
+    async def start(self) -> Wait | None:
+        """Start the job, or return a ``Wait`` if this call did not. May assign ``self.memory``.
+
+        "The name is taken" is a ``Wait`` too: a cleared try's trigger can outlive the clear by seconds and
+        start the old request, so the next look must check the job's mark.
+        """
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """Ask the job to stop. That it has ended already is no error."""
+
+    @abstractmethod
+    def judge(self, sighting: Sighting[JobT], now: datetime) -> Step:
+        """Decide about this try's own job: running within the deadline, stopping, succeeded or failed."""
+
+    def timed_out(self, sighting: Sighting[JobT]) -> FleetError:
+        ending = "was never started" if sighting.state is JobState.ABSENT else "was stopped"
+        return TimedOut(f"The deadline passed, so {self.label} {ending}")
+
+    @property
+    def label(self) -> str:
+        return f"{self.noun} {self.memory.name}"
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(
+            owner=self.terms.owner,
+            request_hash=self.request_hash,
+            detached=self.detached or self.terms.throwaway,
+            deadline=self.terms.deadline,
+        )
+
+    def begin(self, restart: Restart | None) -> JobMemory:
+        if restart is None or not self.memory.name:
+            return self.fresh_memory(0)
+        # A clear that has not been dealt with yet outlasts the tries that follow it.
+        strength = [None, Restart.RETRY, Restart.CLEAR, Restart.CLEAR_AFTER_SUCCESS].index
+        return self.memory.but(inherited=max(restart, self.memory.inherited, key=strength))
+
+    def decide(self, snapshot: Sighting[JobT], now: datetime) -> Step:
+        memory = self.memory
+        if snapshot.state is JobState.ABSENT:
+            return self._decide_absent(snapshot, now)
+        if snapshot.state is JobState.FOREIGN:
+            return self._gone("its name belongs to someone else")
+        if memory.inherited or not memory.reserved:
+            return self._decide_inherited(snapshot, now)
+        if memory.started_at is None:
+            return Remember(f"Found {self.label}", memory.but(started_at=now))
+        if self.terms.overdue(now):
+            if snapshot.state is JobState.RUNNING:
+                return self._stop("the deadline has passed", now)
+            if snapshot.state is JobState.FAILED and self._stopped_by_us():
+                return Fail(self.timed_out(snapshot))
+        return self.judge(snapshot, now)
+
+    def next_generation(self, reason: str) -> Remember:
+        return Remember(reason, self.fresh_memory(self.memory.generation + 1))
+
+    async def act(self, action: Any) -> Wait | None:
+        if action is JobAction.STOP:
+            await self.stop()
+            self._stop_sent_at = utcnow()
+            self.notes["stopped"] = self.memory.name
+            return None
+        unsure_before, self._unsure_since = self._unsure_since, utcnow()
+        try:
+            refusal = await self.start()
+        except FleetError as error:
+            if isinstance(error, Throttled) or not isinstance(error, TryAgain):
+                self._unsure_since = unsure_before
+                self._forget_request()
+            raise
+        self._unsure_since = unsure_before
+        if refusal:
+            self._forget_request()
+        else:
+            self.memory = self.memory.but(started_at=utcnow(), inherited=None)
+        return refusal
+
+    async def cancel(self) -> None:
+        """Stop the job if it may exist. A subclass must make sure that ``stop`` spares a foreign one."""
+        if self.memory.reserved:
+            await self.stop()
+
+    def _decide_absent(self, sighting: Sighting[JobT], now: datetime) -> Step:
+        memory, overdue = self.memory, self.terms.overdue(now)
+        # With unique names a repeat is harmless, so only giving up has to wait out a start with no reply.
+        sent_at = memory.started_at or memory.requested_at or (self._unsure_since if overdue else None)
+        if sent_at and now < sent_at + self.settle_time:
+            return Wait(f"Waiting for {self.label} to become visible", seconds=2)
+        if memory.started_at:
+            return self._gone("it has vanished")
+        if overdue:
+            return Fail(self.timed_out(sighting))
+        if not memory.reserved or (memory.inherited and self._has_moved()):
+            return self._reserve()
+        intent = None if self.unique_names else memory.but(requested_at=now)
+        return Act(f"Starting {self.label}", JobAction.START, intent)
+
+    def _has_moved(self) -> bool:
+        fresh = self.fresh_memory(self.memory.generation)
+        return (fresh.name, fresh.place) != (self.memory.name, self.memory.place)
+
+    def _reserve(self) -> Step:
+        fresh = self.fresh_memory(self.memory.generation)
+        if self._has_moved():
+            return Remember(f"Nothing was started as {self.label}", fresh)
+        return Remember(f"Reserved the name of {self.label}", self.memory.but(reserved=True, inherited=None))
+
+    def _decide_inherited(self, sighting: Sighting[JobT], now: datetime) -> Step:
+        """Decide about a job that this try did not start."""
+        memory, state = self.memory, sighting.state
+        cleared = memory.inherited is not Restart.RETRY
+        outdated = cleared and sighting.request_hash != self.request_hash
+        # A success that was already reported, or that predates the task's stored state, is not this run's.
+        spent = memory.inherited is Restart.CLEAR_AFTER_SUCCESS or not memory.reserved
+        if state is JobState.STOPPING:
+            return Wait(f"Waiting for the earlier {self.label} to stop")
+        if state is JobState.RUNNING and outdated:
+            return self._stop("the request has changed", now)
+        if state is JobState.FAILED or (state is JobState.SUCCEEDED and (outdated or spent)):
+            return self.next_generation(f"The earlier {self.label} has ended; a new one takes its place")
+        adopted = memory.but(reserved=True, inherited=None, started_at=memory.started_at or now)
+        return Remember(f"Adopted {self.label}", adopted)
+
+    def _gone(self, why: str) -> Step:
+        if self.memory.started_at and not self.memory.inherited:
+            return Fail(WorkFailed(f"Lost {self.label} before its outcome was known: {why}"))
+        return self.next_generation(f"Passing over {self.label}: {why}")
+
+    def _stop(self, why: str, now: datetime) -> Step:
+        if self._stopped_by_us() and self._stop_sent_at and now < self._stop_sent_at + _RESEND_STOP_AFTER:
+            return Wait(f"Waiting for {self.label} to stop")
+        return Act(f"Stopping {self.label}: {why}", JobAction.STOP)
+
+    def _stopped_by_us(self) -> bool:
+        return bool(self.notes.get("stopped") == self.memory.name)
+
+    def _forget_request(self) -> None:
+        self.memory = self.memory.but(requested_at=None)

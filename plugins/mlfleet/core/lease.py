@@ -1,0 +1,70 @@
+"""How a ticket governs a job, without either system importing the other.
+
+A ticket is plain JSON whose ``system`` names a package with a ``lease`` module. A job's ``system`` names a
+package with a ``remote`` module.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import Any, Protocol, cast
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mlfleet.core.errors import NoCapacity, WrongRequest
+
+_LEASE_SYSTEMS = ("pool",)
+_JOB_SYSTEMS = ("sagemaker",)
+
+
+class LeaseLost(NoCapacity):
+    """The ticket was released, cancelled or has lapsed. No job may be started on it."""
+
+
+class JobRef(BaseModel):
+    """Enough to find a job from another task or installation. It is stored in the bucket: no secrets."""
+
+    model_config = ConfigDict(frozen=True)
+
+    system: str
+    name: str
+    place: dict[str, Any] = Field(default_factory=dict)
+
+
+class Lease(Protocol):
+    """A ticket, as the job that runs on it sees it. Every method is safe to repeat."""
+
+    async def claim(self, job: JobRef, instance_type: str, instances: int) -> str | None:
+        """Record the job on the ticket. Call it before every Create, and create only if it returns None.
+
+        For another instance type than the ticket now holds, the ticket is exchanged for one in that type's
+        pool; while that one queues, the return value says where it stands. Raises ``LeaseLost``, or
+        ``WrongRequest`` if the job needs more than the ticket grants.
+        """
+
+    async def renew(self) -> float:
+        """Extend the lease, and return the seconds until it should be renewed again. Raises ``LeaseLost``."""
+
+
+class RemoteJobs(Protocol):
+    """A system's jobs, as a ticket sees them. A job whose state cannot be learned raises."""
+
+    async def is_live(self, job: JobRef) -> bool | None:
+        """Return True while the job holds instances, False once it has ended, None if there is no such job."""
+
+    async def stop(self, job: JobRef) -> None:
+        """Ask the job to stop. That it has ended or is absent is no error."""
+
+
+def open_lease(ticket: Mapping[str, Any]) -> Lease:
+    """Return the lease of a ticket. This reads nothing, so it also serves to check the argument."""
+    if not isinstance(ticket, Mapping) or ticket.get("system") not in _LEASE_SYSTEMS:
+        raise WrongRequest("ticket: this is not a ticket; pass the output of an AcquireTicketOperator")
+    return cast("Lease", importlib.import_module(f"mlfleet.{ticket['system']}.lease").open_lease(ticket))
+
+
+def remote_jobs(job: JobRef) -> RemoteJobs:
+    if job.system not in _JOB_SYSTEMS:
+        raise WrongRequest(f"Job {job.name} runs on {job.system!r}, which this release of mlfleet cannot ask")
+    return cast("RemoteJobs", importlib.import_module(f"mlfleet.{job.system}.remote"))

@@ -1,0 +1,232 @@
+"""The operator and the sensor that every system's tasks derive from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from airflow.sdk import BaseOperator, BaseSensorOperator, Context, PokeReturnValue, conf
+from airflow.sdk.exceptions import (
+    AirflowFailException,
+    AirflowRescheduleException,
+    AirflowSensorTimeout,
+    AirflowSkipException,
+    TaskDeferred,
+)
+
+from mlfleet.core import runtime
+from mlfleet.core.arguments import Duration, flag, optional_seconds, seconds
+from mlfleet.core.errors import FleetError, TimedOut
+from mlfleet.core.goal import Goal, Terms, utcnow
+from mlfleet.core.loop import Exit
+from mlfleet.core.steps import Done, Fail
+from mlfleet.core.tries import Try, fail_the_test_command
+from mlfleet.core.trigger import ReconcileTrigger
+
+#: How long after the deadline a worker takes over from a triggerer that has not ended the wait.
+_TRIGGER_SLACK = timedelta(seconds=60)
+
+if TYPE_CHECKING:
+    _Task = BaseOperator
+else:
+    _Task = object
+
+
+class _Reconciling(_Task):
+    deferrable: bool
+    _try: Try | None = None
+
+    def goal(self, terms: Terms, context: Context) -> Goal[Any]:
+        """Check the arguments and return the goal. Called on every visit to a worker; it changes nothing."""
+        raise NotImplementedError
+
+    def leftover(self, terms: Terms) -> Goal[Any] | None:
+        """Return a goal that can ``cancel`` from memory alone, for when ``goal`` refuses the arguments."""
+        return None
+
+    def deliver(self, result: Any, context: Context) -> Any:
+        """Return the task's result. Called on the worker once the goal is done."""
+        return result
+
+    @property
+    def remembered(self) -> dict[str, Any]:
+        """The goal's memory as last stored, for extra links and lineage."""
+        return self._try.record.memory if self._try and self._try.record else {}
+
+    def execute_complete(self, context: Context, event: str) -> Any:
+        return self._visit(context, lambda current: current.resume(event) or self._go_on(current))
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        if next_method != "__fail__":
+            return self.execute_complete(context, **(next_kwargs or {}))
+        cause = (next_kwargs or {}).get("error")
+        trace = "".join((next_kwargs or {}).get("traceback") or [])
+        error = FleetError(f"The triggerer could not carry the wait: {cause}\n{trace}".strip())
+
+        def recover(current: Try) -> Exit:
+            if not current.recover():
+                return Fail(error)
+            # No trigger hook runs on a timeout, so the stop falls to this worker.
+            return current.run(leave_to_wait=False) if cause == "Trigger timeout" else current.give_up(error)
+
+        return self._visit(context, recover)
+
+    def on_kill(self) -> None:
+        if self._try and self._try.worker:
+            self._try.worker.kill()
+
+    def _execute(self, context: Context) -> Any:
+        def start(current: Try) -> Exit:
+            self._start(current, context)
+            return self._go_on(current)
+
+        return self._visit(context, start)
+
+    def _start(self, current: Try, context: Context) -> None:
+        raise NotImplementedError
+
+    def _visit(self, context: Context, work: Callable[[Try], Exit]) -> Any:
+        self._try = current = Try(context, self)
+        try:
+            step = work(current)
+            if isinstance(step, Fail):
+                raise step.error
+            if isinstance(step, Done):
+                result = self.deliver(step.result, context)
+                current.succeed()
+                return result
+        except KeyboardInterrupt:
+            fail_the_test_command()
+            raise
+        except AirflowSkipException:
+            raise
+        except Exception as error:
+            current.fail(error)
+            self._raise(error)
+        assert current.goal
+        raise self._pause(current.goal)
+
+    def _go_on(self, current: Try) -> Exit:
+        return current.run(leave_to_wait=self._defers())
+
+    def _defers(self) -> bool:
+        # The test commands would run the trigger inline, where neither Ctrl-C nor SIGTERM reaches its hooks.
+        return flag("deferrable", self.deferrable) and not runtime.runs_inline()
+
+    def _pause(self, goal: Goal[Any]) -> BaseException:
+        deadline = goal.terms.deadline
+        timeout = None if deadline is None else max(deadline - utcnow(), timedelta()) + _TRIGGER_SLACK
+        return TaskDeferred(trigger=ReconcileTrigger.of(goal), method_name="execute_complete", timeout=timeout)
+
+    def _raise(self, error: Exception) -> NoReturn:
+        fail_the_test_command()
+        if isinstance(error, FleetError) and not error.retryable:
+            raise AirflowFailException(str(error)) from error
+        raise error
+
+    def _time_allowed(self, timeout: float | None) -> float | None:
+        # Airflow does not enforce ``execution_timeout`` on a deferred task, so it joins our own deadline.
+        limits = [timeout, self.execution_timeout.total_seconds() if self.execution_timeout else None]
+        return min((limit for limit in limits if limit is not None), default=None)
+
+
+def _default_deferrable(deferrable: bool | None) -> bool:
+    if deferrable is None:
+        return bool(conf.getboolean("operators", "default_deferrable", fallback=False))
+    return deferrable
+
+
+class ReconcileOperator(_Reconciling, BaseOperator):
+    """Reach a goal. A retry adopts the work; a mark or the deadline stops it; a handover changes nothing.
+
+    :param timeout: seconds or a timedelta for each try; None for no limit.
+    :param poll_interval: seconds or a timedelta between looks.
+    :param deferrable: wait in the triggerer. The default is ``[operators] default_deferrable``.
+    """
+
+    def __init__(
+        self,
+        *,
+        timeout: Duration | None = None,
+        poll_interval: Duration | None = None,
+        deferrable: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.timeout = timeout
+        self.poll_interval = poll_interval
+        self.deferrable = _default_deferrable(deferrable)
+
+    def default_poll_interval(self, timeout: float | None) -> float:
+        return 30.0
+
+    def execute(self, context: Context) -> Any:
+        return self._execute(context)
+
+    def _start(self, current: Try, context: Context) -> None:
+        timeout = self._time_allowed(optional_seconds("timeout", self.timeout))
+        interval = optional_seconds("poll_interval", self.poll_interval) or self.default_poll_interval(timeout)
+        current.start(started_at=utcnow(), timeout=timeout, poll_interval=interval)
+
+
+class ReconcileSensor(_Reconciling, BaseSensorOperator):
+    """Wait for a goal, with Airflow's ``timeout``, ``poke_interval``, ``mode`` and ``soft_fail``.
+
+    :param deferrable: wait in the triggerer, whatever the mode. The default is
+        ``[operators] default_deferrable``.
+    """
+
+    def __init__(self, *, deferrable: bool | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.deferrable = _default_deferrable(deferrable)
+
+    def execute(self, context: Context) -> Any:
+        if self.exponential_backoff or self.silent_fail:
+            self.log.warning(
+                "exponential_backoff and silent_fail are ignored: polls keep in step with other waits, "
+                "and passing errors are always retried"
+            )
+        return self._execute(context)
+
+    def poke(self, context: Context) -> bool | PokeReturnValue:
+        """Look once, for code that drives a sensor by hand."""
+        self._try = current = Try(context, self)
+        self._start(current, context)
+        step = current.run(leave_to_wait=True)
+        if isinstance(step, Fail):
+            raise step.error
+        return PokeReturnValue(True, self.deliver(step.result, context)) if isinstance(step, Done) else False
+
+    def _start(self, current: Try, context: Context) -> None:
+        first_poke: datetime | None = None
+        if self._reschedules():
+            first_poke = context["ti"].get_first_reschedule_date(context)
+        current.start(
+            started_at=first_poke or utcnow(),
+            timeout=self._time_allowed(seconds("timeout", self.timeout, allow_zero=True)),
+            poll_interval=max(seconds("poke_interval", self.poke_interval, allow_zero=True), 0.01),
+            same_try=first_poke is not None,
+        )
+
+    def _reschedules(self) -> bool:
+        return bool(self.reschedule) and not self._defers() and not runtime.runs_inline()
+
+    def _go_on(self, current: Try) -> Exit:
+        return current.run(leave_to_wait=self._defers() or self._reschedules())
+
+    def _pause(self, goal: Goal[Any]) -> BaseException:
+        if not self._reschedules():
+            return super()._pause(goal)
+        next_poke = utcnow() + timedelta(seconds=goal.terms.poll_interval)
+        if goal.terms.deadline and not goal.terms.overdue(utcnow()):
+            next_poke = min(next_poke, goal.terms.deadline)
+        return AirflowRescheduleException(next_poke)
+
+    def _raise(self, error: Exception) -> NoReturn:
+        if self.never_fail or (self.soft_fail and isinstance(error, FleetError)):
+            raise AirflowSkipException(f"Skipped instead of failed: {error}") from error
+        if isinstance(error, TimedOut):
+            fail_the_test_command()
+            raise AirflowSensorTimeout(str(error)) from error
+        super()._raise(error)

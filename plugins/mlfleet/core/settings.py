@@ -1,0 +1,55 @@
+"""The ``[mlfleet]`` section of Airflow's configuration."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from pathlib import Path
+
+from mlfleet.core.errors import WrongRequest
+
+DEFAULT_DEPLOYMENT = "default"
+
+
+def option(name: str) -> str:
+    """Return an option's text, or "" if it is not set."""
+    if "airflow" not in sys.modules:
+        # Executors outside Airflow must not pay for importing it, nor get an airflow.cfg written for them.
+        return os.environ.get(f"AIRFLOW__MLFLEET__{name.upper()}", "").strip()
+    from airflow.sdk import conf
+
+    return str(conf.get("mlfleet", name, fallback="") or "").strip()
+
+
+def deployment() -> str:
+    """Return the name that tells this Airflow's resources from another's in the same account."""
+    return option("deployment") or DEFAULT_DEPLOYMENT
+
+
+def include_folder() -> Path:
+    """Return the folder that relative file names start from: by default ``include/`` beside the DAGs."""
+    if folder := option("include_folder"):
+        return Path(folder).expanduser()
+    if "airflow" not in sys.modules:
+        return Path("include").absolute()
+    from airflow.sdk import conf
+
+    return Path(str(conf.get("core", "dags_folder"))).expanduser().absolute().parent / "include"
+
+
+def rate_limit(call: str) -> float | None:
+    """Return the calls a second that ``rate_limits`` allows for ``<service>.<Operation>``, if it names it."""
+    for entry in option("rate_limits").replace(",", " ").split():
+        name, _, text = entry.partition("=")
+        try:
+            rate = float(text)
+        except ValueError:
+            rate = math.nan
+        if not rate > 0:
+            raise WrongRequest(
+                f"[mlfleet] rate_limits: cannot read {entry!r}; write it like sagemaker.DescribeTrainingJob=5"
+            )
+        if name == call:
+            return rate
+    return None

@@ -1,0 +1,81 @@
+"""The loop in a triggerer."""
+
+from __future__ import annotations
+
+import importlib
+import json
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from mlfleet.core import runtime
+from mlfleet.core.errors import FleetError
+from mlfleet.core.goal import Goal, task_log
+from mlfleet.core.loop import Loop
+from mlfleet.core.steps import Done, Fail
+
+_PATIENCE_SECONDS = 8.0
+
+
+class ReconcileTrigger(BaseTrigger):
+    """Run a goal until it has a verdict or needs a worker.
+
+    :param goal_class: the import path of a ``Goal``.
+    :param goal: its fields as JSON text, which Airflow's serialiser leaves alone.
+    """
+
+    def __init__(self, goal_class: str, goal: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.goal_class = goal_class
+        self.goal = goal
+        self._loop: Loop | None = None
+
+    @classmethod
+    def of(cls, goal: Goal[Any]) -> ReconcileTrigger:
+        return cls(f"{type(goal).__module__}.{type(goal).__qualname__}", goal.model_dump_json(by_alias=True))
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return "mlfleet.core.trigger.ReconcileTrigger", {"goal_class": self.goal_class, "goal": self.goal}
+
+    def __repr__(self) -> str:
+        return f"<ReconcileTrigger {self.goal_class}>"  # The goal may hold a job's environment.
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        loop = self._open()
+        event: dict[str, Any]
+        try:
+            step = await loop.run()
+        except Exception as error:
+            if not isinstance(error, FleetError):
+                task_log.exception("The wait broke")
+            known = error if isinstance(error, FleetError) else FleetError(f"The wait broke: {error!r}")
+            event = {"exit": "raised", "error": known.to_json()}
+        else:
+            if isinstance(step, Done):
+                event = {"exit": "done", "result": step.result}
+            elif isinstance(step, Fail):
+                event = {"exit": "failed", "error": step.error.to_json()}
+            else:
+                event = {"exit": "needs_worker"}
+        event |= loop.goal.model_dump(mode="json", include={"terms", "memory", "notes"})
+        yield TriggerEvent(json.dumps(event))
+
+    async def on_kill(self) -> None:
+        loop = self._open()
+        if reason := await runtime.reason_to_withdraw(loop.goal.terms):
+            await loop.cancel(reason, patience=_PATIENCE_SECONDS)
+        else:
+            task_log.info("Leaving the work as it is, for whichever try or triggerer has the task now")
+
+    async def cleanup(self) -> None:
+        if self._loop:
+            self._loop.close()
+
+    def _open(self) -> Loop:
+        if self._loop is None:
+            module, _, name = self.goal_class.rpartition(".")
+            goal = getattr(importlib.import_module(module), name).model_validate_json(self.goal)
+            self._loop = Loop(goal, publish=partial(runtime.publish, goal.terms.owner, runtime.STATUS_KEY))
+        return self._loop

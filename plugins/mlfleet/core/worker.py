@@ -1,0 +1,106 @@
+"""The loop on a worker, and under Airflow's test commands."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from mlfleet.core import runtime
+from mlfleet.core.errors import FleetError, TimedOut
+from mlfleet.core.goal import Goal, task_log
+from mlfleet.core.loop import Exit, Loop
+from mlfleet.core.shared import run_sync
+from mlfleet.core.steps import Fail
+
+#: Airflow follows its SIGTERM with SIGKILL after 5 s.
+_PATIENCE_SECONDS = 3.0
+_KILL_SECONDS = 30.0
+
+
+class WorkerLoop:
+    """Run a goal in a thread of its own.
+
+    Kills arrive as signal handlers on the main thread, at any instruction. With that thread doing nothing
+    but wait, a handler can neither deadlock on a lock nor tear a request in half.
+
+    :param last_try: no retry will follow to adopt the work, so an error must withdraw it.
+    """
+
+    def __init__(self, goal: Goal[Any], save: Callable[[], Awaitable[None]], *, last_try: bool) -> None:
+        publish = partial(runtime.publish, goal.terms.owner, runtime.STATUS_KEY)
+        self._loop = Loop(goal, publish=publish, save=save)
+        self._last_try = last_try
+        self._inline = runtime.runs_inline()
+        self._killed: Future[None] = Future()
+        self._exit: Future[Exit] = Future()
+        self.thread: threading.Thread | None = None
+        self.event_loop: asyncio.AbstractEventLoop | None = None
+
+    def run(self, *, leave_to_wait: bool) -> Exit:
+        return self._in_thread(partial(self._loop.run, leave_to_wait=leave_to_wait))
+
+    def give_up(self, error: FleetError) -> Exit:
+        """Treat an error from the triggerer like one that was raised here."""
+
+        async def fail() -> Exit:
+            raise error
+
+        return self._in_thread(fail)
+
+    def kill(self) -> None:
+        """Interrupt the loop, and return once it has withdrawn the work or chosen to leave it."""
+        if not self._killed.done():
+            self._killed.set_result(None)
+        if self.thread:
+            self.thread.join(_KILL_SECONDS)
+
+    def _in_thread(self, work: Callable[[], Awaitable[Exit]]) -> Exit:
+        def main() -> None:
+            try:
+                self._exit.set_result(run_sync(self._supervise(work)))
+            except BaseException as error:
+                self._exit.set_exception(error)
+
+        self.thread = threading.Thread(target=contextvars.copy_context().run, args=(main,), daemon=True)
+        self.thread.start()
+        try:
+            while not self._exit.done():
+                # A signal that lands on another thread is only handled once this one wakes.
+                with suppress(TimeoutError):
+                    self._exit.exception(timeout=0.2)
+        except BaseException:  # Ctrl-C, or Airflow's own alarm
+            self.kill()
+            raise
+        return self._exit.result()
+
+    async def _supervise(self, work: Callable[[], Awaitable[Exit]]) -> Exit:
+        self.event_loop = asyncio.get_running_loop()
+        working = asyncio.ensure_future(work())
+        either: list[asyncio.Future[Any]] = [working, asyncio.wrap_future(self._killed)]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            working.cancel()
+            await asyncio.wait([working])
+            return await self._interrupted()
+        try:
+            return working.result()
+        except Exception as error:
+            if self._last_try or isinstance(error, TimedOut) or not getattr(error, "retryable", True):
+                await self._loop.cancel("the task cannot go on", patience=_PATIENCE_SECONDS)
+            raise
+
+    async def _interrupted(self) -> Exit:
+        reason: str | None = "the command was interrupted"
+        if not self._inline:
+            reason = await runtime.reason_to_withdraw(self._loop.goal.terms)
+        if reason:
+            await self._loop.cancel(reason, patience=_PATIENCE_SECONDS)
+            return Fail(FleetError(f"Interrupted: {reason}", retryable=not self._inline))
+        task_log.info("Leaving the work as it is, for the next try to adopt")
+        return Fail(FleetError("Interrupted: the task was cleared or its worker is shutting down"))

@@ -1,0 +1,44 @@
+"""What Airflow learns about this provider from its entry point. Every Airflow process imports it: keep it light."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlfleet import __version__
+
+_OPTIONS = {
+    "deployment": (
+        "A name for this Airflow, unique among those that share an account or a cluster. It is written on "
+        "every job and agent, and nothing with another name is ever touched. The janitor only reports until "
+        "it is set.",
+        "ml-platform-prod",
+    ),
+    "include_folder": (
+        "The folder that relative file names start from. The default is include/ beside the DAGs folder.",
+        "/opt/airflow/include",
+    ),
+    "rate_limits": (
+        "Calls a second for each process, where the defaults do not match the account's quotas.",
+        "sagemaker.DescribeTrainingJob=10, sagemaker.CreateTrainingJob=2",
+    ),
+}
+
+
+def get_provider_info() -> dict[str, Any]:
+    options = {
+        name: {
+            "description": text,
+            "example": example,
+            "type": "string",
+            "default": "",
+            "version_added": "0.1.0",
+        }
+        for name, (text, example) in _OPTIONS.items()
+    }
+    return {
+        "package-name": "airflow-provider-mlfleet",
+        "name": "mlfleet",
+        "description": "ML test jobs and elastic clusters that never start twice or stay running.",
+        "versions": [__version__],
+        "config": {"mlfleet": {"description": "Settings of the mlfleet provider.", "options": options}},
+    }

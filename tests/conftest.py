@@ -1,0 +1,130 @@
+import atexit
+import fcntl
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from mlfleet.sandbox.environment import connection_variables, offline
+
+ROOT = Path(__file__).parent.parent
+
+# Before anything imports Airflow or an SDK.
+_home = tempfile.mkdtemp(prefix="mlfleet-tests-")
+atexit.register(shutil.rmtree, _home, ignore_errors=True)
+_environment = offline(os.environ) | {
+    "AIRFLOW_HOME": _home,
+    "AIRFLOW__CORE__DAGS_FOLDER": str(ROOT / "dags"),
+    "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+    "AIRFLOW__MLFLEET__DEPLOYMENT": "tests",
+}
+os.environ.clear()
+os.environ.update(_environment)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"A skip is a failure in CI: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture
+def connect(monkeypatch):
+    """Make connections, as a stand-in's ``connections()`` returns them, known to Airflow."""
+
+    def connect(connections):
+        for name, value in connection_variables(connections).items():
+            monkeypatch.setenv(name, value)
+
+    return connect
+
+
+@pytest.fixture
+def aws(connect):
+    from mlfleet.sandbox.aws import AwsStandIn
+
+    with AwsStandIn() as stand_in:
+        connect(stand_in.connections())
+        yield stand_in
+
+
+@pytest.fixture
+def airflow():
+    """Airflow's part played in memory. Ask for it after the stand-ins, so that its tasks end before they do."""
+    from mlfleet.sandbox.simulator import Simulator
+
+    with Simulator() as simulator:
+        yield simulator
+
+
+@pytest.fixture(params=[False, True], ids=["on_worker", "deferred"])
+def deferrable(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def migrated_database(tmp_path_factory):
+    from mlfleet.sandbox.airflow_home import AirflowHome
+
+    folder = tmp_path_factory.getbasetemp()
+    folder = (folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder) / "migrated"
+    with locked(folder.with_suffix(".lock")):
+        if not (folder / "done").exists():
+            AirflowHome(folder, folder / "no-dags", {}).migrate()
+            (folder / "done").touch()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def airflow_home(tmp_path_factory, migrated_database):
+    """Make a migrated ``AirflowHome``, for ``home.cli("tasks", "test", ...)``."""
+    from mlfleet.sandbox.airflow_home import AirflowHome
+
+    def make(connections, dags=ROOT / "dags", env=None):
+        home = AirflowHome(tmp_path_factory.mktemp("airflow"), dags, connections, env=env)
+        for file in migrated_database.glob("airflow.db*"):
+            shutil.copy(file, home.folder)
+        return home
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def machine_to_myself():
+    """Wait until no other test is running a live Airflow: two would starve each other on a small machine."""
+    return lambda: locked(Path(tempfile.gettempdir()) / f"mlfleet-live-{os.getuid()}.lock")
+
+
+@pytest.fixture(scope="session")
+def live_airflow(airflow_home, machine_to_myself):
+    """``with live_airflow(connections, dags) as live:`` runs a scheduler, a triggerer and an API server."""
+    from mlfleet.sandbox.live import LiveAirflow
+
+    @contextmanager
+    def run(connections, dags=ROOT / "dags", env=None):
+        live = LiveAirflow(airflow_home(connections, dags, env))
+        with machine_to_myself():
+            try:
+                live.start()
+                yield live
+            finally:
+                live.stop(grace=0)
+
+    return run
+
+
+@contextmanager
+def locked(path):
+    with path.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,64 @@
+import pytest
+
+from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.errors import Throttled, TryAgain, WrongRequest
+from mlfleet.core.shared import run_sync
+from mlfleet.sandbox.faults import Fault
+
+OBJECT = {"Bucket": "bucket", "Key": "a/b #1 é+%20.json"}
+
+
+@pytest.fixture(autouse=True)
+def bucket(aws):
+    aws.client("s3").create_bucket(Bucket="bucket")
+
+
+def test_an_object_makes_the_round_trip(aws):
+    run_sync(Aws().call("s3", "PutObject", {**OBJECT, "Body": b"x" * 5000, "IfNoneMatch": "*"}))
+    assert run_sync(Aws().call("s3", "GetObject", OBJECT))["Body"] == b"x" * 5000
+    listed = run_sync(Aws().call("s3", "ListObjectsV2", {"Bucket": "bucket"}))
+    assert [each["Key"] for each in listed["Contents"]] == [OBJECT["Key"]]
+    with pytest.raises(AwsRefusal) as refusal:
+        run_sync(Aws().call("s3", "PutObject", {**OBJECT, "Body": b"y", "IfNoneMatch": "*"}))
+    assert refusal.value.status == 412
+
+
+@pytest.mark.parametrize(
+    ("service", "operation"),
+    [("s3", "ListBuckets"), ("logs", "DescribeLogGroups"), ("ec2", "DescribeKeyPairs")],
+)
+@pytest.mark.parametrize(("fault", "error"), [(Fault.THROTTLE, Throttled), (Fault.ERROR, TryAgain)])
+def test_passing_errors_are_sorted_and_never_resent(aws, service, operation, fault, error):
+    aws.faults.inject(fault)
+    with pytest.raises(error):
+        run_sync(Aws().call(service, operation, {}))
+    assert aws.faults.count() == 1
+    assert run_sync(Aws().call(service, operation, {}))["ResponseMetadata"]["HTTPStatusCode"] == 200
+
+
+def test_a_lost_reply_is_not_resent(aws):
+    aws.faults.inject(Fault.LOSE_REPLY)
+    with pytest.raises(TryAgain):
+        run_sync(Aws().call("logs", "CreateLogGroup", {"logGroupName": "g"}))
+    assert aws.faults.count() == 1
+
+
+def test_rotated_credentials_are_picked_up(aws, connect):
+    async def rotate_between_calls():
+        await Aws().call("s3", "ListBuckets", {})
+        aws.access_key = "ROTATED"
+        connect(aws.connections())
+        return await Aws().call("s3", "ListBuckets", {})
+
+    assert run_sync(rotate_between_calls())["Buckets"]
+
+
+def test_a_mistyped_connection_does_not_fall_back_to_ambient_credentials(aws, airflow):
+    with pytest.raises(WrongRequest, match="no connection 'aws_defualt'"):
+        run_sync(Aws(conn_id="aws_defualt").call("s3", "ListBuckets", {}))
+
+
+def test_no_connection_means_the_sdks_own_settings(aws, monkeypatch):
+    for name, value in aws.environment().items():
+        monkeypatch.setenv(name, value)
+    assert run_sync(Aws(conn_id=None).call("s3", "ListBuckets", {}))["Buckets"]
