@@ -24,6 +24,29 @@ _OPTIONS = {
 }
 
 
+def _field(label: str, kind: str = "string") -> dict[str, Any]:
+    return {"label": label, "schema": {"type": [kind, "null"]}}
+
+
+_CONNECTION_TYPES = [
+    {
+        "connection-type": "aistore",
+        "hook-class-name": "mlfleet.dsort.hook.AIStoreHook",
+        "hook-name": "AIStore",
+        "ui-field-behaviour": {
+            "hidden-fields": ["login"],
+            "relabeling": {"host": "Proxy (name or URL)", "schema": "Scheme (http or https)", "password": "Token"},
+        },
+        "conn-fields": {
+            "ca_cert": _field("CA certificate (path)"),
+            "client_cert": _field("Client certificate (path)"),
+            "client_key": _field("Client key (path)"),
+            "skip_verify": _field("Skip TLS verification", "boolean"),
+        },
+    },
+]
+
+
 def get_provider_info() -> dict[str, Any]:
     options = {
         name: {
@@ -40,5 +63,6 @@ def get_provider_info() -> dict[str, Any]:
         "name": "mlfleet",
         "description": "ML test jobs and elastic clusters that never start twice or stay running.",
         "versions": [__version__],
+        "connection-types": _CONNECTION_TYPES,
         "config": {"mlfleet": {"description": "Settings of the mlfleet provider.", "options": options}},
     }

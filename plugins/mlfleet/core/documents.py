@@ -59,6 +59,7 @@ def parse(text: str, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = " (indent with spaces, not tabs)" if re.search(r"^ *\t", text, re.MULTILINE) else ""
         problem = " ".join(filter(None, (error.context, error.problem)))
+        problem = _TOO_DEEP if "nesting depth" in problem else problem
         raise WrongRequest(f"{origin}{line}: {problem}{tabs}") from None
     except RecursionError:
         raise WrongRequest(f"{origin}: {_TOO_DEEP}") from None
