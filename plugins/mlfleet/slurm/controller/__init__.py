@@ -1,0 +1,20 @@
+"""The Slurm controller, reached by ``scontrol`` here, by ``scontrol`` over SSH, or by slurmrestd."""
+
+from mlfleet.slurm.controller.hook import DEFAULT_CONN_ID, connect
+from mlfleet.slurm.controller.model import POWER_FLAGS, Job, Node, NodeChange
+from mlfleet.slurm.controller.protocol import Controller, Refused, Unsupported
+from mlfleet.slurm.controller.resume_data import ResumeData, ResumeJob
+
+__all__ = [
+    "DEFAULT_CONN_ID",
+    "POWER_FLAGS",
+    "Controller",
+    "Job",
+    "Node",
+    "NodeChange",
+    "Refused",
+    "ResumeData",
+    "ResumeJob",
+    "Unsupported",
+    "connect",
+]
