@@ -1,6 +1,6 @@
 """The Slurm controller, reached by ``scontrol`` here, by ``scontrol`` over SSH, or by slurmrestd."""
 
-from mlfleet.slurm.controller.hook import DEFAULT_CONN_ID, connect
+from mlfleet.slurm.controller.hook import DEFAULT_CONN_ID, SlurmHook, connect
 from mlfleet.slurm.controller.model import POWER_FLAGS, Job, Node, NodeChange
 from mlfleet.slurm.controller.protocol import Controller, Refused, Unsupported
 from mlfleet.slurm.controller.resume_data import ResumeData, ResumeJob
@@ -15,6 +15,7 @@ __all__ = [
     "Refused",
     "ResumeData",
     "ResumeJob",
+    "SlurmHook",
     "Unsupported",
     "connect",
 ]

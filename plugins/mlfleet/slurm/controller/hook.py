@@ -2,10 +2,67 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+
+from airflow.sdk import BaseHook, Connection
+
+from mlfleet.core import runtime
+from mlfleet.core.channel import Channel
+from mlfleet.core.errors import FleetError
+from mlfleet.core.shared import run_sync, shared
+from mlfleet.slurm.controller.commands import run_here
 from mlfleet.slurm.controller.protocol import Controller
+from mlfleet.slurm.controller.rest import RestController
+from mlfleet.slurm.controller.scontrol import ScontrolController
+from mlfleet.slurm.controller.settings import Settings
+from mlfleet.slurm.controller.ssh import SshRunner
 
 DEFAULT_CONN_ID = "slurm_default"
 
 
-async def connect(conn_id: str) -> Controller:
-    raise NotImplementedError
+async def connect(conn_id: str = DEFAULT_CONN_ID) -> Controller:
+    """Return the connection's controller, which every task in this event loop shares."""
+    channel = shared(("slurm", conn_id), lambda: Channel(partial(runtime.connection, conn_id), partial(_open, conn_id)))
+    return await channel.client()
+
+
+@asynccontextmanager
+async def _open(conn_id: str, connection: Connection) -> AsyncIterator[Controller]:
+    settings = Settings.of(connection)
+    if settings.transport == "rest":
+        yield RestController(conn_id, settings)
+    elif settings.ssh_conn_id:
+        async with aclosing(SshRunner(settings.ssh_conn_id)) as runner:
+            yield ScontrolController(conn_id, settings, runner)
+    else:
+        yield ScontrolController(conn_id, settings, run_here)
+
+
+class SlurmHook(BaseHook):
+    """A Slurm controller, reached by ``scontrol`` here or over SSH, or by slurmrestd."""
+
+    conn_name_attr = "slurm_conn_id"
+    default_conn_name = DEFAULT_CONN_ID
+    conn_type = "slurm"
+    hook_name = "Slurm"
+
+    def __init__(self, slurm_conn_id: str = DEFAULT_CONN_ID) -> None:
+        super().__init__()
+        self.slurm_conn_id = slurm_conn_id
+
+    async def controller(self) -> Controller:
+        return await connect(self.slurm_conn_id)
+
+    def test_connection(self) -> tuple[bool, str]:
+        """Read the nodes. It changes nothing, so it cannot show that the user may update them."""
+
+        async def describe() -> str:
+            controller = await self.controller()
+            return f"Slurm {await controller.version()} with {len(await controller.nodes())} nodes"
+
+        try:
+            return True, run_sync(describe())
+        except FleetError as error:
+            return False, str(error)

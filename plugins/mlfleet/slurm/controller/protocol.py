@@ -53,3 +53,9 @@ class Controller(Protocol):
 
     async def unreserve(self, name: str) -> None:
         """Delete a reservation, if it is there. ``Unsupported`` over REST."""
+
+
+def checked_reason(change: NodeChange, reason: str) -> str:
+    if change in (NodeChange.DOWN, NodeChange.DRAIN) and not reason.strip():
+        raise WrongRequest(f"Slurm needs a reason to set a node {change}")
+    return reason

@@ -1,0 +1,168 @@
+"""A stand-in for slurmrestd: the calls that read and update nodes and jobs."""
+
+from __future__ import annotations
+
+import re
+import secrets
+import ssl
+import time
+from typing import Any
+from urllib.parse import unquote
+
+from mlfleet.sandbox.server import HOST, Request, Response, StandIn
+from mlfleet.sandbox.slurmrestd_cluster import Cluster, ClusterJob, ClusterNode
+from mlfleet.slurm.hostlist import compress, expand
+
+USER = "slurm"
+
+#: The API versions that each release serves.
+RELEASES = {"22.05.8": (36, 37, 38), "23.11.10": (39, 40), "24.11.5": (40, 41, 42), "25.11.0": (41, 42, 43, 44)}
+
+_ROUTE = re.compile(r"/slurm/v0\.0\.(\d+)/(ping|nodes|node|jobs|job)(?:/([^/]*))?/?")
+_OPERATIONS = {
+    ("GET", "ping"): "Ping",
+    ("GET", "nodes"): "GetNodes",
+    ("GET", "jobs"): "GetJobs",
+    ("POST", "nodes"): "UpdateNodes",
+    ("POST", "node"): "UpdateNodes",
+    ("POST", "job"): "UpdateJob",
+}
+_INVALID_JOB_ID = (2017, "Invalid job id specified")
+_ALREADY_DONE = (2021, "Job/step already completing or completed")
+_NO_CONTROLLER = (1800, "Unable to contact slurm controller (connect failure)")
+
+
+class Slurmrestd(StandIn):
+    """Serve ``cluster`` as one release of Slurm would.
+
+    :param nodes: a hostlist of cloud nodes, which start powered down.
+    :param demand: a hostlist of nodes that Slurm waits for whenever they have no machine.
+    :param realtime: let Slurm's timers follow the clock, rather than ``cluster.advance``.
+    """
+
+    def __init__(
+        self,
+        nodes: str = "",
+        *,
+        demand: str = "",
+        realtime: bool = False,
+        release: str = "24.11.5",
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        super().__init__(tls=tls)
+        self.token = secrets.token_urlsafe(24)
+        self.release = release
+        #: Turn this off to have slurmrestd answer while slurmctld does not.
+        self.controller_up = True
+        self.cluster = Cluster()
+        self.lock = self.cluster.lock
+        self.cluster.add_nodes(nodes)
+        self.cluster.demand = set(expand(demand))
+        self.cluster.advance(0)
+        self._advanced_at = time.monotonic() if realtime else None
+
+    def connections(self) -> dict[str, dict[str, Any]]:
+        address = {"schema": self.url.partition(":")[0], "host": HOST, "port": self.port}
+        login = {"login": USER, "password": self.token}
+        return {"slurm_default": {"conn_type": "slurm", **address, **login, "extra": {"transport": "rest"}}}
+
+    def operation(self, request: Request) -> str:
+        route = _ROUTE.fullmatch(request.path)
+        served = route and int(route[1]) in RELEASES[self.release]
+        return _OPERATIONS.get((request.method, route[2]), "Unknown") if route and served else "Unknown"
+
+    def handle(self, request: Request) -> Response:
+        if "X-SLURM-USER-TOKEN" not in request.headers:
+            return Response(401, b"Authentication failure")
+        route, operation = _ROUTE.fullmatch(request.path), self.operation(request)
+        if not route or operation == "Unknown":
+            return Response(404, b"Unable to find requested URL. Please query the '/openapi/v3' endpoint.")
+        version, target = int(route[1]), unquote(route[3] or "")
+        if request.method == "POST" and version < (41 if route[2] == "nodes" else 39):
+            return Response(405, b"Requested REST method is not defined at URL.")
+        # slurmrestd only passes the token on. It is slurmctld that checks it.
+        if request.headers["X-SLURM-USER-TOKEN"] != self.token:
+            return self._reply({}, (1007, "Protocol authentication error"), status=511)
+        with self.lock:
+            self._keep_time()
+            return self._serve(operation, version, target, request)
+
+    def _serve(self, operation: str, version: int, target: str, request: Request) -> Response:
+        if operation == "Ping":
+            return self._reply(
+                {"pings": [{"hostname": "controller", "pinged": "UP" if self.controller_up else "DOWN"}]}
+            )
+        if not self.controller_up:
+            return self._reply({"nodes": [], "jobs": []}, _NO_CONTROLLER)
+        if operation == "GetNodes":
+            return self._reply({"nodes": [_node(node, version) for node in self.cluster.nodes.values()]})
+        if operation == "GetJobs":
+            return self._reply({"jobs": [_job(job, version) for job in self.cluster.jobs.values()]})
+        if operation == "UpdateJob":
+            return self._update_job(int(target), request.json())
+        return self._update_nodes(target, request.json())
+
+    def _update_nodes(self, target: str, body: dict[str, Any]) -> Response:
+        names = expand(target or body["name"])
+        words = set(body.get("state", ()))
+        # Slurm has no word for a forced power-down: it is these two flags together.
+        state = "POWER_DOWN_FORCE" if words == {"POWER_DOWN", "POWERED_DOWN"} else "+".join(sorted(words))
+        if "POWER_DOWN_FORCE" in words:
+            return self._reply({}, (9200, 'Unknown flag "POWER_DOWN_FORCE"'))
+        error = self.cluster.update(names, state, body.get("reason"))
+        for field in ("address", "hostname"):
+            if field in body and not error:
+                for name, value in zip(names, expand(body[field]), strict=True):
+                    setattr(self.cluster.nodes[name], field, value)
+        return self._reply({}, error)
+
+    def _update_job(self, job_id: int, body: dict[str, Any]) -> Response:
+        if (job := self.cluster.jobs.get(job_id)) is None:
+            return self._reply({}, _INVALID_JOB_ID)
+        job.admin_comment = body.get("admin_comment", job.admin_comment)
+        return self._reply({"results": []})
+
+    def _keep_time(self) -> None:
+        if self._advanced_at is not None:
+            before, self._advanced_at = self._advanced_at, time.monotonic()
+            self.cluster.advance(self._advanced_at - before)
+
+    def _reply(self, content: dict[str, Any], error: tuple[int, str] | None = None, status: int = 500) -> Response:
+        errors = [{"description": "", "error_number": error[0], "error": error[1], "source": ""}] if error else []
+        meta = {"Slurm" if self.release < "23.11" else "slurm": {"release": self.release}}
+        return Response.json(content | {"meta": meta, "errors": errors, "warnings": []}, status if error else 200)
+
+
+def _node(node: ClusterNode, version: int) -> dict[str, Any]:
+    flags = sorted(node.flags)
+    old_state = {"state": node.base.lower().replace("mixed", "allocated"), "state_flags": flags}
+    return {
+        "name": node.name,
+        "address": node.address,
+        "hostname": node.hostname,
+        "reason": node.reason,
+        "reason_changed_at": _number(node.reason_at, version),
+        "boot_time": _number(node.boot_time, version),
+        "last_busy": _number(node.last_busy, version),
+        **(old_state if version < 39 else {"state": [node.base, *flags]}),
+    }
+
+
+def _job(job: ClusterJob, version: int) -> dict[str, Any]:
+    words = ["RUNNING", "CONFIGURING", "POWER_UP_NODE"] if job.state == "CONFIGURING" else [job.state]
+    return {
+        "job_id": job.job_id,
+        "job_state": job.state if version < 40 else words,
+        "nodes": compress(job.nodes),
+        "partition": job.partition,
+        "time_limit": _number(job.time_limit, version),
+        "restart_cnt": job.restarts,
+        "start_time": _number(job.start_time, version),
+        "admin_comment": job.admin_comment,
+    }
+
+
+def _number(value: float | None, version: int) -> Any:
+    if version < 39:
+        return None if value is None else int(value)
+    return {"set": value is not None, "infinite": value is None, "number": int(value or 0)}

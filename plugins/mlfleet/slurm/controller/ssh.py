@@ -1,0 +1,96 @@
+"""Run an argument list over one of Airflow's SSH connections."""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from mlfleet.core import runtime
+from mlfleet.core.errors import TryAgain, WrongRequest
+from mlfleet.slurm.controller.commands import COMMAND_SECONDS, Finished
+
+if TYPE_CHECKING:
+    from airflow.providers.ssh.hooks.ssh import SSHHook
+    from airflow.sdk import Connection
+
+#: sshd allows ten sessions on a connection unless told otherwise.
+_SESSIONS = 4
+_CONNECT_SECONDS = 30
+
+
+class SshRunner:
+    """Keep one SSH session open, and open another when it breaks. Keys and host keys are the SSH provider's."""
+
+    def __init__(self, conn_id: str) -> None:
+        self._conn_id = conn_id
+        self._hook: SSHHook | None = None
+        self._connecting = threading.Lock()
+        self._sessions = asyncio.Semaphore(_SESSIONS)
+
+    async def __call__(self, command: Sequence[str]) -> Finished:
+        async with self._sessions:
+            connection = None if self._hook else await runtime.connection(self._conn_id)
+            # SSH carries one string, which the remote shell splits, so every argument is quoted.
+            return await asyncio.to_thread(self._run, connection, shlex.join(command))
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    def _run(self, connection: Connection | None, command: str) -> Finished:
+        import paramiko
+
+        where = f"SSH connection {self._conn_id!r}"
+        try:
+            with self._connecting:
+                if connection and not self._hook:
+                    self._hook = _hook_for(connection)
+                if not self._hook:
+                    raise ConnectionResetError
+                client = self._hook.get_conn()
+            stdin, stdout, stderr = client.exec_command(command, timeout=COMMAND_SECONDS)
+            with stdout.channel as channel:
+                stdin.close()
+                output, errors = stdout.read(), stderr.read()
+                if not channel.status_event.wait(COMMAND_SECONDS) or channel.exit_status < 0:
+                    raise ConnectionResetError
+                return Finished(channel.exit_status, output, errors)
+        except (paramiko.SSHException, OSError, EOFError) as error:
+            self._close()
+            if isinstance(error, paramiko.BadHostKeyException) or "not found in known_hosts" in str(error):
+                raise WrongRequest(f"{where}: the host's key is not trusted; give it as the extra host_key") from None
+            if _is_bad_login(error):
+                raise WrongRequest(f"{where}: cannot log in ({error}); check its login, key and password") from None
+            raise TryAgain(f"{where} failed: {type(error).__name__}") from None
+
+    def _close(self) -> None:
+        with self._connecting:
+            hook, self._hook = self._hook, None
+        if hook and hook.client:
+            hook.client.close()
+
+
+def _is_bad_login(error: Exception) -> bool:
+    import paramiko
+
+    if isinstance(error, paramiko.AuthenticationException):
+        return "timeout" not in str(error) and "transport shut down" not in str(error)
+    return isinstance(error, FileNotFoundError | PermissionError) or "No authentication methods" in str(error)
+
+
+def _hook_for(connection: Connection) -> SSHHook:
+    from airflow.providers.ssh.hooks.ssh import SSHHook
+
+    class Hook(SSHHook):
+        @classmethod
+        def get_connection(cls, conn_id: str) -> Connection:
+            return connection  # Only one thread may talk to Airflow, and this is not it.
+
+    try:
+        hook = Hook(connection.conn_id, conn_retry_attempts=1)
+    except Exception as error:
+        raise WrongRequest(f"SSH connection {connection.conn_id!r}: {error}") from None
+    hook.conn_timeout = hook.conn_timeout or _CONNECT_SECONDS
+    return hook
