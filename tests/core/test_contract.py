@@ -176,6 +176,13 @@ class TestDeferred:
         airflow.in_triggerer(stale.on_kill())
         assert toy.faults.count("stop") == 0
 
+    def test_a_mark_that_lands_just_before_the_deferral_stops_the_work(self, toy, airflow, make):
+        task = airflow.task(make())
+        toy.faults.add(Rule("start", after=lambda _: setattr(task, "state", "failed")))
+        task.start()
+        wait_until(lambda: task.error, "the try to end")
+        assert (toy.states(), task.deferrals) == (["failed"], 0)
+
     def test_a_worker_goes_on_when_the_deferral_expires(self, toy, running):
         task = running(timeout=2)
         task.expire_deferral()

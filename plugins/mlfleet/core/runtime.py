@@ -91,7 +91,11 @@ async def reason_to_withdraw(terms: Terms) -> str | None:
 
     A takeover, a clear, a shutdown and a user's mark all arrive as the same kill.
     """
-    owner = terms.owner
+    return await marked_ended(terms.owner) or ("the deadline has passed" if terms.overdue(utcnow()) else None)
+
+
+async def marked_ended(owner: Owner) -> str | None:
+    """Say how the task was ended from outside. None if it was not, or if that cannot be learned."""
     for _ in range(_STATE_READ_TRIES):
         try:
             state = (await task_states(owner.dag_id, owner.run_id, [owner.task_id])).get(state_key(owner))
@@ -101,11 +105,9 @@ async def reason_to_withdraw(terms: Terms) -> str | None:
         except Exception as error:
             task_log.warning("Could not read the task's state: %r", error)
             await asyncio.sleep(0.3)
-            continue
-        if state in ENDED_STATES:
-            return f"the task is marked {state}"
-        break
-    return "the deadline has passed" if terms.overdue(utcnow()) else None
+        else:
+            return f"the task is marked {state}" if state in ENDED_STATES else None
+    return None
 
 
 def _ids(owner: Owner) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from mlfleet.core.errors import FleetError, TimedOut
 from mlfleet.core.goal import Goal, task_log
 from mlfleet.core.loop import Exit, Loop
 from mlfleet.core.shared import run_sync
-from mlfleet.core.steps import Fail
+from mlfleet.core.steps import Fail, Wait
 
 #: Airflow follows its SIGTERM with SIGKILL after 5 s.
 _PATIENCE_SECONDS = 3.0
@@ -43,7 +43,7 @@ class WorkerLoop:
         self.event_loop: asyncio.AbstractEventLoop | None = None
 
     def run(self, *, leave_to_wait: bool) -> Exit:
-        return self._in_thread(partial(self._loop.run, leave_to_wait=leave_to_wait))
+        return self._in_thread(partial(self._run, leave_to_wait))
 
     def give_up(self, error: FleetError) -> Exit:
         """Treat an error from the triggerer like one that was raised here."""
@@ -59,6 +59,13 @@ class WorkerLoop:
             self._killed.set_result(None)
         if self.thread:
             self.thread.join(_KILL_SECONDS)
+
+    async def _run(self, leave_to_wait: bool) -> Exit:
+        step = await self._loop.run(leave_to_wait=leave_to_wait)
+        # A mark reaches a worker only with its next heartbeat. If the task defers first, no hook ever runs.
+        if isinstance(step, Wait) and (reason := await runtime.marked_ended(self._loop.goal.terms.owner)):
+            raise FleetError(f"Interrupted: {reason}", retryable=False)
+        return step
 
     def _in_thread(self, work: Callable[[], Awaitable[Exit]]) -> Exit:
         def main() -> None:
