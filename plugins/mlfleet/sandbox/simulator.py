@@ -87,17 +87,27 @@ class Simulator:
             self._find(msg).xcom[msg.key] = json.loads(json.dumps(msg.value))
         elif isinstance(msg, comms.GetXCom):
             return comms.XComResult(key=msg.key, value=self._find(msg).xcom.get(msg.key))
-        elif isinstance(msg, comms.PutVariable):
-            self.variables[msg.key] = msg.value or ""
-        elif isinstance(msg, comms.GetVariable) and msg.key in self.variables:
-            return comms.VariableResult(key=msg.key, value=self.variables[msg.key])
-        elif isinstance(msg, comms.GetVariable):
-            return comms.ErrorResponse(error=ErrorType.VARIABLE_NOT_FOUND)
+        elif "Variable" in type(msg).__name__:
+            return self._serve_variables(msg)
         elif isinstance(msg, comms.GetConnection):
             return comms.ErrorResponse(error=ErrorType.CONNECTION_NOT_FOUND)
         elif not isinstance(msg, comms.MaskSecret):
             raise NotImplementedError(f"The simulator does not answer {type(msg).__name__}")
         return None
+
+    def _serve_variables(self, msg: Any) -> Any:
+        if isinstance(msg, comms.GetVariableKeys):
+            keys = sorted(key for key in self.variables if key.startswith(msg.prefix or ""))
+            return comms.VariableKeysResult(keys=keys[msg.offset : msg.offset + msg.limit], total_entries=len(keys))
+        if isinstance(msg, comms.PutVariable):
+            self.variables[msg.key] = msg.value or ""
+            return None
+        if isinstance(msg, comms.DeleteVariable):
+            self.variables.pop(msg.key, None)
+            return comms.OKResponse(ok=True)
+        if msg.key in self.variables:
+            return comms.VariableResult(key=msg.key, value=self.variables[msg.key])
+        return comms.ErrorResponse(error=ErrorType.VARIABLE_NOT_FOUND)
 
     def _find(self, msg: Any) -> SimulatedTask:
         wanted = (msg.dag_id, msg.task_id, msg.run_id, -1 if msg.map_index is None else msg.map_index)
