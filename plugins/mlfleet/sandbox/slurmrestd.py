@@ -109,7 +109,7 @@ class Slurmrestd(StandIn):
         state = "POWER_DOWN_FORCE" if words == {"POWER_DOWN", "POWERED_DOWN"} else "+".join(sorted(words))
         if "POWER_DOWN_FORCE" in words:
             return self._reply({}, (9200, 'Unknown flag "POWER_DOWN_FORCE"'))
-        error = self.cluster.update(names, state, body.get("reason"))
+        error = self.cluster.update(names, state, body.get("reason"), body.get("comment"))
         for field in ("address", "hostname"):
             if field in body and not error:
                 for name, value in zip(names, expand(body[field]), strict=True):
@@ -140,6 +140,7 @@ def _node(node: ClusterNode, version: int) -> dict[str, Any]:
         "name": node.name,
         "address": node.address,
         "hostname": node.hostname,
+        "comment": node.comment,
         "reason": node.reason,
         "reason_changed_at": _number(node.reason_at, version),
         "boot_time": _number(node.boot_time, version),

@@ -81,17 +81,11 @@ class RestController:
     async def update_nodes(self, names: Iterable[str], change: NodeChange, reason: str = "") -> None:
         # The API has no word for a forced power-down. These two flags together are what scontrol sends.
         state = ["POWER_DOWN", "POWERED_DOWN"] if change is NodeChange.POWER_DOWN_FORCE else [change.value]
-        body = {"state": state} | (
-            {"reason": text} if (text := replies.one_line(checked_reason(change, reason))) else {}
-        )
-        if not (nodes := hostlist.compress(set(names))):
-            return
-        if self._updates_in_bulk:
-            try:
-                return await self._update("UpdateNodes", "nodes/", body | {"name": [nodes]})
-            except Unsupported:
-                self._updates_in_bulk = False
-        await self._update_each(dict.fromkeys(hostlist.expand(nodes), body))
+        text = checked_reason(change, replies.one_line(reason))
+        await self._update_all(names, {"state": state, "reason": text} if text else {"state": state})
+
+    async def comment_nodes(self, names: Iterable[str], text: str) -> None:
+        await self._update_all(names, {"comment": replies.one_line(text)})
 
     async def set_addresses(self, addresses: Mapping[str, str]) -> None:
         await self._update_each({name: {"address": [ip], "hostname": [name]} for name, ip in addresses.items()})
@@ -117,6 +111,16 @@ class RestController:
 
     async def unreserve(self, name: str) -> None:
         raise Unsupported(f"{self._where} cannot delete reservations; use the transport local or ssh")
+
+    async def _update_all(self, names: Iterable[str], body: Mapping[str, Any]) -> None:
+        nodes = hostlist.compress(set(names))
+        if nodes and self._updates_in_bulk:
+            try:
+                await self._update("UpdateNodes", "nodes/", {**body, "name": [nodes]})
+                return
+            except Unsupported:
+                self._updates_in_bulk = False
+        await self._update_each(dict.fromkeys(hostlist.expand(nodes), body))
 
     async def _update_each(self, bodies: Mapping[str, Mapping[str, Any]]) -> None:
         slots = asyncio.Semaphore(_PARALLEL_UPDATES)

@@ -52,17 +52,12 @@ class ScontrolController:
         return await asyncio.to_thread(replies.jobs, output, self._where("squeue"))
 
     async def update_nodes(self, names: Iterable[str], change: NodeChange, reason: str = "") -> None:
-        text = replies.one_line(checked_reason(change, reason))
+        text = checked_reason(change, replies.one_line(reason))
         # scontrol strips one pair of double quotes from a reason, so it gets a pair to strip.
-        fields = [f"state={change}", *([f'reason="{text}"'] if text else [])]
-        refusal = None
-        for nodes in _hostlists(sorted(set(names), key=hostlist.sort_key)):
-            try:
-                await self._run("scontrol", "update", f"nodename={nodes}", *fields)
-            except Refused as error:
-                refusal = error
-        if refusal:
-            raise refusal
+        await self._update_all(names, f"state={change}", *([f'reason="{text}"'] if text else []))
+
+    async def comment_nodes(self, names: Iterable[str], text: str) -> None:
+        await self._update_all(names, f"comment={replies.one_line(text)}")
 
     async def set_addresses(self, addresses: Mapping[str, str]) -> None:
         names = list(addresses)
@@ -98,6 +93,16 @@ class ScontrolController:
     async def unreserve(self, name: str) -> None:
         if _reservation_name(name) in await self.reservations():
             await self._run("scontrol", "delete", f"reservationname={name}")
+
+    async def _update_all(self, names: Iterable[str], *fields: str) -> None:
+        refusal = None
+        for nodes in _hostlists(sorted(set(names), key=hostlist.sort_key)):
+            try:
+                await self._run("scontrol", "update", f"nodename={nodes}", *fields)
+            except Refused as error:
+                refusal = error
+        if refusal:
+            raise refusal
 
     async def _to_job(self, *arguments: str) -> bool:
         try:
