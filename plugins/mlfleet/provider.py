@@ -44,6 +44,33 @@ _CONNECTION_TYPES = [
             "skip_verify": _field("Skip TLS verification", "boolean"),
         },
     },
+    {
+        "connection-type": "slurm",
+        "hook-class-name": "mlfleet.slurm.controller.hook.SlurmHook",
+        "hook-name": "Slurm",
+        "ui-field-behaviour": {
+            "hidden-fields": [],
+            "relabeling": {
+                "host": "slurmrestd host or URL",
+                "schema": "Scheme",
+                "login": "Slurm user",
+                "password": "JWT",
+            },
+            "placeholders": {"schema": "http", "port": "6820", "login": "slurm"},
+        },
+        "conn-fields": {
+            "transport": {
+                "label": "Transport",
+                "schema": {"type": ["string", "null"], "enum": ["local", "ssh", "rest", None]},
+            },
+            "ssh_conn_id": _field("SSH connection (ssh)"),
+            "bin_dir": _field("Folder of scontrol (local, ssh)"),
+            "slurm_conf": _field("Path of slurm.conf (local, ssh)"),
+            "sudo_user": _field("Run through sudo as (local, ssh)"),
+            "api_version": _field("API version (rest)"),
+            "ca_file": _field("CA file (rest)"),
+        },
+    },
 ]
 
 
