@@ -1,0 +1,338 @@
+"""The cluster file: Cluster Toolkit's ``config.yaml``, of which only the keys that power management needs are read."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from mlfleet.core import config
+from mlfleet.core.config import Source, UserModel
+
+DEFAULT_CLUSTER_FILE = "slurm/config.yaml"
+MAX_NODES_PER_NODESET = 262_144
+WEEK_SECONDS = 7 * 86400
+
+_NAME = r"[a-z](?:[-a-z0-9]*[a-z0-9])?"
+_PROJECT = r"[a-z0-9][-a-z0-9.:]*"
+_ZONE = r"[a-z]+(?:-[a-z0-9]+)+-[a-z0-9]+"
+_LINK = r"(?:https?://[^/\s]+/compute/[a-z0-9]+/)?"
+_MAX_VM_NAME = 63
+_TPU_TYPE = re.compile(r"(v2|v3|v4|v5p|v5litepod|v6e)-([1-9][0-9]{0,5})")
+_TPU_VERSIONS = {"V5LITEPOD": "V5LITE_POD", "V5E": "V5LITE_POD"}
+
+
+def _shaped(pattern: str, example: str) -> AfterValidator:
+    # These values become parts of URLs and filters, so nothing else may pass.
+    def check(text: str) -> str:
+        if text and not re.fullmatch(pattern, text):
+            raise ValueError(f"write it like {example}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Name = Annotated[str, _shaped(_NAME, "gpu or a3-large: lower-case letters, digits and hyphens, a letter first")]
+Zone = Annotated[str, Field(min_length=1), _shaped(_ZONE, "us-central1-a")]
+Zones = Annotated[tuple[Zone, ...], BeforeValidator(_listed)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Count = Annotated[int, Field(ge=0, le=MAX_NODES_PER_NODESET)]
+Topology = Annotated[str, _shaped(r"[1-9][0-9]{0,3}(?:x[1-9][0-9]{0,3}){1,2}", "2x2 or 2x2x4")]
+TemplateLink = Annotated[
+    str,
+    _shaped(
+        rf"{_LINK}(?:(?:projects/{_PROJECT}/)?(?:global|regions/{_NAME})/instanceTemplates/)?{_NAME}",
+        "projects/my-project/global/instanceTemplates/my-template",
+    ),
+]
+ReservationName = Annotated[
+    str,
+    _shaped(
+        rf"(?:projects/{_PROJECT}/reservations/)?{_NAME}"
+        rf"(?:/reservationBlocks/{_NAME}(?:/reservationSubBlocks/{_NAME})?)?",
+        "my-reservation or projects/my-project/reservations/my-reservation",
+    ),
+]
+FutureReservationName = Annotated[
+    str,
+    _shaped(
+        rf"{_LINK}(?:projects/{_PROJECT}/zones/{_ZONE}/futureReservations/)?{_NAME}",
+        "projects/my-project/zones/us-central1-a/futureReservations/my-reservation",
+    ),
+]
+
+
+class _Part(UserModel):
+    model_config = ConfigDict(extra="ignore", str_strip_whitespace=True)
+
+
+class _Nodes(_Part):
+    nodeset_name: Name
+    node_count_static: Count = 0
+    node_count_dynamic_max: Count = 0
+
+    @property
+    def size(self) -> int:
+        return self.node_count_static + self.node_count_dynamic_max
+
+
+class Flex(_Part):
+    enabled: bool = False
+    max_run_duration: int = Field(default=WEEK_SECONDS, ge=30, le=WEEK_SECONDS)
+    use_job_duration: bool = False
+    use_bulk_insert: bool = False
+
+
+class Nodeset(_Nodes):
+    """Nodes that are Compute Engine VMs."""
+
+    instance_template: TemplateLink
+    subnetwork: str = ""
+    zone_policy_allow: Zones = ()
+    zone_policy_deny: Zones = ()
+    zone_target_shape: Literal["ANY", "ANY_SINGLE_ZONE", "BALANCED"] = "ANY_SINGLE_ZONE"
+    enable_placement: bool = False
+    placement_max_distance: int | None = Field(default=None, ge=1, le=3)
+    accelerator_topology: Topology = ""
+    reservation_name: ReservationName = ""
+    future_reservation: FutureReservationName = ""
+    maintenance_interval: str = ""
+    instance_properties: dict[str, Any] = Field(default_factory=dict)
+    dws_flex: Flex = Flex()
+    #: The instance template has the last word on these three. They are read so as to refuse a mix early.
+    machine_type: str = ""
+    spot: bool = False
+    preemptible: bool = False
+
+    @property
+    def zones(self) -> tuple[str, ...]:
+        """The zones that may be used; empty for any zone of the region that is not denied."""
+        if match := re.search(r"/zones/([^/]+)/", self.future_reservation):
+            return (match[1],)
+        return tuple(zone for zone in dict.fromkeys(self.zone_policy_allow) if zone not in self.zone_policy_deny)
+
+    @property
+    def region(self) -> str:
+        if match := re.search(rf"(?:^|/)regions/({_NAME})/", self.subnetwork):
+            return match[1]
+        return self.zones[0].rpartition("-")[0] if self.zones else ""
+
+    @property
+    def uses_groups(self) -> bool:
+        """Its VMs queue in managed instance groups."""
+        return self.dws_flex.enabled and not self.dws_flex.use_bulk_insert
+
+    def forbidden_mix(self, machine_type: str, *, spot: bool) -> str | None:
+        """Say what Compute Engine would refuse, given what is known of the instance template."""
+        flex, reserved = self.dws_flex.enabled, self.reservation_name or self.future_reservation
+        mixes = {
+            "dws_flex cannot use spot or preemptible VMs; turn one of them off": flex and spot,
+            "dws_flex cannot use reservation_name or future_reservation; remove one": flex and reserved,
+            "reservation_name and future_reservation exclude each other; remove one": (
+                self.reservation_name and self.future_reservation
+            ),
+            "future_reservation cannot be used with placement; set enable_placement to false": (
+                self.future_reservation and self.enable_placement
+            ),
+            "placement_max_distance and accelerator_topology need placement; set enable_placement to true": (
+                (self.placement_max_distance or self.accelerator_topology) and not self.enable_placement
+            ),
+            "a3 machines cannot have placement_max_distance 1; use 2 or 3": (
+                machine_type.startswith("a3-") and self.placement_max_distance == 1
+            ),
+        }
+        return next((problem for problem, found in mixes.items() if found), None)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        scheduling = self.instance_properties.get("scheduling")
+        spot = self.spot or self.preemptible or (isinstance(scheduling, Mapping) and is_spot(scheduling))
+        if problem := self.forbidden_mix(self.machine_type, spot=spot):
+            raise ValueError(problem)
+        if self.zone_policy_allow and not self.zones:
+            raise ValueError("zone_policy_deny holds every zone of zone_policy_allow; leave at least one")
+        if not self.region:
+            raise ValueError("subnetwork: give its self link, which names the region, or else give zone_policy_allow")
+        if outside := [zone for zone in self.zones if zone.rpartition("-")[0] != self.region]:
+            raise ValueError(f"zone_policy_allow: {outside[0]} is outside {self.region}; keep to one region")
+        if (self.reservation_name or self.future_reservation) and len(self.zones) != 1:
+            raise ValueError("a reservation is in one zone; name exactly that zone in zone_policy_allow")
+        return self
+
+
+class Accelerator(_Part):
+    topology: Topology = ""
+    version: Literal["", "V2", "V3", "V4", "V5LITE_POD", "V5P", "V6E"] = ""
+
+    @field_validator("version", mode="before")
+    @classmethod
+    def _as_the_api_spells_it(cls, version: Any) -> Any:
+        return _TPU_VERSIONS.get(version.upper(), version.upper()) if isinstance(version, str) else version
+
+
+class ServiceAccount(_Part):
+    email: str = ""
+    scopes: Words = ()
+
+
+class TpuNodeset(_Nodes):
+    """Nodes that are the workers of TPUs."""
+
+    zone: Zone
+    tf_version: str
+    node_type: Annotated[str, _shaped(_TPU_TYPE.pattern, "v4-8 or v5litepod-16")] = ""
+    accelerator_config: Accelerator = Accelerator()
+    preemptible: bool = False
+    preserve_tpu: bool = False
+    reserved: bool = False
+    subnetwork: str = ""
+    service_account: ServiceAccount = ServiceAccount()
+    enable_public_ip: bool = False
+    data_disks: Words = ()
+    docker_image: str = ""
+
+    @property
+    def has_topology(self) -> bool:
+        return bool(self.accelerator_config.topology and self.accelerator_config.version)
+
+    @property
+    def vm_count(self) -> int:
+        """How many Slurm nodes one TPU backs."""
+        if self.has_topology:
+            chips = math.prod(int(side) for side in self.accelerator_config.topology.split("x"))
+            lite = self.accelerator_config.version in ("V5LITE_POD", "V6E")
+        else:
+            family, _, number = self.node_type.partition("-")
+            lite = family in ("v5litepod", "v6e")
+            # The other families' names count cores, two to a chip.
+            chips = int(number) if lite else int(number) // 2
+        # Up to eight lite chips share one host. Everywhere else a host has four.
+        return 1 if lite and chips <= 8 else max(chips // 4, 1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.node_type and not self.has_topology:
+            raise ValueError("give node_type, or accelerator_config with both topology and version")
+        if self.preemptible and self.reserved:
+            raise ValueError("a TPU cannot be both preemptible and reserved; turn one of them off")
+        return self
+
+
+class Partition(_Part):
+    partition_name: str
+    partition_nodeset: Words = ()
+    partition_nodeset_tpu: Words = ()
+    enable_job_exclusive: bool = False
+
+    def holds(self, nodeset: str) -> bool:
+        return nodeset in self.partition_nodeset or nodeset in self.partition_nodeset_tpu
+
+
+class Cluster(_Part):
+    """A node is named ``<cluster>-<nodeset>-<index>``, from 0 with the static ones first, and so is its VM."""
+
+    slurm_cluster_name: Name
+    project: Annotated[str, _shaped(_PROJECT, "my-project")]
+    nodeset: dict[str, Nodeset] = Field(default_factory=dict)
+    nodeset_tpu: dict[str, TpuNodeset] = Field(default_factory=dict)
+    partitions: dict[str, Partition] = Field(default_factory=dict)
+    #: Where a TPU's startup script finds the cluster's files.
+    bucket_path: str = ""
+    #: Seconds that a VM's startup script may take.
+    compute_startup_scripts_timeout: int = Field(default=300, ge=0)
+
+    @classmethod
+    def load(cls, source: Source) -> Self:
+        return config.load(cls, source, "cluster")
+
+    @property
+    def name(self) -> str:
+        return self.slurm_cluster_name
+
+    @cached_property
+    def nodesets(self) -> dict[str, Nodeset | TpuNodeset]:
+        """Both kinds, by ``nodeset_name``."""
+        return {each.nodeset_name: each for each in self._all_nodesets()}
+
+    def nodeset_of(self, node: str) -> Nodeset | TpuNodeset | None:
+        """Return None for a name that is not a configured node, and so not ours to power."""
+        prefix, _, index = node.rpartition("-")
+        nodeset = self._by_prefix.get(prefix)
+        plain_number = index.isascii() and index.isdigit() and (index == "0" or index[0] != "0")
+        return nodeset if nodeset and plain_number and int(index) < nodeset.size else None
+
+    def nodes(self, nodeset: Nodeset | TpuNodeset) -> list[str]:
+        return [f"{self.name}-{nodeset.nodeset_name}-{index}" for index in range(nodeset.size)]
+
+    def is_static(self, node: str) -> bool:
+        nodeset = self.nodeset_of(node)
+        return nodeset is not None and index_of(node) < nodeset.node_count_static
+
+    def by_nodeset(self, nodes: Iterable[str]) -> dict[str, list[str]]:
+        """Return the configured ones among ``nodes`` by nodeset name, each list in index order."""
+        grouped: dict[str, list[str]] = {}
+        for node in nodes:
+            if nodeset := self.nodeset_of(node):
+                grouped.setdefault(nodeset.nodeset_name, []).append(node)
+        return {name: sorted(set(grouped[name]), key=index_of) for name in sorted(grouped)}
+
+    def policy_name(self, nodeset: str, job_id: int, number: int) -> str:
+        """Name a placement policy as Cluster Toolkit does. Job 0 stands for the nodes that jobs share."""
+        return f"{self._policy_prefix(nodeset)}-{job_id}-{number}"
+
+    def job_of_policy(self, name: str) -> int | None:
+        """Return the job that a placement policy was made for, or None if it is not this cluster's."""
+        match = re.fullmatch(r"(.+)-([0-9]+)-[0-9]+", name)
+        return int(match[2]) if match and match[1] in map(self._policy_prefix, self.nodesets) else None
+
+    def _policy_prefix(self, nodeset: str) -> str:
+        return f"{self.name}-slurmgcp-managed-{nodeset}"
+
+    @cached_property
+    def _by_prefix(self) -> dict[str, Nodeset | TpuNodeset]:
+        return {f"{self.name}-{name}": nodeset for name, nodeset in self.nodesets.items()}
+
+    def _all_nodesets(self) -> list[Nodeset | TpuNodeset]:
+        return [*self.nodeset.values(), *self.nodeset_tpu.values()]
+
+    @field_validator("nodeset", "nodeset_tpu", "partitions", mode="before")
+    @classmethod
+    def _name_by_key(cls, entries: Any, info: Any) -> Any:
+        key = "partition_name" if info.field_name == "partitions" else "nodeset_name"
+        if not isinstance(entries, Mapping):
+            return {} if entries == [] else entries
+        return {
+            name: {**entry, key: entry.get(key) or name} if isinstance(entry, Mapping) else entry
+            for name, entry in entries.items()
+        }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        names = [each.nodeset_name for each in self._all_nodesets()]
+        if not names:
+            raise ValueError("nodeset: there is none; give at least one under nodeset or nodeset_tpu")
+        for each in self._all_nodesets():
+            if names.count(each.nodeset_name) > 1:
+                raise ValueError(f"nodeset_name: two nodesets are named {each.nodeset_name}; rename one")
+            if len(f"{self.name}-{each.nodeset_name}-{max(each.size - 1, 0)}") > _MAX_VM_NAME:
+                raise ValueError(f"nodeset_name: {each.nodeset_name} makes names over 63 characters; shorten it")
+        for key, partition in self.partitions.items():
+            if unknown := set(partition.partition_nodeset + partition.partition_nodeset_tpu).difference(names):
+                raise ValueError(f"partitions.{key}: there is no nodeset {min(unknown)!r}; add it or remove it here")
+        return self
+
+
+def index_of(node: str) -> int:
+    return int(node.rpartition("-")[2])
+
+
+def is_spot(scheduling: Mapping[str, Any]) -> bool:
+    return bool(scheduling.get("preemptible")) or scheduling.get("provisioningModel") == "SPOT"

@@ -1,0 +1,24 @@
+"""Compute Engine and Cloud TPU: all calls to them, and the translation of their errors."""
+
+from mlfleet.slurm.google.api import DEFAULT_CONN_ID
+from mlfleet.slurm.google.errors import AlreadyExists, Cause, InUse, NotFound
+from mlfleet.slurm.google.hook import GoogleHook, request_id
+from mlfleet.slurm.google.model import Group, Operation, Policy, Reservation, ResizeRequest, Template, Tpu, Vm
+
+__all__ = [
+    "DEFAULT_CONN_ID",
+    "AlreadyExists",
+    "Cause",
+    "GoogleHook",
+    "Group",
+    "InUse",
+    "NotFound",
+    "Operation",
+    "Policy",
+    "Reservation",
+    "ResizeRequest",
+    "Template",
+    "Tpu",
+    "Vm",
+    "request_id",
+]

@@ -1,0 +1,128 @@
+"""Authorised calls to one of Google's JSON APIs."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import httpx
+
+from mlfleet.core.errors import TryAgain, WrongRequest
+from mlfleet.core.http import HttpService
+from mlfleet.slurm.google import errors
+
+if TYPE_CHECKING:
+    from airflow.sdk import Connection
+
+DEFAULT_CONN_ID = "google_cloud_default"
+
+Json = dict[str, Any]
+
+_TIMEOUT = httpx.Timeout(60, connect=10)
+_LINK_PREFIX = re.compile(r"^https?://[^/]+/(?:compute/)?[a-z0-9]+/")
+
+
+def path_of(link: str) -> str:
+    """Cut a self link down to ``projects/...``, so that following it cannot leave the connection's endpoint."""
+    return _LINK_PREFIX.sub("", link)
+
+
+@dataclass(frozen=True)
+class GoogleApi:
+    name: Literal["compute", "tpu"]
+    conn_id: str
+
+    async def call(self, operation: str, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
+        service = HttpService(
+            self.name, self.conn_id, partial(_client, self.name), errors.is_outage, errors.is_throttle
+        )
+        params = {key: value for key, value in query.items() if value is not None}
+        response = await service.request(operation, method, path, json=body, params=params)
+        if not response.is_success:
+            raise errors.refusal(f"{self.name}.{operation}", self.conn_id, response)
+        try:
+            reply = response.json()
+        except ValueError:
+            reply = None
+        if not isinstance(reply, dict):
+            raise TryAgain(
+                f"Connection {self.conn_id!r} answered {self.name}.{operation} with something other than JSON"
+            )
+        return reply
+
+    async def pages(self, operation: str, method: str, path: str, **query: Any) -> AsyncIterator[Json]:
+        """Yield every page of a listing. One that leaves out a zone or region raises ``TryAgain``."""
+        token = None
+        while True:
+            page = await self.call(operation, method, path, pageToken=token, **query)
+            if missing := page.get("unreachables") or page.get("unreachable"):
+                raise TryAgain(f"{self.name}.{operation} is incomplete: it could not reach {', '.join(missing)}")
+            yield page
+            if not (token := page.get("nextPageToken")):
+                return
+
+
+class _Credentials(httpx.Auth):
+    def __init__(self, conn_id: str, credentials: Any) -> None:
+        self._conn_id = conn_id
+        self._credentials = credentials
+        self._refreshing = asyncio.Lock()
+
+    async def async_auth_flow(self, request: httpx.Request) -> AsyncGenerator[httpx.Request, httpx.Response]:
+        async with self._refreshing:
+            if not self._credentials.valid:
+                await asyncio.to_thread(self._refresh)
+        headers: dict[str, str] = {}
+        self._credentials.apply(headers)
+        request.headers.update(headers)
+        yield request
+
+    def _refresh(self) -> None:
+        from google.auth.exceptions import GoogleAuthError, TransportError
+        from google.auth.transport.requests import Request
+
+        try:
+            self._credentials.refresh(Request())
+        except GoogleAuthError as error:
+            # Named by its type alone: the text can quote the token endpoint's reply.
+            problem = f"Connection {self._conn_id!r} got no access token ({type(error).__name__})"
+            if isinstance(error, TransportError) or error.retryable:
+                raise TryAgain(problem) from None
+            raise WrongRequest(f"{problem}; check its key") from None
+
+
+def _client(api: str, connection: Connection) -> httpx.AsyncClient:
+    extras = connection.extra_dejson
+    endpoint = str(extras.get(f"{api}_endpoint") or f"https://{api}.googleapis.com").strip().rstrip("/")
+    # Placement distance, maintenance intervals and calendar reservations exist only in beta.
+    version = extras.get("compute_api_version") or "beta"
+    if not re.fullmatch(r"https?://[^/\s]+", endpoint) or version not in ("beta", "v1"):
+        raise WrongRequest(
+            f"Connection {connection.conn_id!r}: write {api}_endpoint like https://{api}.googleapis.com, "
+            "and compute_api_version as beta or v1"
+        )
+    return httpx.AsyncClient(
+        base_url=f"{endpoint}/compute/{version}/" if api == "compute" else f"{endpoint}/v2/",
+        auth=_Credentials(connection.conn_id, _credentials_of(connection)),
+        timeout=_TIMEOUT,
+    )
+
+
+def _credentials_of(connection: Connection) -> Any:
+    from airflow.providers.google.common.hooks.base_google import GoogleBaseHook
+
+    class Hook(GoogleBaseHook):
+        @classmethod
+        def get_connection(cls, conn_id: str) -> Connection:
+            return connection  # This thread must not talk to Airflow.
+
+    try:
+        return Hook(gcp_conn_id=connection.conn_id).get_credentials()
+    except Exception as error:
+        raise WrongRequest(
+            f"Connection {connection.conn_id!r} gives no Google credentials ({type(error).__name__}); check its key"
+        ) from None

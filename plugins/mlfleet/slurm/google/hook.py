@@ -1,0 +1,263 @@
+"""The calls that resume, suspend and sync make for one cluster.
+
+A listing is whole or raises ``TryAgain``. A change returns its operation without waiting for it, and is safe to
+send twice.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import uuid
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+from mlfleet.core.identity import fingerprint
+from mlfleet.core.shared import shared
+from mlfleet.core.watch import Watcher
+from mlfleet.slurm.cluster import Nodeset
+from mlfleet.slurm.google.api import GoogleApi, Json, path_of
+from mlfleet.slurm.google.errors import Cause, Forbidden, NotFound, real_cause
+from mlfleet.slurm.google.model import (
+    Group,
+    Operation,
+    Policy,
+    Reservation,
+    ResizeRequest,
+    Template,
+    Tpu,
+    Vm,
+    last_part,
+    time_of,
+)
+from mlfleet.slurm.google.watch import OperationSource, VmSource, aggregated
+
+_MAX_DELETIONS = 1000
+
+
+def request_id(*parts: Any) -> str:
+    """Derive a ``requestId``. Compute Engine answers a repeat with the first operation, even one that failed."""
+    return str(uuid.UUID(fingerprint(parts, 32), version=4))
+
+
+@dataclass(frozen=True)
+class GoogleHook:
+    """It holds nothing, so make one wherever it is needed.
+
+    Deleting, starting and stopping return None if the resource is gone. Give another ``attempt`` to try again
+    after an operation that failed.
+    """
+
+    conn_id: str
+    project: str
+    cluster: str
+
+    @property
+    def compute(self) -> GoogleApi:
+        return GoogleApi("compute", self.conn_id)
+
+    @property
+    def tpu(self) -> GoogleApi:
+        return GoogleApi("tpu", self.conn_id)
+
+    async def vms(self) -> list[Vm]:
+        """Return every VM with the cluster's label and name prefix. One name can exist in two zones."""
+        found = await aggregated(self.compute, self.project, "instances", f"{self.cluster}-.*")
+        return [vm for vm in map(Vm.parse, found) if vm.cluster == self.cluster]
+
+    async def vms_named(self, names: Collection[str]) -> list[Vm]:
+        """Return the VMs of these nodes, whoever owns them, without ``group``. Waiters share one listing."""
+        if not names:
+            return []
+        key = ("compute.vms", self.conn_id, self.project, self.cluster)
+        source = VmSource(self.compute, self.project, self.cluster)
+        return await shared(key, lambda: Watcher("compute.instances", source)).read(frozenset(names))
+
+    async def delete_vm(self, vm: Vm, attempt: str = "") -> Operation | None:
+        # By id rather than name, so that a late call cannot hit a newer VM.
+        path = f"projects/{self.project}/zones/{vm.zone}/instances/{vm.id}"
+        return await self._change("instances.delete", "DELETE", path, None, attempt)
+
+    async def report_faulty_host(self, vm: Vm, body: Json) -> Operation | None:
+        path = f"{self._vm_path(vm)}/reportHostAsFaulty"
+        return await self._change("instances.reportHostAsFaulty", "POST", path, body, vm.id)
+
+    async def start_vm(self, vm: Vm, attempt: str) -> Operation | None:
+        return await self._change("instances.start", "POST", f"{self._vm_path(vm)}/start", None, vm.id, attempt)
+
+    async def insert(self, operation: str, path: str, body: Json, request: str) -> Operation:
+        """Create a Compute Engine resource. ``path`` starts below the project."""
+        url = f"projects/{self.project}/{path}"
+        return Operation.parse(await self.compute.call(operation, "POST", url, body, requestId=request))
+
+    async def operation(self, path: str) -> Operation:
+        """Read an operation of either API. One that Google has forgotten is done, with no cause."""
+        if "/locations/" in path:
+            return await OperationSource(self.tpu).read(path)
+        key = ("compute.operations", self.conn_id)
+        return await shared(key, lambda: Watcher("compute.operations", OperationSource(self.compute))).read(path)
+
+    async def find_operation(self, scope: str, request: str) -> Operation | None:
+        """Find out whether a request arrived, without sending it. ``scope`` is ``zones/Z`` or ``regions/R``."""
+        return next(iter(await self._operations(scope, f'clientOperationId = "{request}"')), None)
+
+    async def vm_causes(self, bulk: Operation) -> dict[str, Cause]:
+        """Return why each VM of a finished bulkInsert failed. One that was never attempted has no entry."""
+        causes = {}
+        for zone in bulk.short_zones if bulk.group_id else ():
+            for each in await self._operations(f"zones/{zone}", f'operationGroupId = "{bulk.group_id}"'):
+                if each.path != bulk.path and (cause := real_cause(each.causes)):
+                    causes[each.target] = cause
+        return causes
+
+    def template_path(self, nodeset: Nodeset) -> str:
+        path = path_of(nodeset.instance_template)
+        path = path if "/" in path else f"global/instanceTemplates/{path}"
+        return path if path.startswith("projects/") else f"projects/{self.project}/{path}"
+
+    async def template(self, nodeset: Nodeset) -> Template:
+        return Template.parse(await self.compute.call("instanceTemplates.get", "GET", self.template_path(nodeset)))
+
+    async def reservation(self, nodeset: Nodeset) -> Reservation | None:
+        """Return the nodeset's reservation or future reservation, if it names one."""
+        if nodeset.future_reservation:
+            return await self._future_reservation(nodeset)
+        if not (name := nodeset.reservation_name):
+            return None
+        affinity = name if name.startswith("projects/") else f"projects/{self.project}/reservations/{name}"
+        _, project, _, name, *_ = affinity.split("/")
+        return await self._reservation(f"projects/{project}/zones/{nodeset.zones[0]}/reservations/{name}", affinity)
+
+    async def policies(self) -> list[Policy]:
+        pattern = f"{self.cluster}-slurmgcp-managed-.*"
+        return [
+            Policy.parse(each) for each in await aggregated(self.compute, self.project, "resourcePolicies", pattern)
+        ]
+
+    async def delete_policy(self, policy: Policy, attempt: str = "") -> Operation | None:
+        """Raises ``InUse`` while a VM or a group still has the policy."""
+        return await self._change("resourcePolicies.delete", "DELETE", policy.path, None, policy.created_at, attempt)
+
+    async def groups(self, *, resume: str | None = None) -> list[Group]:
+        """Return the groups with the cluster's name prefix, or only those of one resume, with what they hold."""
+        found = await aggregated(self.compute, self.project, "instanceGroupManagers", f"{self.cluster}-.*")
+        groups = [group for group in map(Group.parse, found) if resume in (None, group.resume)]
+        return [group for group in await asyncio.gather(*map(self._filled, groups)) if group]
+
+    async def resize_request(self, group_path: str, name: str) -> ResizeRequest | None:
+        try:
+            path = f"{group_path}/resizeRequests/{name}"
+            return ResizeRequest.parse(await self.compute.call("resizeRequests.get", "GET", path))
+        except NotFound:
+            return None
+
+    async def cancel_resize(self, group: Group, request: ResizeRequest, attempt: str = "") -> Operation | None:
+        path = f"{group.path}/resizeRequests/{request.name}/cancel"
+        return await self._change("resizeRequests.cancel", "POST", path, None, group.id, attempt)
+
+    async def delete_group(self, group: Group, attempt: str = "") -> Operation | None:
+        """Delete a group and all its VMs."""
+        return await self._change("instanceGroupManagers.delete", "DELETE", group.path, None, group.id, attempt)
+
+    async def delete_members(self, group: Group, vms: Sequence[Vm], attempt: str = "") -> list[Operation]:
+        operations = []
+        for start in range(0, len(vms), _MAX_DELETIONS):
+            some = vms[start : start + _MAX_DELETIONS]
+            body = {"instances": [self._vm_path(vm) for vm in some], "skipInstancesOnValidationError": True}
+            call, path = "instanceGroupManagers.deleteInstances", f"{group.path}/deleteInstances"
+            operations.append(await self._change(call, "POST", path, body, [vm.id for vm in some], attempt))
+        return [operation for operation in operations if operation]
+
+    async def tpus(self, zone: str) -> list[Tpu]:
+        """Return every TPU of a zone, whoever owns it: check ``cluster``."""
+        pages = self.tpu.pages("nodes.list", "GET", self._tpus_path(zone))
+        return [Tpu.parse(node) async for page in pages for node in page.get("nodes", ())]
+
+    async def create_tpu(self, zone: str, name: str, body: Json) -> Operation:
+        """This call has no request id. A repeat raises ``AlreadyExists``."""
+        return Operation.parse(await self.tpu.call("nodes.create", "POST", self._tpus_path(zone), body, nodeId=name))
+
+    async def start_tpu(self, tpu: Tpu) -> Operation | None:
+        return await self._change_tpu("nodes.start", "POST", tpu, ":start")
+
+    async def stop_tpu(self, tpu: Tpu) -> Operation | None:
+        return await self._change_tpu("nodes.stop", "POST", tpu, ":stop")
+
+    async def delete_tpu(self, tpu: Tpu) -> Operation | None:
+        return await self._change_tpu("nodes.delete", "DELETE", tpu, "")
+
+    def _vm_path(self, vm: Vm) -> str:
+        return f"projects/{self.project}/zones/{vm.zone}/instances/{vm.name}"
+
+    def _tpus_path(self, zone: str) -> str:
+        return f"projects/{self.project}/locations/{zone}/nodes"
+
+    async def _change(self, call: str, method: str, path: str, body: Json | None, *identity: Any) -> Operation | None:
+        try:
+            reply = await self.compute.call(call, method, path, body, requestId=request_id(call, path, *identity))
+        except NotFound:
+            return None
+        return Operation.parse(reply)
+
+    async def _change_tpu(self, call: str, method: str, tpu: Tpu, verb: str) -> Operation | None:
+        path = f"{self._tpus_path(tpu.zone)}/{tpu.name}{verb}"
+        try:
+            return Operation.parse(await self.tpu.call(call, method, path, {} if verb else None))
+        except NotFound:
+            return None
+
+    async def _operations(self, scope: str, wanted: str) -> list[Operation]:
+        pages = self.compute.pages(
+            "operations.list", "GET", f"projects/{self.project}/{scope}/operations", filter=wanted
+        )
+        return [Operation.parse(each) async for page in pages for each in page.get("items", ())]
+
+    async def _filled(self, group: Group) -> Group | None:
+        # Requests first: a node that moves from the queue into the group between the two reads shows in both.
+        try:
+            pages = self.compute.pages("resizeRequests.list", "GET", f"{group.path}/resizeRequests")
+            requests = [ResizeRequest.parse(each) async for page in pages for each in page.get("items", ())]
+            call = "instanceGroupManagers.listManagedInstances"
+            pages = self.compute.pages(call, "POST", f"{group.path}/listManagedInstances")
+            members = [each async for page in pages for each in page.get("managedInstances", ())]
+        except NotFound:
+            return None
+        names = frozenset(each.get("name") or last_part(each.get("instance", "")) for each in members)
+        return replace(group, members=names, requests=tuple(requests))
+
+    async def _reservation(self, path: str, affinity: str) -> Reservation:
+        try:
+            found = await self.compute.call("reservations.get", "GET", path)
+        except Forbidden:
+            return Reservation(affinity=affinity)  # One that another project shares can be used but not read.
+        calendar = found.get("reservationMode") == "CALENDAR"
+        expires = calendar and "deleteAtTime" in found
+        return Reservation(
+            affinity=affinity,
+            policies=tuple(map(last_part, found.get("resourcePolicies", {}).values())),
+            dense=found.get("deploymentType") == "DENSE",
+            calendar=calendar,
+            provisioned=not expires or int(found.get("specificReservation", {}).get("assuredCount", 0)) > 0,
+            ends_at=time_of(found["deleteAtTime"]) if expires else None,
+        )
+
+    async def _future_reservation(self, nodeset: Nodeset) -> Reservation:
+        path = path_of(nodeset.future_reservation)
+        if "/" not in path:
+            path = f"projects/{self.project}/zones/{nodeset.zones[0]}/futureReservations/{path}"
+        found = await self.compute.call("futureReservations.get", "GET", path)
+        window = found.get("timeWindow", {})
+        starts_at, ends_at = time_of(window.get("startTime")), time_of(window.get("endTime"))
+        if starts_at and not ends_at and "duration" in window:
+            ends_at = starts_at + timedelta(seconds=int(window["duration"].get("seconds", 0)))
+        reservation = Reservation(provisioned=False)
+        if made := found.get("status", {}).get("autoCreatedReservations"):
+            affinity = re.sub(r"/zones/[^/]+", "", path_of(made[0])) if found.get("specificReservationRequired") else ""
+            try:
+                reservation = await self._reservation(path_of(made[0]), affinity)
+            except NotFound:
+                reservation = Reservation(provisioned=False)  # It is deleted when the window closes.
+        calendar = reservation.calendar or found.get("reservationMode") == "CALENDAR"
+        return reservation.model_copy(update={"starts_at": starts_at, "ends_at": ends_at, "calendar": calendar})

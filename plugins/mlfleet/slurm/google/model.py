@@ -1,0 +1,247 @@
+"""What we read of Google's resources, and the marks that say which cluster and which resume made them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Self
+
+from pydantic import BaseModel, Field
+
+from mlfleet.slurm.cluster import is_spot
+from mlfleet.slurm.google.api import Json, path_of
+from mlfleet.slurm.google.errors import Cause, causes_in
+
+CLUSTER_LABEL = "slurm_cluster_name"
+JOB_LABEL = "slurm_job_id"
+#: Holds ``Owner.key`` of the task that asked for the machine.
+RESUME_LABEL = "mlfleet_resume"
+
+
+def last_part(link: str) -> str:
+    return link.rpartition("/")[2]
+
+
+def time_of(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None
+
+
+@dataclass(frozen=True, slots=True)
+class Vm:
+    name: str
+    zone: str
+    status: str
+    id: str = ""
+    created_at: datetime | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    spot: bool = False
+    #: The path of the managed instance group that made it, if one did.
+    group: str = ""
+
+    @property
+    def cluster(self) -> str:
+        return self.labels.get(CLUSTER_LABEL, "")
+
+    @property
+    def resume(self) -> str:
+        return self.labels.get(RESUME_LABEL, "")
+
+    @classmethod
+    def parse(cls, vm: Json) -> Self:
+        items = vm.get("metadata", {}).get("items", ())
+        maker = next((item.get("value", "") for item in items if item.get("key") == "created-by"), "")
+        return cls(
+            name=vm["name"],
+            zone=last_part(vm["zone"]),
+            status=vm["status"],
+            id=str(vm.get("id", "")),
+            created_at=time_of(vm.get("creationTimestamp")),
+            labels=vm.get("labels", {}),
+            spot=is_spot(vm.get("scheduling", {})),
+            group=path_of(maker) if "/instanceGroupManagers/" in maker else "",
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """A Compute Engine or TPU operation. One that failed is ``done`` and has ``causes``."""
+
+    path: str
+    done: bool
+    causes: tuple[Cause, ...] = ()
+    #: The name of what it acts on.
+    target: str = ""
+    group_id: str = ""
+    #: Zones in which a bulkInsert made fewer VMs than it tried to.
+    short_zones: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, operation: Json) -> Self:
+        zones = operation.get("instancesBulkInsertOperationMetadata", {}).get("perLocationStatus", {})
+        return cls(
+            path=path_of(operation.get("selfLink") or operation["name"]),
+            done=operation.get("status") == "DONE" or bool(operation.get("done")),
+            causes=causes_in(operation.get("error")),
+            target=last_part(operation.get("targetLink", "")),
+            group_id=operation.get("operationGroupId", ""),
+            short_zones=tuple(last_part(zone) for zone, status in zones.items() if _fell_short(status)),
+        )
+
+
+def _fell_short(status: Json) -> bool:
+    kept = status.get("createdVmCount", 0) - status.get("deletedVmCount", 0)
+    return bool(status.get("failedToCreateVmCount") or kept < status.get("targetVmCount", 0))
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    name: str
+    path: str
+    created_at: datetime | None = None
+
+    @classmethod
+    def parse(cls, policy: Json) -> Self:
+        return cls(policy["name"], path_of(policy["selfLink"]), time_of(policy.get("creationTimestamp")))
+
+
+@dataclass(frozen=True, slots=True)
+class ResizeRequest:
+    name: str
+    state: str
+    nodes: tuple[str, ...] = ()
+    #: Final errors only. Those of the latest attempt are no reason to stop waiting.
+    causes: tuple[Cause, ...] = ()
+
+    @property
+    def open(self) -> bool:
+        """It may yet deliver VMs. Only in the state ACCEPTED can it be cancelled."""
+        return self.state not in ("SUCCEEDED", "FAILED", "CANCELLED")
+
+    @classmethod
+    def parse(cls, request: Json) -> Self:
+        nodes = tuple(each["name"] for each in request.get("instances", ()))
+        return cls(request["name"], request["state"], nodes, causes_in(request.get("status", {}).get("error")))
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """A managed instance group. ``cluster`` and ``resume`` are empty unless we made it."""
+
+    name: str
+    path: str
+    template: str = ""
+    created_at: datetime | None = None
+    cluster: str = ""
+    resume: str = ""
+    #: Names of its managed instances, whether or not their VMs exist yet.
+    members: frozenset[str] = frozenset()
+    requests: tuple[ResizeRequest, ...] = ()
+    id: str = ""
+
+    @property
+    def queued(self) -> frozenset[str]:
+        return frozenset(node for request in self.requests if request.open for node in request.nodes)
+
+    @property
+    def nodes(self) -> frozenset[str]:
+        """The nodes that it holds or has asked for."""
+        return self.members | self.queued
+
+    @staticmethod
+    def description(cluster: str, resume: str) -> str:
+        """Return our mark. A group has no labels of its own."""
+        return json.dumps({CLUSTER_LABEL: cluster, RESUME_LABEL: resume})
+
+    @classmethod
+    def parse(cls, group: Json) -> Self:
+        try:
+            mark = dict(json.loads(group.get("description", "")))
+        except (ValueError, TypeError):
+            mark = {}
+        template = group.get("instanceTemplate") or (group.get("versions") or [{}])[0].get("instanceTemplate", "")
+        return cls(
+            name=group["name"],
+            path=path_of(group["selfLink"]),
+            template=path_of(template),
+            created_at=time_of(group.get("creationTimestamp")),
+            cluster=mark.get(CLUSTER_LABEL, ""),
+            resume=mark.get(RESUME_LABEL, ""),
+            id=str(group.get("id", "")),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Tpu:
+    name: str
+    zone: str
+    state: str
+    #: The Slurm nodes that it backs, and their addresses, both in worker order.
+    nodes: tuple[str, ...] = ()
+    addresses: tuple[str, ...] = ()
+    created_at: datetime | None = None
+    cluster: str = ""
+    resume: str = ""
+
+    @classmethod
+    def parse(cls, node: Json) -> Self:
+        *_, zone, _, name = node["name"].split("/")
+        labels, metadata = node.get("labels", {}), node.get("metadata", {})
+        workers = tuple(each.partition(":")[2] for each in metadata.get("slurm_names", "").split(";") if each)
+        return cls(
+            name=name,
+            zone=zone,
+            state=node.get("state", "UNKNOWN"),
+            nodes=workers or (name,),
+            addresses=tuple(each.get("ipAddress", "") for each in node.get("networkEndpoints", ())),
+            created_at=time_of(node.get("createTime")),
+            # Cluster Toolkit names the cluster in the metadata only.
+            cluster=labels.get(CLUSTER_LABEL) or metadata.get(CLUSTER_LABEL, ""),
+            resume=labels.get(RESUME_LABEL, ""),
+        )
+
+
+class Template(BaseModel):
+    """An instance template, without its metadata, which may hold secrets."""
+
+    machine_type: str = ""
+    spot: bool = False
+    gpus: int = 0
+    labels: dict[str, str] = Field(default_factory=dict)
+    disks: list[dict[str, Any]] = Field(default_factory=list)
+
+    @classmethod
+    def parse(cls, template: Json) -> Self:
+        properties = template.get("properties", {})
+        machine_type = last_part(properties.get("machineType", ""))
+        attached = sum(each.get("acceleratorCount", 0) for each in properties.get("guestAccelerators", ()))
+        # Accelerator machine types come with their GPUs, and say how many: a4x-highgpu-4g.
+        built_in = next((int(p[:-1]) for p in machine_type.split("-") if p[:-1].isdigit() and p[-1] == "g"), 0)
+        return cls(
+            machine_type=machine_type,
+            spot=is_spot(properties.get("scheduling", {})),
+            gpus=attached or built_in,
+            labels=properties.get("labels", {}),
+            disks=properties.get("disks", []),
+        )
+
+
+class Reservation(BaseModel):
+    """A reservation, or what a future reservation amounts to now."""
+
+    #: What a VM's reservation affinity names; empty if any matching VM may use it.
+    affinity: str = ""
+    policies: tuple[str, ...] = ()
+    dense: bool = False
+    calendar: bool = False
+    #: It has machines to give, within its window.
+    provisioned: bool = True
+    starts_at: datetime | None = None
+    ends_at: datetime | None = None
+
+    def outside_window(self, now: datetime) -> bool:
+        return bool((self.starts_at and now < self.starts_at) or (self.ends_at and now >= self.ends_at))
+
+    def dormant(self, now: datetime) -> bool:
+        return not self.provisioned or self.outside_window(now)

@@ -1,0 +1,79 @@
+"""How the VMs and operations that many tasks wait for are read together."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from mlfleet.slurm.google.api import GoogleApi, Json
+from mlfleet.slurm.google.errors import NotFound
+from mlfleet.slurm.google.model import Operation, Vm
+
+_MAX_NAMES_IN_FILTER = 20
+_VM_FIELDS = "name,zone,status,id,creationTimestamp,labels,scheduling"
+
+
+async def aggregated(api: GoogleApi, project: str, kind: str, pattern: str, fields: str | None = None) -> list[Json]:
+    """Return the resources of every zone and region whose whole name matches a regular expression."""
+    pages = api.pages(
+        f"{kind}.aggregatedList",
+        "GET",
+        f"projects/{project}/aggregated/{kind}",
+        filter=f'name eq "{pattern}"',
+        returnPartialSuccess="true",
+        fields=fields and f"items/*/{kind}({fields}),nextPageToken,unreachables",
+    )
+    return [each async for page in pages for scope in page.get("items", {}).values() for each in scope.get(kind, ())]
+
+
+@dataclass(frozen=True)
+class VmSource:
+    """A key is a set of node names. Their zones are not known, so the direct read is a listing narrowed to them."""
+
+    api: GoogleApi
+    project: str
+    cluster: str
+
+    async def read(self, key: frozenset[str]) -> list[Vm]:
+        return _among(await self._list(key), key)
+
+    async def survey(self, keys: Sequence[frozenset[str]]) -> Mapping[frozenset[str], list[Vm]]:
+        vms = await self._list(frozenset().union(*keys))
+        return {key: _among(vms, key) for key in keys}
+
+    async def _list(self, names: frozenset[str]) -> dict[str, list[Vm]]:
+        few = len(names) <= _MAX_NAMES_IN_FILTER
+        pattern = "|".join(sorted(names)) if few else f"{self.cluster}-.*"
+        by_name: dict[str, list[Vm]] = {}
+        # Metadata is left out: a startup script in each of 500 VMs makes a page many megabytes.
+        for vm in await aggregated(self.api, self.project, "instances", pattern, _VM_FIELDS):
+            by_name.setdefault(vm["name"], []).append(Vm.parse(vm))
+        return by_name
+
+
+def _among(vms: Mapping[str, list[Vm]], names: Iterable[str]) -> list[Vm]:
+    return [vm for name in names for vm in vms.get(name, ())]
+
+
+@dataclass(frozen=True)
+class OperationSource:
+    """A key is an operation's path. A listing vouches for running bulkInserts; an ending is read directly."""
+
+    api: GoogleApi
+
+    async def read(self, key: str) -> Operation:
+        try:
+            return Operation.parse(await self.api.call("operations.get", "GET", key))
+        except NotFound:
+            # Finished operations are kept for as little as an hour. What they made still shows.
+            return Operation(key, done=True)
+
+    async def survey(self, keys: Sequence[str]) -> Mapping[str, Operation]:
+        running = {}
+        for collection, waiting in Counter(key.rpartition("/")[0] for key in keys).items():
+            if waiting > 1:
+                wanted = '(operationType = "bulkInsert") AND (status != "DONE")'
+                page = await self.api.call("operations.list", "GET", collection, filter=wanted)
+                running |= {(each := Operation.parse(item)).path: each for item in page.get("items", ())}
+        return running

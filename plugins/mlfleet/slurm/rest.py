@@ -1,0 +1,54 @@
+"""A nodeset rests for a while after running out of capacity or quota, so that its jobs do not loop."""
+
+from __future__ import annotations
+
+import json
+import re
+from datetime import UTC, datetime
+
+from airflow.sdk import Variable
+from pydantic import AwareDatetime, BaseModel
+
+from mlfleet.core.goal import task_log
+from mlfleet.core.runtime import ask_airflow
+
+_TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
+
+
+class Rest(BaseModel):
+    until: AwareDatetime
+    cause: str = ""
+
+    @property
+    def reason(self) -> str:
+        """The reason of a drained node, from which sync learns when to bring it back."""
+        return f"mlfleet: resting until {self.until.astimezone(UTC):{_TIME_FORMAT}} after {self.cause}"
+
+
+def resting_until(reason: str) -> datetime | None:
+    match = re.match(r"mlfleet: resting until (\S+)", reason)
+    try:
+        return datetime.strptime(match[1], _TIME_FORMAT).replace(tzinfo=UTC) if match else None
+    except ValueError:
+        return None
+
+
+async def read_rest(cluster: str, nodeset: str) -> Rest | None:
+    """Return the latest rest, which may be over. Nodes are never refused for a Variable that cannot be read."""
+    try:
+        stored = await ask_airflow(Variable.get, _key(cluster, nodeset), None)
+        return Rest.model_validate_json(stored) if stored else None
+    except Exception as error:
+        task_log.warning("Ignoring the Variable %s: %s", _key(cluster, nodeset), type(error).__name__)
+        return None
+
+
+async def start_rest(cluster: str, nodeset: str, rest: Rest) -> None:
+    try:
+        await ask_airflow(Variable.set, _key(cluster, nodeset), json.dumps(rest.model_dump(mode="json")))
+    except Exception as error:
+        task_log.warning("Nodeset %s will not rest, as its Variable could not be set: %r", nodeset, error)
+
+
+def _key(cluster: str, nodeset: str) -> str:
+    return f"mlfleet.slurm.rest.{cluster}.{nodeset}"
