@@ -70,6 +70,10 @@ async def task_states(dag_id: str, run_id: str, task_ids: Collection[str]) -> di
     return dict(states.get(run_id, {}))
 
 
+async def queued_runs(dag_id: str) -> int:
+    return await ask_airflow(task_runner.RuntimeTaskInstance.get_dr_count, dag_id=dag_id, states=["queued"])
+
+
 def state_key(owner: Owner) -> str:
     return owner.task_id if owner.map_index < 0 else f"{owner.task_id}_{owner.map_index}"
 

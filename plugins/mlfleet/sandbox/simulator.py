@@ -42,6 +42,7 @@ class Simulator:
     def __init__(self) -> None:
         self.tasks: list[SimulatedTask] = []
         self.variables: dict[str, str] = {}
+        self.queued_runs = 0
         #: Set it to make every question about a task's state fail.
         self.unreachable = False
         self.triggerer = asyncio.new_event_loop()
@@ -83,6 +84,8 @@ class Simulator:
         """Answer a message of the task SDK, as the supervisor would."""
         if isinstance(msg, comms.GetTaskStates):
             return comms.TaskStatesResult(task_states=self._states(msg))
+        if isinstance(msg, comms.GetDRCount):
+            return comms.DRCount(count=self.queued_runs)
         if isinstance(msg, comms.SetXCom):
             self._find(msg).xcom[msg.key] = json.loads(json.dumps(msg.value))
         elif isinstance(msg, comms.GetXCom):
