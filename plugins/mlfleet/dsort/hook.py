@@ -1,0 +1,156 @@
+"""Every call to AIStore, and the translation of its errors.
+
+The ``aistore`` SDK is not used: it resends a start after a lost reply, and cannot list jobs.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import httpx
+from airflow.sdk import BaseHook
+
+from mlfleet.core.errors import FleetError, Throttled, TryAgain, WrongRequest
+from mlfleet.core.http import HttpService
+from mlfleet.core.shared import run_sync
+from mlfleet.dsort.connection import build_client
+from mlfleet.dsort.model import Job, JobInfo
+
+T = TypeVar("T")
+
+DEFAULT_CONN_ID = "aistore_default"
+JOB_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+_NO_SUCH_JOB = "srt-mlfleet-probe"
+#: A start waits for every target to set up, and an abort for every target to stop.
+_SLOW_CALL = httpx.Timeout(120, connect=10)
+
+
+class Starting(Throttled):
+    """The cluster is starting and turns every call away."""
+
+
+class Unanswered(TryAgain):
+    """The cluster answered, but not with what was asked for."""
+
+
+class AIStoreHook(BaseHook):
+    """The dSort API of one AIStore cluster. Its calls are coroutines, and none is ever sent twice."""
+
+    conn_name_attr = "aistore_conn_id"
+    default_conn_name = DEFAULT_CONN_ID
+    conn_type = "aistore"
+    hook_name = "AIStore"
+
+    def __init__(self, aistore_conn_id: str = DEFAULT_CONN_ID, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.aistore_conn_id = aistore_conn_id
+        # A 5xx is read here, since its message names the target that is away.
+        self._service = HttpService("dsort", aistore_conn_id, build_client, is_outage=lambda _: False)
+
+    def test_connection(self) -> tuple[bool, str]:
+        try:
+            run_sync(self.check())
+        except FleetError as error:
+            return False, str(error)
+        return True, "The cluster has dSort, every target answers, and the credentials are accepted"
+
+    async def check(self) -> None:
+        """Raise unless the cluster has dSort and every target answers. A read by id shows that; the list cannot."""
+        await self.get_job(_NO_SUCH_JOB)
+
+    async def start_job(self, request: dict[str, Any]) -> str:
+        """Start a job and return its id. Each call is a new job."""
+        response = await self._service.request("Start", "POST", "v1/sort", json=request, timeout=_SLOW_CALL)
+        self._raise_for(response, "start the job")
+        if not JOB_ID.fullmatch(job_id := response.text.strip()):
+            raise self._unreadable("start the job")
+        return job_id
+
+    async def get_job(self, job_id: str) -> Job | None:
+        """Ask every target about a job. None means that none of them knows it."""
+        response = await self._service.request("Get", "GET", "v1/sort", params={"uuid": job_id})
+        if _is_unknown_job(response):
+            return None
+        self._raise_for(response, "read a job")
+
+        def read(targets: Any) -> Job:
+            if isinstance(targets, list):
+                raise self._not_built_in()
+            if targets == {}:
+                raise Unanswered(f"{self._cluster} has no active targets")
+            return Job.of_targets([JobInfo.model_validate(each) for each in targets.values()])
+
+        return self._parse(response, "read a job", read)
+
+    async def list_jobs(self, regex: str = "", *, only_active: bool = False) -> list[Job]:
+        """List the jobs whose description matches. Targets that are away are left out without a word."""
+        query = {"regex": regex, "only_active": "true" if only_active else ""}
+        params = {name: value for name, value in query.items() if value}
+        response = await self._service.request("List", "GET", "v1/sort", params=params)
+        self._raise_for(response, "list jobs")
+
+        def read(entries: Any) -> list[Job]:
+            return [Job.of_entry(JobInfo.model_validate(each)) for each in entries or ()]
+
+        # The list has no pages, so it can run to megabytes.
+        return await asyncio.to_thread(self._parse, response, "list jobs", read)
+
+    async def abort_job(self, job_id: str) -> None:
+        """Abort a job. That it has ended, or is unknown, is no error."""
+        response = await self._service.request(
+            "Abort", "DELETE", "v1/sort/abort", params={"uuid": job_id}, timeout=_SLOW_CALL
+        )
+        if not _is_unknown_job(response):
+            self._raise_for(response, "abort a job")
+
+    @property
+    def _cluster(self) -> str:
+        return f"The AIStore cluster of connection {self.aistore_conn_id!r}"
+
+    def _parse(self, response: httpx.Response, purpose: str, read: Callable[[Any], T]) -> T:
+        try:
+            return read(json.loads(response.content))
+        except (ValueError, TypeError, AttributeError):
+            raise self._unreadable(purpose) from None
+
+    def _raise_for(self, response: httpx.Response, purpose: str) -> None:
+        status, message = response.status_code, _message(response)
+        if response.is_success:
+            return
+        if status == httpx.codes.NOT_IMPLEMENTED:
+            raise self._not_built_in()
+        if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            # The message is left out: it can quote the token.
+            raise WrongRequest(
+                f"{self._cluster} refused to {purpose} (HTTP {status}). Set the connection's password to a valid "
+                "token with admin rights, which dSort needs even to read"
+            )
+        if status == httpx.codes.SERVICE_UNAVAILABLE and not response.content:
+            raise Starting(f"{self._cluster} is starting (HTTP 503)")
+        # A 404 that is not in AIStore's words comes from a gateway that has lost it.
+        if status >= 500 or status == httpx.codes.REQUEST_TIMEOUT or (status == httpx.codes.NOT_FOUND and not message):
+            raise Unanswered(f"{self._cluster} could not {purpose} (HTTP {status}): {message or 'no reason given'}")
+        reason = message or "check the connection's host, port and schema"
+        raise WrongRequest(f"{self._cluster} refused to {purpose} (HTTP {status}): {reason}")
+
+    def _unreadable(self, purpose: str) -> Unanswered:
+        return Unanswered(f"{self._cluster} was asked to {purpose}, and its reply is not dSort's; check the host")
+
+    def _not_built_in(self) -> WrongRequest:
+        return WrongRequest(f"{self._cluster} was built without dSort; run nodes that were built with -tags=dsort")
+
+
+def _is_unknown_job(response: httpx.Response) -> bool:
+    return response.status_code == httpx.codes.NOT_FOUND and bool(_message(response))
+
+
+def _message(response: httpx.Response) -> str:
+    try:
+        return str(response.json()["message"])[:500] if response.is_error else ""
+    except (ValueError, TypeError, KeyError):
+        return ""

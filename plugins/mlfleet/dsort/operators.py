@@ -1,0 +1,169 @@
+"""dSort's tasks: run a job, wait for one, abort one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow.sdk import Context
+
+from mlfleet.core.arguments import Duration, flag, is_unset
+from mlfleet.core.config import Source
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.goal import Terms
+from mlfleet.core.identity import fingerprint
+from mlfleet.core.operator import ReconcileOperator, ReconcileSensor
+from mlfleet.dsort.existing import AbortGoal, AwaitGoal
+from mlfleet.dsort.hook import DEFAULT_CONN_ID, JOB_ID
+from mlfleet.dsort.reshard import ReshardGoal
+from mlfleet.dsort.spec import load_spec
+
+DEFAULT_TIMEOUT = 300.0
+
+#: Few and round, so that tasks with different timeouts still wake together and share a list call.
+_POLL_INTERVALS = (1.0, 2.0, 10.0, 30.0)
+_POLLS_PER_TIMEOUT = 100
+
+
+class DsortOperator(ReconcileOperator):
+    """Run one dSort job. A retry adopts it; a mark or the deadline aborts it.
+
+    It succeeds only if no target aborted, every input shard was read, and every planned shard was written.
+
+    :param spec: a mapping, or the path of a YAML or JSON file. (templated)
+    :param output_to: a location such as ``s3://bucket/runs/7/``, whose bucket replaces ``output_bck`` and whose
+        folder goes before ``output_format``. (templated)
+    :param aistore_conn_id: the cluster's connection. (templated)
+    :param timeout: seconds or a timedelta for each try; None for no limit. (templated)
+    :param wait_for_completion: if false, return once the job has started. The janitor still ends it at the
+        ``timeout``. (templated)
+    :param verbose: log each phase and the shard counts. (templated)
+    """
+
+    template_fields: Sequence[str] = (
+        "spec",
+        "output_to",
+        "aistore_conn_id",
+        "timeout",
+        "wait_for_completion",
+        "verbose",
+    )
+    template_fields_renderers = {"spec": "json"}  # noqa: RUF012 - Airflow declares it this way
+
+    def __init__(
+        self,
+        *,
+        spec: Source,
+        output_to: str | None = None,
+        aistore_conn_id: str = DEFAULT_CONN_ID,
+        timeout: Duration | None = DEFAULT_TIMEOUT,
+        wait_for_completion: bool | str = True,
+        verbose: bool | str = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(timeout=timeout, **kwargs)
+        self.spec = spec
+        self.output_to = output_to
+        self.aistore_conn_id = aistore_conn_id
+        self.wait_for_completion = wait_for_completion
+        self.verbose = verbose
+
+    def default_poll_interval(self, timeout: float | None) -> float:
+        fitting = (each for each in _POLL_INTERVALS if timeout is None or each * _POLLS_PER_TIMEOUT <= timeout)
+        return max(fitting, default=_POLL_INTERVALS[0])
+
+    def goal(self, terms: Terms, context: Context) -> ReshardGoal:
+        spec, conn_id = load_spec(self.spec, self.output_to), _conn_id(self.aistore_conn_id)
+        request = spec.to_request()
+        return ReshardGoal(
+            terms=terms,
+            conn_id=conn_id,
+            request=request,
+            # The description changes no shard, and may be a template that differs in every try.
+            request_hash=fingerprint([conn_id, request | {"description": ""}]),
+            output={"output_uri": spec.output_uri, "output_format": spec.output_format},
+            detached=not flag("wait_for_completion", self.wait_for_completion),
+            verbose=flag("verbose", self.verbose),
+        )
+
+    def leftover(self, terms: Terms) -> ReshardGoal:
+        return ReshardGoal(terms=terms, request_hash="")
+
+
+class DsortSensor(ReconcileSensor):
+    """Wait for a dSort job to succeed, by the same rule as ``DsortOperator``.
+
+    :param job_id: the job's id, or the result of a ``DsortOperator``. (templated)
+    :param abort_on_timeout: abort the job when the sensor's ``timeout`` passes. Nothing else makes the
+        sensor touch it. (templated)
+    :param aistore_conn_id: the cluster's connection. (templated)
+    :param verbose: log each phase and the shard counts. (templated)
+    """
+
+    template_fields: Sequence[str] = ("job_id", "abort_on_timeout", "aistore_conn_id", "verbose")
+
+    def __init__(
+        self,
+        *,
+        job_id: str | Mapping[str, Any],
+        abort_on_timeout: bool | str = False,
+        aistore_conn_id: str = DEFAULT_CONN_ID,
+        verbose: bool | str = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job_id = job_id
+        self.abort_on_timeout = abort_on_timeout
+        self.aistore_conn_id = aistore_conn_id
+        self.verbose = verbose
+
+    def goal(self, terms: Terms, context: Context) -> AwaitGoal:
+        return AwaitGoal(
+            terms=terms,
+            job_id=_job_id(self.job_id),
+            conn_id=_conn_id(self.aistore_conn_id),
+            abort_on_timeout=flag("abort_on_timeout", self.abort_on_timeout),
+            verbose=flag("verbose", self.verbose),
+        )
+
+
+class AbortDsortOperator(ReconcileOperator):
+    """Abort a dSort job, whoever started it, and wait until it has ended. One that has ended is left as it is.
+
+    :param job_id: the job's id, or the result of a ``DsortOperator``. (templated)
+    :param aistore_conn_id: the cluster's connection. (templated)
+    """
+
+    template_fields: Sequence[str] = ("job_id", "aistore_conn_id")
+
+    def __init__(
+        self,
+        *,
+        job_id: str | Mapping[str, Any],
+        aistore_conn_id: str = DEFAULT_CONN_ID,
+        timeout: Duration | None = DEFAULT_TIMEOUT,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(timeout=timeout, **kwargs)
+        self.job_id = job_id
+        self.aistore_conn_id = aistore_conn_id
+
+    def default_poll_interval(self, timeout: float | None) -> float:
+        return 2.0
+
+    def goal(self, terms: Terms, context: Context) -> AbortGoal:
+        return AbortGoal(terms=terms, job_id=_job_id(self.job_id), conn_id=_conn_id(self.aistore_conn_id))
+
+
+def _job_id(value: object) -> str:
+    # With an empty id the server would answer for every job.
+    job_id = value.get("job_id") if isinstance(value, Mapping) else value
+    if not isinstance(job_id, str) or is_unset(job_id) or not JOB_ID.fullmatch(job_id.strip()):
+        raise WrongRequest(f"job_id: {str(job_id)[:80]!r} is not a dSort job's id, which looks like srt-M8ld-VU_i")
+    return job_id.strip()
+
+
+def _conn_id(value: object) -> str:
+    if not isinstance(value, str) or is_unset(value):
+        raise WrongRequest("aistore_conn_id: give the id of a connection of type aistore")
+    return value.strip()

@@ -1,0 +1,192 @@
+"""Run one dSort job.
+
+The server picks the id and takes every start for a new job. So the job's name is a token in its
+description: the start is recorded first, and after an unclear reply the list is searched for the token.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from mlfleet.core.errors import Throttled, TryAgain, WorkFailed, WrongRequest
+from mlfleet.core.goal import utcnow
+from mlfleet.core.http import NotSent
+from mlfleet.core.jobs import JobAction, JobGoal, JobMemory, JobState, Sighting
+from mlfleet.core.steps import Act, Done, Fail, Remember, Step
+from mlfleet.dsort.hook import DEFAULT_CONN_ID, AIStoreHook, Starting, Unanswered
+from mlfleet.dsort.model import Description, Job, token
+from mlfleet.dsort.progress import log_progress, verdict
+from mlfleet.dsort.watch import watch
+
+_MAX_DROPPED_STARTS = 5
+_NOT_YET = datetime.max.replace(tzinfo=UTC)
+
+
+class ReshardMemory(JobMemory):
+    job_id: str = ""
+    #: How many starts may have made a job under this token. Past one, the list is searched at every look.
+    starts: int = 0
+    #: Where the job writes. A retry adopts it even if the request now says otherwise.
+    output: dict[str, Any] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Found:
+    """The jobs under one token: the one that counts, and its duplicates."""
+
+    job: Job
+    duplicates: tuple[Job, ...] = ()
+
+    @classmethod
+    def among(cls, jobs: list[Job]) -> Found:
+        first, *rest = sorted(jobs, key=lambda job: (job.aborted, job.started_at or _NOT_YET, job.id))
+        return cls(first, tuple(rest))
+
+    @property
+    def intruder(self) -> Job | None:
+        """A duplicate that wrote under the same names, so that the output may mix two orders."""
+        return next((job for job in self.duplicates if job.shards_written), None)
+
+    @property
+    def state(self) -> JobState:
+        return JobState.FAILED if self.intruder and not self.job.running else self.job.state
+
+
+@dataclass(frozen=True)
+class AbortDuplicates:
+    job_ids: tuple[str, ...]
+
+
+class ReshardGoal(JobGoal[Found]):
+    unique_names: ClassVar = False
+    settle_time: ClassVar = timedelta(seconds=10)
+    noun: ClassVar = "dSort job"
+
+    memory: ReshardMemory = ReshardMemory()
+    conn_id: str = DEFAULT_CONN_ID
+    #: Only a worker starts a job, so the spec does not travel to the triggerer.
+    request: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    output: dict[str, Any] = Field(default_factory=dict)
+    verbose: bool = True
+
+    @property
+    def label(self) -> str:
+        return f"{self.noun} {self.memory.job_id or self.memory.name}"
+
+    def fresh_memory(self, generation: int) -> ReshardMemory:
+        name = token(self.terms.owner, generation)
+        return ReshardMemory(generation=generation, name=name, place={"conn_id": self.conn_id})
+
+    async def observe(self) -> Sighting[Found]:
+        jobs = await self._look()
+        if not jobs:
+            return Sighting(JobState.ABSENT)
+        found = Found.among(jobs)
+        if self.verbose:
+            log_progress(found.job, self.notes)
+        mark = found.job.description.mark
+        return Sighting(found.state, found.job.status, found, mark.request_hash if mark else None)
+
+    def decide(self, snapshot: Sighting[Found], now: datetime) -> Step:
+        if found := snapshot.job:
+            if found.job.id != self.memory.job_id:
+                started_at = self.memory.started_at or (now if self.memory.reserved else None)
+                memory = self.memory.but(job_id=found.job.id, started_at=started_at)
+                return Remember(f"Found dSort job {found.job.id} by its token", memory)
+            if extra := tuple(job.id for job in found.duplicates if job.running):
+                return Act(f"Aborting {', '.join(extra)}: {self.label} does the same work", AbortDuplicates(extra))
+        step = super().decide(snapshot, now)
+        if not (isinstance(step, Act) and step.action is JobAction.START and step.intent):
+            return step
+        if self.notes.get("dropped", 0) >= _MAX_DROPPED_STARTS:
+            return Fail(
+                WrongRequest(
+                    f"spec: AIStore answers other calls, but gave no reply to {_MAX_DROPPED_STARTS} starts and made "
+                    "no job. It does that with a spec that it cannot parse; the proxy's log names the value"
+                )
+            )
+        return replace(step, intent=step.intent.but(starts=self.memory.starts + 1, output=self.output))
+
+    def judge(self, sighting: Sighting[Found], now: datetime) -> Step:
+        assert sighting.job
+        job, output = sighting.job.job, self.memory.output or self.output
+        if job.running and self.detached:
+            return Done(f"Started {self.label}, and not waiting for it", {"job_id": job.id, **output})
+        if job.state is JobState.SUCCEEDED and (intruder := sighting.job.intruder):
+            problem = f"Its duplicate {intruder.id} also wrote the shards of {self.label}, so they may be mixed"
+            return Fail(WorkFailed(f"{problem}; a retry writes them again", details=job.to_result()))
+        return verdict(job, verbose=self.verbose, output=output)
+
+    async def act(self, action: Any) -> Any:
+        if isinstance(action, AbortDuplicates):
+            return await self._abort(action.job_ids)
+        return await super().act(action)
+
+    async def start(self) -> None:
+        description = Description(self.request["description"], self.memory.name, self.mark)
+        try:
+            job_id = await self._hook.start_job(self.request | {"description": str(description)})
+        except (Starting, Unanswered):
+            raise  # A gateway can say the same after passing the start on, so it still counts.
+        except (NotSent, Throttled, WrongRequest) as error:
+            self.memory = self.memory.but(starts=self.memory.starts - 1)
+            if isinstance(error, NotSent):
+                raise Throttled(str(error)) from None  # It had no effect, so there is nothing to wait out.
+            raise
+        except TryAgain:
+            self.notes["dropped"] = self.notes.get("dropped", 0) + 1
+            raise
+        self.memory = self.memory.but(job_id=job_id)
+
+    async def stop(self) -> None:
+        memory = self.memory
+        if memory.job_id:
+            await self._hook.abort_job(memory.job_id)
+            if memory.starts <= 1:
+                return
+        jobs = await self._search()
+        await self._abort(tuple(job.id for job in jobs if job.running))
+        if not jobs and not memory.job_id and memory.requested_at and utcnow() < memory.requested_at + self.settle_time:
+            raise TryAgain(f"{self.label} may have been started, but is not visible yet")
+
+    @property
+    def _conn_id(self) -> str:
+        """The connection that this generation lives on, which a clear may since have changed."""
+        return str(self.memory.place["conn_id"])
+
+    @property
+    def _hook(self) -> AIStoreHook:
+        return AIStoreHook(self._conn_id)
+
+    async def _look(self) -> list[Job]:
+        memory = self.memory
+        if memory.job_id and self.notes.get("alone") == memory.job_id:
+            jobs = [await watch(self._conn_id, memory.job_id, memory.name)]
+        else:
+            # Listing and starting are not atomic, so each try searches once more when it knows the id.
+            ids = {job.id for job in await self._search()} | ({memory.job_id} - {""})
+            jobs = [await self._hook.get_job(job_id) for job_id in ids]
+            if len(ids) == 1 and memory.starts <= 1:
+                self.notes["alone"] = ids.pop()
+        return [job for job in jobs if job]
+
+    async def _search(self) -> list[Job]:
+        memory = self.memory
+        jobs = [
+            job
+            for job in await self._hook.list_jobs(memory.name)
+            if job.description.token == memory.name
+            and (mark := job.description.mark)
+            and mark.owner == self.terms.owner
+        ]
+        if not jobs and memory.starts and not memory.job_id:
+            await self._hook.check()  # The list is just as empty when the job's targets are away.
+        return jobs
+
+    async def _abort(self, job_ids: tuple[str, ...]) -> None:
+        await asyncio.gather(*map(self._hook.abort_job, job_ids))

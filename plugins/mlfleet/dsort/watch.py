@@ -1,0 +1,64 @@
+"""Shared polling: one list call tells every waiter of a cluster that its job is still running."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from mlfleet.core.shared import shared
+from mlfleet.core.watch import Watcher
+from mlfleet.dsort.hook import AIStoreHook
+from mlfleet.dsort.model import MARKER, Job
+
+#: More tokens than this would make the URL too long for some gateways.
+_MAX_TOKENS = 50
+#: A list this many times longer than the waiters are many costs more than their reads.
+_MAX_ENTRIES_PER_WAITER = 50
+_LENGTH_KNOWN_SECONDS = 600.0
+
+
+class Watched(NamedTuple):
+    job_id: str
+    #: Empty if the job's description is not known to hold one.
+    token: str = ""
+
+
+class JobSource:
+    def __init__(self, conn_id: str) -> None:
+        self._hook = AIStoreHook(conn_id)
+        #: For the two broad filters: how long the list was, and when.
+        self._lengths: dict[str, tuple[int, float]] = {}
+
+    async def read(self, key: Watched) -> Job | None:
+        return await self._hook.get_job(key.job_id)
+
+    async def survey(self, keys: Sequence[Watched]) -> Mapping[Watched, Job | None]:
+        ours = [key for key in keys if key.token]
+        if len(ours) < len(keys) and self._worth_listing("", keys):
+            jobs = await self._list_broadly("")
+        elif len(ours) > _MAX_TOKENS and self._worth_listing(MARKER, ours):
+            jobs = await self._list_broadly(MARKER)
+        elif 2 <= len(ours) <= _MAX_TOKENS:
+            jobs = await self._hook.list_jobs("|".join(key.token for key in ours), only_active=True)
+        else:
+            return {}
+        # The list can be partial, and has one target's counts: all it can vouch for is "still running".
+        running = {job.id: job for job in jobs if job.running}
+        return {key: running[key.job_id] for key in keys if key.job_id in running}
+
+    def _worth_listing(self, regex: str, keys: Sequence[Watched]) -> bool:
+        length, at = self._lengths.get(regex, (0, 0.0))
+        return length <= _MAX_ENTRIES_PER_WAITER * len(keys) or time.monotonic() - at > _LENGTH_KNOWN_SECONDS
+
+    async def _list_broadly(self, regex: str) -> list[Job]:
+        # Hiding the ended jobs loses nothing: a job that is not in the list is read by id.
+        jobs = await self._hook.list_jobs(regex, only_active=True)
+        self._lengths[regex] = len(jobs), time.monotonic()
+        return jobs
+
+
+async def watch(conn_id: str, job_id: str, token: str = "") -> Job | None:
+    """Read a job together with everyone else who is asking. An ending or an absence is always read by id."""
+    watcher = shared(("watcher", "dsort", conn_id), lambda: Watcher("dsort", JobSource(conn_id)))
+    return await watcher.read(Watched(job_id, token))
