@@ -28,7 +28,7 @@ _OPERATIONS = {
     ("POST", "job"): "UpdateJob",
 }
 _INVALID_JOB_ID = (2017, "Invalid job id specified")
-_ALREADY_DONE = (2021, "Job/step already completing or completed")
+_JOB_FINISHED = (2084, "Job has already finished")
 _NO_CONTROLLER = (1800, "Unable to contact slurm controller (connect failure)")
 
 
@@ -78,22 +78,23 @@ class Slurmrestd(StandIn):
         if not route or operation == "Unknown":
             return Response(404, b"Unable to find requested URL. Please query the '/openapi/v3' endpoint.")
         version, target = int(route[1]), unquote(route[3] or "")
-        if request.method == "POST" and version < (41 if route[2] == "nodes" else 39):
+        if request.method == "POST" and self.release < ("24.11" if route[2] == "nodes" else "23.02"):
             return Response(405, b"Requested REST method is not defined at URL.")
         # slurmrestd only passes the token on. It is slurmctld that checks it.
-        if request.headers["X-SLURM-USER-TOKEN"] != self.token:
+        admitted = request.headers["X-SLURM-USER-TOKEN"] == self.token
+        if operation == "Ping":
+            return self._reply({"pings": [{"pinged": "UP" if admitted and self.controller_up else "DOWN"}]})
+        if not admitted:
             return self._reply({}, (1007, "Protocol authentication error"), status=511)
         with self.lock:
             self._keep_time()
             return self._serve(operation, version, target, request)
 
     def _serve(self, operation: str, version: int, target: str, request: Request) -> Response:
-        if operation == "Ping":
-            return self._reply(
-                {"pings": [{"hostname": "controller", "pinged": "UP" if self.controller_up else "DOWN"}]}
-            )
         if not self.controller_up:
-            return self._reply({"nodes": [], "jobs": []}, _NO_CONTROLLER)
+            if self.release < "23.02":
+                return self._reply({"nodes": [], "jobs": []}, _NO_CONTROLLER, status=200)
+            return self._reply({}, _NO_CONTROLLER, status=502)
         if operation == "GetNodes":
             return self._reply({"nodes": [_node(node, version) for node in self.cluster.nodes.values()]})
         if operation == "GetJobs":
@@ -108,7 +109,7 @@ class Slurmrestd(StandIn):
         # Slurm has no word for a forced power-down: it is these two flags together.
         state = "POWER_DOWN_FORCE" if words == {"POWER_DOWN", "POWERED_DOWN"} else "+".join(sorted(words))
         if "POWER_DOWN_FORCE" in words:
-            return self._reply({}, (9200, 'Unknown flag "POWER_DOWN_FORCE"'))
+            return self._reply({}, (9207, "Data parser unable to parse invalid flag"))
         error = self.cluster.update(names, state, body.get("reason"), body.get("comment"))
         for field in ("address", "hostname"):
             if field in body and not error:
@@ -118,9 +119,11 @@ class Slurmrestd(StandIn):
 
     def _update_job(self, job_id: int, body: dict[str, Any]) -> Response:
         if (job := self.cluster.jobs.get(job_id)) is None:
-            return self._reply({}, _INVALID_JOB_ID)
+            return self._reply({}, _INVALID_JOB_ID, status=404)
+        if job.state not in ("PENDING", "CONFIGURING", "RUNNING"):
+            return self._reply({}, _JOB_FINISHED)
         job.admin_comment = body.get("admin_comment", job.admin_comment)
-        return self._reply({"results": []})
+        return self._reply({"results": None})
 
     def _keep_time(self) -> None:
         if self._advanced_at is not None:

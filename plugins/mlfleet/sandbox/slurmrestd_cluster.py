@@ -167,12 +167,12 @@ class Cluster:
     def update(
         self, names: list[str], state: str | None, reason: str | None = None, comment: str | None = None
     ) -> tuple[int, str] | None:
-        """Do what an update request does, and return Slurm's error. Nodes before an unknown one are changed."""
+        """Do what an update request does, and return Slurm's error. An error stops no other node."""
         error, lost = None, set()
         for name in names:
             if (node := self.nodes.get(name)) is None:
                 error = INVALID_NODE_NAME
-                break
+                continue
             if comment is not None:
                 node.comment = comment
             if reason:

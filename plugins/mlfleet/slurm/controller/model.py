@@ -47,8 +47,8 @@ class Node:
     def wanted(self) -> bool:
         """Slurm is waiting for this node's machine.
 
-        The controller starts the resume program a moment before it shows POWERING_UP, and a node that was
-        taken down keeps that flag until ResumeTimeout.
+        A job's node shows POWERED_DOWN for a second before POWERING_UP, and a node that was taken down keeps
+        POWERING_UP until ResumeTimeout.
         """
         if self.has("DOWN", "POWER_DOWN", "POWERING_DOWN"):
             return False
