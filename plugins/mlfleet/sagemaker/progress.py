@@ -1,0 +1,117 @@
+"""Bring a job's log, status messages and rule statuses into the task's log.
+
+Cursors live in the goal's notes. When those are lost, lines are repeated rather than skipped.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.errors import TryAgain
+from mlfleet.core.goal import task_log
+from mlfleet.sagemaker import hook
+from mlfleet.sagemaker.model import TrainingJob, hide
+
+LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+
+#: CloudWatch allows each of the two calls 10 a second in its smaller regions. Following takes half of that.
+_LOG_RATE = 10.0
+_FOLLOW_RATE = 5.0
+_LINES_PER_PAGE = 1000
+_LINES_BETWEEN_YIELDS = 50
+_PAGES_PER_ROUND = 5
+_DRAIN_SECONDS = 20.0
+
+
+def notes_on(notes: dict[str, Any], job_name: str) -> dict[str, Any]:
+    """Return the part of a goal's notes that is about this job. What was about an earlier one is dropped."""
+    if notes.get("job", {}).get("name") != job_name:
+        notes["job"] = {"name": job_name}
+    about: dict[str, Any] = notes["job"]
+    return about
+
+
+def report_changes(job: TrainingJob, notes: dict[str, Any]) -> None:
+    """Log what is new in a description, and note the rules' statuses."""
+    if not job.description:
+        return
+    about = notes_on(notes, job.name)
+    transitions = job.description.get("SecondaryStatusTransitions", [])
+    for each in transitions[about.get("transitions", 0) :]:
+        task_log.info("%s %s: %s", f"{each['StartTime']:%H:%M:%S}", each["Status"], each.get("StatusMessage", ""))
+    about["transitions"] = max(len(transitions), about.get("transitions", 0))
+    for name, status in job.rules.items():
+        if about.get("rules", {}).get(name) != status:
+            task_log.info("Rule %s is %s", name, status)
+    about["rules"] = job.rules
+
+
+class LogTail:
+    """Follow every stream of one job. ``secrets`` are hidden wherever a line holds them."""
+
+    def __init__(self, aws: Aws, job_name: str, notes: dict[str, Any], secrets: Sequence[str]) -> None:
+        self._aws = aws
+        self._prefix = f"{job_name}/"  # Without the slash, generation 1 would match generation 10.
+        self._cursors: dict[str, str] = notes_on(notes, job_name).setdefault("log", {})
+        self._secrets = secrets
+
+    async def follow(self) -> None:
+        """Copy a bounded number of new lines, within the budget that all followers share."""
+        with suppress(TryAgain):
+            await self._copy(_PAGES_PER_ROUND, aside=True)
+
+    async def drain(self) -> None:
+        """Copy the rest, ahead of those who only follow."""
+        try:
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                while True:
+                    try:
+                        return await self._copy(None, aside=False)
+                    except TryAgain:
+                        await asyncio.sleep(1)
+        except TimeoutError:
+            task_log.warning("The rest of the job's log is in CloudWatch, under %s %s", LOG_GROUP, self._prefix)
+
+    async def _copy(self, most_pages: int | None, *, aside: bool) -> None:
+        # Listed every time, since each instance and each restart adds a stream.
+        for stream in await self._streams(aside):
+            pages = 0
+            while pages != most_pages and await self._copy_page(stream, aside):
+                pages += 1
+
+    async def _streams(self, aside: bool) -> list[str]:
+        query, streams = {"logStreamNamePrefix": self._prefix}, []
+        while True:
+            reply = await self._call("DescribeLogStreams", query, aside)
+            streams += [stream["logStreamName"] for stream in reply.get("logStreams", [])]
+            if not reply.get("nextToken"):
+                return streams
+            query["nextToken"] = reply["nextToken"]
+
+    async def _copy_page(self, stream: str, aside: bool) -> bool:
+        """Say whether more may follow. An empty page is not the end: only a token that repeats is."""
+        cursor = self._cursors.get(stream)
+        query = {"logStreamName": stream, "startFromHead": True, "limit": _LINES_PER_PAGE}
+        reply = await self._call("GetLogEvents", query | ({"nextToken": cursor} if cursor else {}), aside)
+        host = stream.removeprefix(self._prefix).rpartition("-")[0]
+        for number, event in enumerate(reply.get("events", []), 1):
+            task_log.info("[%s] %s", host, hide(event["message"].rstrip(), self._secrets))
+            if number % _LINES_BETWEEN_YIELDS == 0:
+                await asyncio.sleep(0)
+        if reply.get("nextForwardToken", cursor) == cursor:
+            return False
+        self._cursors[stream] = reply["nextForwardToken"]
+        return True
+
+    async def _call(self, operation: str, query: dict[str, Any], aside: bool) -> dict[str, Any]:
+        try:
+            async with hook.side_turn(self._aws, "sagemaker.logs", _FOLLOW_RATE) if aside else nullcontext():
+                return await self._aws.call("logs", operation, {"logGroupName": LOG_GROUP, **query}, rate=_LOG_RATE)
+        except AwsRefusal as refusal:
+            if refusal.code == "ResourceNotFoundException":  # The group appears with an account's first job.
+                return {}
+            raise

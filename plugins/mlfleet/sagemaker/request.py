@@ -1,0 +1,139 @@
+"""The operator's ``config``: CreateTrainingJob's request, plus the Amazon provider's ``S3Operations``."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from pydantic import Field
+
+from mlfleet.core import config
+from mlfleet.core.arguments import is_unset
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.identity import TAG_PREFIX, Owner
+from mlfleet.sagemaker.model import instances_of
+from mlfleet.sagemaker.schema import fit_request, is_instance_type
+
+MAX_TAGS = 50
+MAX_FALLBACKS = 10
+
+_NAME_LIMIT = 63
+_MAX_PROBLEMS = 10
+_DAY = 86400
+
+
+class NewBucket(config.UserModel):
+    bucket: str = Field(alias="Bucket")
+
+
+class Upload(config.UserModel):
+    path: str = Field(alias="Path")
+    bucket: str = Field(alias="Bucket")
+    key: str = Field(alias="Key")
+    tar: bool = Field(default=False, alias="Tar")
+
+
+class S3Operations(config.UserModel):
+    buckets: tuple[NewBucket, ...] = Field(default=(), alias="S3CreateBucket")
+    uploads: tuple[Upload, ...] = Field(default=(), alias="S3Upload")
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    """``request`` has no name: the config's is only the ``prefix``. ``origin`` is what errors call the config."""
+
+    origin: str
+    prefix: str
+    request: dict[str, Any]
+    s3_operations: S3Operations
+
+
+def load_config(source: config.Source) -> TrainingConfig:
+    document, origin = config.read(source, "config")
+    given = dict(document)
+    prefix = given.get("TrainingJobName")
+    operations = config.validate(S3Operations, given.pop("S3Operations", None) or {}, f"{origin}: S3Operations")
+    role = given.get("RoleArn")
+    by_name = isinstance(role, str) and role != "" and "/" not in role
+    # Stand-ins for the two values that are settled later, and would be too short or too long as they are.
+    request, problems = fit_request(given | {"TrainingJobName": "x"} | ({"RoleArn": "x" * 20} if by_name else {}))
+    del request["TrainingJobName"]
+    if by_name:
+        request["RoleArn"] = role
+    if not isinstance(prefix, str | int | float | None):
+        problems.append("TrainingJobName: give a single value")
+    problems = problems or _conflicts(request)
+    if len(problems) > _MAX_PROBLEMS:
+        problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS} more"]
+    if problems:
+        raise WrongRequest("\n".join(f"{origin}: {problem}" for problem in problems))
+    return TrainingConfig(origin, "" if prefix is None else str(prefix), request, operations)
+
+
+def fallback_types(value: Sequence[str] | str | None, request: Mapping[str, Any]) -> tuple[str, ...]:
+    """Read ``fallback_instance_types``: a list, or what a template makes of one."""
+    if is_unset(value):
+        return ()
+    names = re.findall(r"[^\s,'\"\[\]()]+", value) if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or len(names) > MAX_FALLBACKS or not all(map(is_instance_type, names)):
+        raise WrongRequest(
+            f"fallback_instance_types: give a list of at most {MAX_FALLBACKS} instance types, such as ['ml.g5.xlarge']"
+        )
+    first = request.get("ResourceConfig", {}).get("InstanceType")
+    if names and not first:
+        raise WrongRequest("fallback_instance_types: these replace ResourceConfig.InstanceType, so set that")
+    return tuple(name for name in dict.fromkeys(names) if name != first)
+
+
+def check_sized_for_ticket(training: TrainingConfig) -> None:
+    if instances_of(training.request)[0] is None:
+        raise WrongRequest(
+            f"{training.origin}: ResourceConfig: a ticket is for one instance type; give InstanceType and "
+            "InstanceCount, or InstanceGroups of a single type"
+        )
+
+
+def job_name(prefix: str, owner: Owner, generation: int) -> str:
+    """Return ``<prefix>-<task's key>-<generation>``, with the prefix cut and cleaned to make a legal name."""
+    suffix = f"{owner.key}-{generation}"
+    plain = unicodedata.normalize("NFKD", prefix or owner.task_id).encode("ascii", "ignore").decode()
+    cleaned = re.sub(r"[^A-Za-z0-9]+", "-", plain).strip("-")[: _NAME_LIMIT - len(suffix) - 1].rstrip("-")
+    return f"{cleaned or 'job'}-{suffix}"
+
+
+def longest_life(request: Mapping[str, Any]) -> timedelta:
+    """Return how long a job may rightly be live: its wait for instances, and its run."""
+    limits = request.get("StoppingCondition", {})
+    running = max(limits.get("MaxRuntimeInSeconds", _DAY), limits.get("MaxWaitTimeInSeconds", 0))
+    return timedelta(seconds=running + limits.get("MaxPendingTimeInSeconds", _DAY))
+
+
+def s3_inputs(request: Mapping[str, Any]) -> dict[str, str]:
+    """Return the S3 address of each channel, by its field."""
+    sources = {
+        f"InputDataConfig[{number}].DataSource.S3DataSource.S3Uri": source["S3Uri"]
+        for number, channel in enumerate(request.get("InputDataConfig", []))
+        if (source := channel.get("DataSource", {}).get("S3DataSource"))
+    }
+    return {field: uri for field, uri in sources.items() if uri.startswith("s3://")}
+
+
+def _conflicts(request: Mapping[str, Any]) -> list[str]:
+    keys = [tag["Key"] for tag in request.get("Tags", [])]
+    problems = [f"Tags: {key!r} is mlfleet's own; choose another key" for key in keys if key.startswith(TAG_PREFIX)]
+    problems += [f"Tags: {key!r} appears twice; keep one" for key in _repeated(keys)]
+    channels = [channel["ChannelName"] for channel in request.get("InputDataConfig", [])]
+    problems += [f"InputDataConfig: the channel {name!r} appears twice; rename one" for name in _repeated(channels)]
+    limits = request.get("StoppingCondition", {})
+    running = limits.get("MaxRuntimeInSeconds", _DAY)
+    if request.get("EnableManagedSpotTraining") and limits.get("MaxWaitTimeInSeconds", 0) < running:
+        problems.append(f"StoppingCondition.MaxWaitTimeInSeconds: a spot job needs it; give at least {running}")
+    return problems
+
+
+def _repeated(names: Sequence[str]) -> list[str]:
+    return sorted({name for name in names if names.count(name) > 1})

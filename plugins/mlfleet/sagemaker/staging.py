@@ -1,0 +1,101 @@
+"""What comes before a Create: the role's ARN, the config's uploads, and a check that the inputs exist."""
+
+from __future__ import annotations
+
+import asyncio
+import tarfile
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlfleet.core import config
+from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.goal import task_log
+from mlfleet.sagemaker.request import S3Operations, Upload, s3_inputs
+
+_MAX_UPLOAD_BYTES = 5 << 30
+#: S3 refuses these as a location constraint.
+_UNNAMED_REGIONS = ("us-east-1", "aws-global")
+
+
+async def stage(aws: Aws, request: Mapping[str, Any], operations: S3Operations, origin: str) -> str:
+    """Check everything, then upload. Return the role's ARN. Safe to repeat."""
+    files = [
+        _local_path(upload, f"{origin}: S3Operations.S3Upload[{n}]") for n, upload in enumerate(operations.uploads)
+    ]
+    role = await _role_arn(aws, request["RoleArn"], origin)
+    coming = [f"s3://{upload.bucket}/{upload.key}" for upload in operations.uploads]
+    inputs = s3_inputs(request)
+    code = request.get("HyperParameters", {}).get("sagemaker_submit_directory", "").strip('"')
+    if code.startswith("s3://"):
+        inputs["HyperParameters.sagemaker_submit_directory"] = code
+    for field, uri in inputs.items():
+        if not any(target.startswith(uri) for target in coming):
+            await _check_exists(aws, uri, f"{origin}: {field}")
+    for new in operations.buckets:
+        await _create_bucket(aws, new.bucket)
+    for upload, path in zip(operations.uploads, files, strict=True):
+        await _upload(aws, upload, path)
+    return role
+
+
+def _local_path(upload: Upload, field: str) -> Path:
+    path = config.resolve(upload.path)
+    if not path.exists():
+        raise WrongRequest(f"{field}.Path: there is no {path} on this worker")
+    if path.is_dir() and not upload.tar:
+        raise WrongRequest(f"{field}.Path: {path} is a folder; set Tar to true, or name a file")
+    if path.stat().st_size > _MAX_UPLOAD_BYTES:
+        raise WrongRequest(f"{field}.Path: {path} is over the limit of 5 GiB; upload it in a task of its own")
+    return path
+
+
+async def _role_arn(aws: Aws, role: str, origin: str) -> str:
+    if "/" in role:
+        return role
+    try:
+        return str((await aws.call("iam", "GetRole", {"RoleName": role}))["Role"]["Arn"])
+    except AwsRefusal as refusal:
+        raise WrongRequest(f"{origin}: RoleArn: cannot look up {role!r} ({refusal.code}); give its ARN") from None
+
+
+async def _check_exists(aws: Aws, uri: str, field: str) -> None:
+    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+    try:
+        listed = await aws.call("s3", "ListObjectsV2", {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1})
+    except AwsRefusal as refusal:
+        if refusal.code == "NoSuchBucket":
+            raise WrongRequest(f"{field}: there is no bucket {bucket!r}; correct the name") from None
+        # The job reads with its own role, which may see what this connection cannot.
+        task_log.warning("Cannot check that %s exists (%s); leaving that to SageMaker", uri, refusal.code)
+        return
+    if not listed.get("Contents"):
+        raise WrongRequest(f"{field}: there is nothing at {uri}; correct the address, or put the data there first")
+
+
+async def _create_bucket(aws: Aws, bucket: str) -> None:
+    region = (await aws.client("s3")).meta.region_name
+    where = {"CreateBucketConfiguration": {"LocationConstraint": region}}
+    try:
+        await aws.call("s3", "CreateBucket", {"Bucket": bucket} | ({} if region in _UNNAMED_REGIONS else where))
+    except AwsRefusal as refusal:
+        if refusal.code != "BucketAlreadyOwnedByYou":
+            raise
+
+
+async def _upload(aws: Aws, upload: Upload, path: Path) -> None:
+    task_log.info("Uploading %s to s3://%s/%s", path, upload.bucket, upload.key)
+    with tempfile.TemporaryDirectory() as scratch:
+        if upload.tar:
+            path = await asyncio.to_thread(_pack, path, Path(scratch) / "upload.tar.gz")
+        with path.open("rb") as body:
+            await aws.call("s3", "PutObject", {"Bucket": upload.bucket, "Key": upload.key, "Body": body})
+
+
+def _pack(path: Path, archive: Path) -> Path:
+    with tarfile.open(archive, "w:gz") as tar:
+        for member in sorted(path.iterdir()) if path.is_dir() else [path]:
+            tar.add(member, arcname=member.name)
+    return archive

@@ -1,0 +1,72 @@
+"""One listing for every job that a process waits on, where that is cheaper than describing each."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from datetime import datetime
+
+from mlfleet.core.aws import Aws
+from mlfleet.core.shared import shared
+from mlfleet.core.watch import Watcher
+from mlfleet.sagemaker import hook
+from mlfleet.sagemaker.model import LIVE_STATUSES, TrainingJob
+
+#: A job's name and its ``CreationTime``, which says where in the listing it lies.
+Key = tuple[str, datetime]
+
+#: What a page costs in direct reads: List is allowed less than half the rate of Describe.
+_PAGE_COST = 2
+_REMEASURE_SECONDS = 900.0
+
+
+async def look(aws: Aws, name: str, created_at: datetime | None) -> TrainingJob | None:
+    """Return a job's present state. An ending or an absence always comes from Describe."""
+    if created_at is None:
+        return await hook.describe(aws, name)
+    watcher = shared(("sagemaker watcher", aws.key), lambda: Watcher("sagemaker", JobSource(aws)))
+    return await watcher.read((name, created_at))
+
+
+class JobSource:
+    """The listing has no filter by name, so it costs a page for every 100 jobs that anyone made in between.
+
+    That number is not known beforehand. Paging goes on while the jobs still to be found could repay it, and
+    jobs that proved too far down are left out of later listings.
+    """
+
+    def __init__(self, aws: Aws) -> None:
+        self._aws = aws
+        self._too_far: set[Key] = set()
+        self._remeasure_at = 0.0
+
+    async def read(self, key: Key) -> TrainingJob | None:
+        return await hook.describe(self._aws, key[0])
+
+    async def survey(self, keys: Sequence[Key]) -> Mapping[Key, TrainingJob | None]:
+        if time.monotonic() >= self._remeasure_at:
+            self._too_far, self._remeasure_at = set(), time.monotonic() + _REMEASURE_SECONDS
+        wanted = {key[0]: key for key in keys if key not in self._too_far}
+        if len(wanted) < _PAGE_COST:
+            return {}
+        found, worth_listing = await self._page_through(wanted)
+        reach = min((key[1] for key in list(found)[:worth_listing]), default=None)
+        # A newer job that is merely missing from the listing stays in: it will show.
+        self._too_far.update(key for key in wanted.values() if reach is None or key[1] < reach)
+        return {key: job for key, job in found.items() if job.status in LIVE_STATUSES}
+
+    async def _page_through(self, wanted: Mapping[str, Key]) -> tuple[dict[Key, TrainingJob], int]:
+        """Return the jobs found, newest first, and how many of them came on pages that paid for themselves."""
+        found: dict[Key, TrainingJob] = {}
+        spent = best_saving = worth_listing = 0
+        times = [created_at for _, created_at in wanted.values()]
+        async with aclosing(hook.pages(self._aws, min(times), max(times))) as pages:
+            async for page in pages:
+                spent += _PAGE_COST
+                found |= {key: job for job in page if (key := wanted.get(job.name)) and job.is_from(key[1])}
+                if len(found) - spent >= best_saving:
+                    best_saving, worth_listing = len(found) - spent, len(found)
+                if len(wanted) - spent - _PAGE_COST < best_saving:
+                    break  # Even a next page with all the rest on it would not pay.
+        return found, worth_listing

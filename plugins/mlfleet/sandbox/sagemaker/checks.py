@@ -1,0 +1,59 @@
+"""The requests that SageMaker refuses, in its words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_NAME = r"[a-zA-Z0-9](-*[a-zA-Z0-9]){0,62}"
+_S3_URI = r"(https|s3)://([^/]+)/?(.*)"
+_ROLE = r"arn:aws[a-z\-]*:iam::\d{12}:role/?[a-zA-Z_0-9+=,.@\-_/]+"
+_TAG = r"[\w\s.:/=+\-@]*"
+
+
+class Refusal(Exception):
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def invalid(message: str) -> Refusal:
+    return Refusal("ValidationException", message)
+
+
+def check_create(request: Mapping[str, Any]) -> None:
+    _match("trainingJobName", request.get("TrainingJobName"), _NAME, 63)
+    _match("roleArn", request.get("RoleArn"), _ROLE, 2048)
+    _match("outputDataConfig.s3OutputPath", request.get("OutputDataConfig", {}).get("S3OutputPath"), _S3_URI, 1024)
+    for number, channel in enumerate(request.get("InputDataConfig", []), 1):
+        _match(f"inputDataConfig.{number}.member.channelName", channel.get("ChannelName"), r"[A-Za-z0-9.\-_]+", 64)
+        if source := channel["DataSource"].get("S3DataSource"):
+            _match(f"inputDataConfig.{number}.member.dataSource.s3DataSource.s3Uri", source["S3Uri"], _S3_URI, 1024)
+    for field, most in (("Tags", 50), ("HyperParameters", 100), ("Environment", 100)):
+        if len(request.get(field, ())) > most:
+            raise _violation(field, request[field], f"have length less than or equal to {most}")
+    for tag in request.get("Tags", []):
+        _match("tags.member.key", tag["Key"], _TAG, 128)
+        _match("tags.member.value", tag["Value"], _TAG, 256)
+    for value in request.get("HyperParameters", {}).values():
+        _match("hyperParameters", value, r"[\S\s]*", 2500)
+    for name, value in request.get("Environment", {}).items():
+        if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", name) or len(value) > 512:
+            raise _violation("environment", request["Environment"], "have valid keys and values")
+
+
+def _match(field: str, value: str | None, pattern: str, longest: int) -> None:
+    if value is None:
+        raise _violation(field, value, "not be null")
+    if len(value) > longest:
+        raise _violation(field, value, f"have length less than or equal to {longest}")
+    if not re.fullmatch(pattern, value):
+        raise _violation(field, value, f"satisfy regular expression pattern: {pattern}")
+
+
+def _violation(field: str, value: object, rule: str) -> Refusal:
+    # The service echoes the value, secret or not.
+    return invalid(
+        f"1 validation error detected: Value '{value}' at '{field}' failed to satisfy constraint: Member must {rule}"
+    )
