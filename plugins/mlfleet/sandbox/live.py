@@ -86,10 +86,14 @@ class LiveAirflow:
                 raise RuntimeError(f"{broken['filename']} cannot be imported:\n{broken['stack_trace']}")
         return False
 
-    def _healthy(self) -> bool:
+    def check_running(self) -> None:
+        """Raise if a component has exited."""
         for name, child in self.children.items():
             if not child.running:
                 raise RuntimeError(f"Airflow's {name} has exited. The end of {child.log}:\n{child.tail()}")
+
+    def _healthy(self) -> bool:
+        self.check_running()
         try:
             health = self.http.get("/api/v2/monitor/health").json()
         except (httpx.TransportError, ValueError):
