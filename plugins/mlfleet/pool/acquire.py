@@ -1,0 +1,214 @@
+"""The goal of holding a ticket."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import Enum, auto
+from typing import Any
+
+from pydantic import PrivateAttr
+
+from mlfleet.core import metrics
+from mlfleet.core.errors import FleetError, NoCapacity
+from mlfleet.core.goal import Goal, Restart, task_log, utcnow
+from mlfleet.core.lease import LeaseLost
+from mlfleet.core.steps import Act, Done, Fail, Memory, Remember, Step, Wait
+from mlfleet.pool import tickets
+from mlfleet.pool.hook import over_limit, pool_at
+from mlfleet.pool.model import (
+    ACCEPT_WINDOW,
+    DEFAULT_LEASE,
+    Ending,
+    PoolRef,
+    Reason,
+    Status,
+    Ticket,
+    Unreadable,
+    ticket_name,
+)
+from mlfleet.pool.queue import request_key
+from mlfleet.pool.tickets import Look, Place
+
+
+class Request(PoolRef):
+    instances: int = 1
+    priority: int = 0
+    lease: float = DEFAULT_LEASE
+    duplicate_key: str = ""
+
+
+class AcquireMemory(Memory):
+    generation: int = 0
+    #: Stored before it joins the queue, so that a later try finds it.
+    ticket: Ticket | None = None
+    joined: bool = False
+    #: It is an earlier try's. If it has ended, it never joins again: a new one takes its place.
+    inherited: bool = False
+
+
+class Action(Enum):
+    JOIN = auto()
+    CONFIRM = auto()
+    DISCARD = auto()
+    TIME_OUT = auto()
+
+
+@dataclass(frozen=True)
+class Seen:
+    place: Place
+    fate: Status | str | None = None
+    #: The grant has been written to the established keys.
+    confirmed: bool = False
+
+
+class AcquireGoal(Goal[Seen]):
+    memory: AcquireMemory = AcquireMemory()
+    #: None when the arguments were refused, and all that is left to do is ``cancel``.
+    request: Request | None = None
+    #: Tasks run one at a time, as under ``airflow dags test``.
+    alone: bool = False
+
+    _last: Seen | None = PrivateAttr(default=None)
+
+    @property
+    def ticket(self) -> Ticket:
+        assert self.memory.ticket
+        return self.memory.ticket
+
+    def begin(self, restart: Restart | None) -> AcquireMemory:
+        # Even after a success: a second ticket would queue behind the task's own first.
+        return self.memory.but(inherited=True) if self.memory.ticket else self._fresh(0, self.terms.started_at)
+
+    async def observe(self) -> Seen:
+        if self._last and self._last.confirmed:
+            return self._last
+        place = await tickets.locate(self.ticket, Look.WAIT)
+        for problem in place.view.problems[:10]:
+            if problem not in self.notes.setdefault("problems", []):
+                self.notes["problems"].append(problem)
+                task_log.warning("%s", problem)
+        ended = not place.live and (self.memory.joined or place.tombstone is not None)
+        self._last = Seen(place, await tickets.fate(place) if ended else None)
+        return self._last
+
+    def decide(self, snapshot: Seen, now: datetime) -> Step:
+        place, name = snapshot.place, self.ticket.name
+        holder = place.holder
+        if snapshot.confirmed:
+            granted = self.ticket.but(granted_at=now, queue_seconds=self._waited(now))
+            return Done(f"Ticket {name} holds {granted.instances} of {granted.pool}", granted.model_dump(mode="json"))
+        if self.memory.inherited and not (place.live and self._unchanged() and not (holder and holder.closing)):
+            if holder and holder.closing and self.terms.overdue(now):
+                return Fail(self._timed_out(now))
+            why = "it has ended" if self._unchanged() else "the request has changed"
+            return Act(f"Replacing ticket {name}: {why}", Action.DISCARD)
+        if holder and not holder.closing:
+            return Act(f"Taking up the grant of ticket {name}", Action.CONFIRM)
+        if place.queued:
+            return self._decide_queued(place, now)
+        if not place.gone or self.memory.joined:
+            return self._decide_ended(snapshot, now)
+        if self.ticket.instances > place.view.ledger.limit:
+            return Fail(over_limit(self.ticket.instances, self.ticket.pool, place.view.ledger.limit))
+        return Act(f"Joining the queue of {self.ticket.pool} as {name}", Action.JOIN)
+
+    async def act(self, action: Any) -> Wait | None:
+        ticket, pool = self.ticket, pool_at(self.ticket)
+        if action is Action.JOIN:
+            deadline = self.terms.deadline
+            await pool.queue.join(ticket, (deadline - self.terms.started_at).total_seconds() if deadline else None)
+            self.memory = self.memory.but(joined=True)
+        elif action is Action.CONFIRM:
+            await self._confirm()
+        elif action is Action.TIME_OUT:
+            self.notes["timed_out"] = True
+            await tickets.end(ticket, Ending(reason=Reason.TIMEOUT))
+        elif job := (await self._withdraw()).job:
+            return Wait(f"Waiting for job {job.name} on the earlier ticket to stop")
+        else:
+            self.memory = self._fresh(self.memory.generation + 1, utcnow())
+        return None
+
+    async def cancel(self) -> None:
+        if self.memory.ticket:
+            try:
+                await self._withdraw()
+            except Unreadable:
+                # The ledger may not be touched, but nobody should find a dead waiter once it is mended.
+                pool = pool_at(self.ticket)
+                await pool.bucket.delete(request_key(self.ticket.name))
+                await pool.bucket.delete(pool.queue.key(self.ticket.entry))
+
+    def _decide_queued(self, place: Place, now: datetime) -> Step:
+        if not self.memory.joined:
+            return Remember(f"Found ticket {self.ticket.name} in the queue", self.memory.but(joined=True))
+        if self.terms.overdue(now):
+            return Act(f"Leaving the queue of {self.ticket.pool}: the deadline has passed", Action.TIME_OUT)
+        standing = place.view.standing(place.ticket.name)
+        if self.alone and place.view.waits_on_own_run(place.ticket.entry):
+            raise NoCapacity(
+                "This command runs one task at a time, so the tickets that this run holds cannot be released while "
+                f"this one waits. Use a scheduler, run fewer tests or raise the limit. {standing}",
+                retryable=False,
+            )
+        # However long the poll interval, a grant has to be noticed before it lapses.
+        return Wait(standing, min(ACCEPT_WINDOW.total_seconds(), self.ticket.lease) / 3)
+
+    def _decide_ended(self, seen: Seen, now: datetime) -> Step:
+        ticket = self.ticket
+        if self.notes.get("timed_out") or seen.fate == Reason.TIMEOUT:
+            return Fail(self._timed_out(now))
+        if seen.fate == Reason.OVER_LIMIT:
+            return Fail(over_limit(ticket.instances, ticket.pool, seen.place.view.ledger.limit))
+        if seen.fate == Reason.LAPSED:
+            return Act(f"Replacing ticket {ticket.name}: its grant lapsed before this task saw it", Action.DISCARD)
+        how = "superseded by a newer one" if seen.fate == Reason.DUPLICATE else "cancelled by someone else"
+        return Fail(NoCapacity(f"Ticket {ticket.name} was {how}", retryable=False, details=self._details(now)))
+
+    async def _confirm(self) -> None:
+        assert self._last
+        place = self._last.place
+        pool, entry = pool_at(place.ticket), place.ticket.entry
+        if self.memory.inherited:
+            try:
+                holder = await tickets.extend(place.ticket)
+            except LeaseLost:
+                return
+            await pool.mirror.advance(entry, holder.status)
+            await pool.bucket.delete(request_key(entry.name))
+        else:
+            await pool.mirror.show_granted(entry)
+        metrics.timing("pool.queue_time", self._waited(utcnow()), pool=self.ticket.pool)
+        self._last = Seen(place, confirmed=True)
+
+    async def _withdraw(self) -> tickets.Ended:
+        ended = await tickets.end(self.ticket, Ending(reason=Reason.WITHDRAWN))
+        if not self.memory.joined:  # It may have got as far as the request.
+            await pool_at(self.ticket).bucket.delete(request_key(self.ticket.name))
+        return ended
+
+    def _fresh(self, generation: int, now: datetime) -> AcquireMemory:
+        assert self.request
+        name = ticket_name(self.terms.owner, generation, now)
+        ticket = Ticket(**self.request.model_dump(), name=name, owner=self.terms.owner, requested_at=now)
+        return AcquireMemory(generation=generation, ticket=ticket)
+
+    def _unchanged(self) -> bool:
+        return Request.model_validate(self.ticket.model_dump()) == self.request
+
+    def _timed_out(self, now: datetime) -> FleetError:
+        message = f"The deadline passed before {self.ticket.pool} had room for {self.ticket.instances}"
+        return NoCapacity(message, details=self._details(now))
+
+    def _details(self, now: datetime) -> dict[str, Any]:
+        return self.ticket.model_dump(mode="json", include={"requested_at"}) | {
+            "ticket": self.ticket.name,
+            "queue_seconds": self._waited(now),
+        }
+
+    def _waited(self, now: datetime) -> float:
+        holder = self._last.place.holder if self._last else None
+        if holder and self.memory.inherited:
+            now = min(now, holder.granted_at)  # The time for which an earlier try held it was not queueing.
+        return round(max((now - self.ticket.requested_at).total_seconds(), 0.0), 3)

@@ -1,0 +1,108 @@
+"""``update_pool``, for executors that run outside Airflow."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import TypeVar
+
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
+
+from mlfleet.core.aws import Aws
+from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
+from mlfleet.core.goal import utcnow
+from mlfleet.core.shared import run_sync
+from mlfleet.pool import logs
+from mlfleet.pool.hook import Pool, pool_at
+from mlfleet.pool.ledger import NoSuchPool
+from mlfleet.pool.model import FOREIGN_START_WINDOW, Ending, Entry, Holder, Ledger, PoolRef, Reason, Status
+from mlfleet.pool.queue import requested_name
+
+T = TypeVar("T")
+
+BUCKET_VARIABLE = "MLFLEET_POOL_BUCKET"
+_PATIENCE_SECONDS = 120
+
+log = logging.getLogger(__name__)
+
+
+def update_pool(
+    status: str,
+    instance_type: str,
+    num_of_instances: int | str,
+    job_type: str,
+    report_path: str | os.PathLike[str] | None = None,
+    *,
+    bucket: str | None = None,
+) -> str:
+    """Move the ticket that ``TICKET_KEY`` names on to ``status``, and return the status that it then has.
+
+    A ticket never moves back or out of a final status. A final one carries the log of the build in
+    ``CODEBUILD_BUILD_ARN`` and the JUnit report at ``report_path``, as far as they can be read.
+
+    :param bucket: by default, ``MLFLEET_POOL_BUCKET``.
+    """
+    wanted = Status.parse(status)
+    bucket = bucket or os.environ.get(BUCKET_VARIABLE, "").strip()
+    if not bucket:
+        raise WrongRequest(f"bucket: pass it, or set {BUCKET_VARIABLE}")
+    name = requested_name(os.environ.get("TICKET_KEY", "").strip())
+    if not name or "#" in name:
+        raise WrongRequest("TICKET_KEY: set it to the request's key, such as request_tickets/<name>.json, with no '#'")
+    if not re.fullmatch(r"0*[1-9][0-9]{0,4}", count := str(num_of_instances).strip()):
+        raise WrongRequest(f"num_of_instances: {count[:100]!r} is not a whole number from 1 to 99999")
+    ref = PoolRef.at(Aws(conn_id=None), bucket, instance_type, job_type)
+    entry = Entry(name=name, instances=int(count), arrived_at=utcnow())
+    return run_sync(update(ref, entry, wanted, os.environ.get("CODEBUILD_BUILD_ARN") or None, report_path)).value
+
+
+async def update(
+    ref: PoolRef, entry: Entry, status: Status, build_arn: str | None, report: str | os.PathLike[str] | None
+) -> Status:
+    pool = pool_at(ref)
+    attached = await logs.of_executor(ref.aws, build_arn, report) if status.final else None
+    now_has = await patiently(lambda: pool.mirror.advance(entry, status, logs=attached, executor_arn=build_arn))
+    try:
+        await patiently(lambda: _tell_ledger(pool, entry, now_has))
+    except NoSuchPool:
+        pass  # Setting the first limit counts the executors that are at work.
+    except FleetError as error:
+        # An old executor's role may reach only the established keys. Those are enough for the next sweep.
+        log.warning("Ticket %s is %s, but the ledger does not know yet: %s", entry.name, now_has, error)
+    return now_has
+
+
+async def patiently(work: Callable[[], Awaitable[T]]) -> T:
+    """Ride out passing errors where there is no task's loop to do it."""
+    retrying = AsyncRetrying(
+        retry=retry_if_exception_type(TryAgain),
+        wait=wait_random_exponential(0.2, max=10),
+        stop=stop_after_delay(_PATIENCE_SECONDS),
+        reraise=True,
+    )
+
+    async def attempt() -> T:
+        return await work()
+
+    return await retrying(attempt)
+
+
+async def _tell_ledger(pool: Pool, entry: Entry, status: Status) -> None:
+    def hold(ledger: Ledger, now: datetime) -> None:
+        holder = ledger.holders.get(entry.name)
+        if holder is None and entry.foreign and entry.name not in ledger.ended:
+            # Over the limit if need be: the instances are in use whatever the ledger says.
+            holder = Holder(entry=entry, granted_at=now, expires_at=now + FOREIGN_START_WINDOW)
+        if holder:
+            renews = status is Status.RUNNING or not entry.foreign
+            ledger.holders[entry.name] = (holder.renewed(now) if renews else holder).but(status=status)
+
+    if not status.final:
+        await pool.ledger.change(hold)
+    elif holder := (await pool.ledger.read()).ledger.holders.get(entry.name):
+        if tombstone := await pool.close(holder.entry, Ending(reason=Reason.RELEASED, status=status), idle=None):
+            await pool.tidy(tombstone)
+        await pool.grant(ask_jobs=False)

@@ -1,0 +1,209 @@
+"""One pool: granting its instances and taking them back.
+
+Every change is decided by a write to the ledger. The other keys follow, and anyone may finish writing them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from datetime import datetime, timedelta
+from functools import partial
+
+from mlfleet.core import lease, metrics
+from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.core.shared import shared
+from mlfleet.core.watch import Watcher
+from mlfleet.pool import admission
+from mlfleet.pool.admission import View
+from mlfleet.pool.batch import Batch
+from mlfleet.pool.bucket import Bucket
+from mlfleet.pool.ledger import LedgerStore
+from mlfleet.pool.mirror import Mirror, furthest
+from mlfleet.pool.model import FOREIGN_LEASE, Ending, Entry, Holder, Ledger, PoolRef, Reason, Status, Ticket, Tombstone
+from mlfleet.pool.queue import Queue, request_key
+
+log = logging.getLogger(__name__)
+
+#: How long after a claim its job may be absent because the Create is still on its way.
+CREATE_GRACE = timedelta(seconds=60)
+#: How long whoever ended a ticket has to write its keys, report and all, before a pass does it without.
+TIDY_GRACE = timedelta(seconds=60)
+_ASK_JOB_SECONDS = 30.0
+
+
+def pool_at(ref: PoolRef) -> Pool:
+    """Return this event loop's one object for a pool."""
+    bucket = shared(("pool.bucket", ref.aws.key, ref.bucket), partial(Bucket, ref.aws, ref.bucket))
+    return shared(("pool", ref.aws.key, ref.bucket, ref.pool), partial(Pool, bucket, ref))
+
+
+class _Views:
+    """The watcher's source. A view answers for every ticket, so a direct read is shared too."""
+
+    def __init__(self, views: Batch[str, View]) -> None:
+        self._views = views
+
+    async def read(self, key: str) -> View:
+        return await self._views.ask(key)
+
+    async def survey(self, keys: Sequence[str]) -> Mapping[str, View]:
+        return dict.fromkeys(keys, await self._views.ask(*keys))
+
+
+class Pool:
+    def __init__(self, bucket: Bucket, ref: PoolRef) -> None:
+        self.name = ref.pool
+        self.bucket = bucket
+        self.ledger = LedgerStore(bucket, ref)
+        self.queue = Queue(bucket, ref)
+        self.mirror = Mirror(bucket, ref)
+        #: For waiters: a granting pass, which also tells the pool that the named ticket's waiter is alive.
+        self.waiters: Watcher[str, View] = Watcher("pool", _Views(Batch(self.grant)))
+        #: For onlookers: it changes nothing.
+        self.onlookers: Watcher[str, View] = Watcher("pool", _Views(Batch(lambda _: self.look())))
+
+    async def look(self) -> View:
+        version = await self.ledger.read()
+        return View(self.name, version.ledger, version.now, *await self.queue.read())
+
+    async def grant(self, present: Collection[str] = (), *, ask_jobs: bool = True) -> View:
+        """Run a granting pass. Any number of processes may do so at once."""
+        admit = partial(self._admit, frozenset(present))
+        view = await self.ledger.transact(admit)
+        if await self._follow_up(view, ask_jobs):
+            view = await self.ledger.transact(admit)
+            await self._follow_up(view, ask_jobs=False)
+        metrics.gauge("pool.in_use", view.ledger.in_use, pool=self.name)
+        metrics.gauge("pool.waiting", len(view.waiting), pool=self.name)
+        return view
+
+    async def job_is_live(self, holder: Holder, now: datetime) -> bool:
+        """Say whether a holder's job runs or may be about to. Raises if that cannot be learned."""
+        if holder.job is None or holder.claimed_at is None:
+            return False
+        live = await lease.remote_jobs(holder.job).is_live(holder.job)
+        return now <= holder.claimed_at + CREATE_GRACE if live is None else live
+
+    async def close(
+        self, entry: Entry, ending: Ending, *, idle: Holder | None, force: bool = False
+    ) -> Tombstone | None:
+        """End a ticket in the ledger. If it may carry a live job, only bar new ones and return None.
+
+        :param idle: the holder as it was when its job was found to have ended.
+        """
+
+        def edit(ledger: Ledger, now: datetime) -> Tombstone | None:
+            holder = ledger.holders.get(entry.name)
+            if holder and holder.job and not force and not (idle and idle.claims == holder.claims):
+                ledger.holders[entry.name] = holder.but(closing=holder.closing or ending)
+                return None
+            return ledger.end(entry, ending, now)
+
+        return await self.ledger.change(edit)
+
+    async def tidy(self, tombstone: Tombstone, logs: Mapping[str, str] | None = None) -> Status | None:
+        """Write an ended ticket's keys, and return its final status if it has one. Safe to repeat."""
+        entry, ending, status = tombstone.entry, tombstone.ending, None
+        if ending.successor:
+            await self._hand_over(entry, ending.successor)
+        keys = await self.mirror.keys(entry.name)
+        if keys or (tombstone.held and ending.reason in (Reason.RELEASED, Reason.EXCHANGED)):
+            status = await self.mirror.advance(entry, ending.status, keys=keys, logs=logs)
+        elif ending.reason is not Reason.WITHDRAWN:
+            reason = Reason.CANCELLED if ending.reason is Reason.RELEASED else ending.reason
+            await self.mirror.write_dead_letter(entry.name, reason)
+        if tombstone.held is not Status.RUNNING and not entry.foreign:
+            await self.bucket.delete(request_key(entry.name))
+        # Last: while this key exists, the tombstone stays to tell the next pass what is left to do.
+        await self.bucket.delete(self.queue.key(entry))
+        if entry.foreign:
+            await self.ledger.change(partial(_mark_tidy, entry.name))
+        return status
+
+    async def _admit(self, present: Collection[str], ledger: Ledger, now: datetime) -> View:
+        entries, problems = await self.queue.read()
+        held = set(ledger.holders)
+        admission.admit(ledger, entries, now, present)
+        if ledger.holders.keys() - held:
+            await self.bucket.require_conditional_writes()
+        return View(self.name, ledger, now, entries, problems)
+
+    async def _follow_up(self, view: View, ask_jobs: bool) -> bool:
+        """Do what a pass leaves to be done outside the ledger. Say whether that freed instances."""
+        chores: list[partial[Awaitable[bool]]] = []
+        for holder in view.ledger.holders.values():
+            if holder.entry.foreign:
+                chores.append(partial(self._follow_executor, holder, view))
+            elif ask_jobs and holder.job and (holder.closing or holder.expired(view.now)):
+                chores.append(partial(self._follow_job, holder, view.now))
+        for name, tombstone in view.ledger.ended.items():
+            untidy = name in view.listed or (tombstone.entry.foreign and not tombstone.tidy)
+            # Only a release comes with a report that is worth waiting for.
+            if untidy and (tombstone.ending.reason is not Reason.RELEASED or view.now > tombstone.at + TIDY_GRACE):
+                chores.append(partial(self._bury, tombstone))
+        freed = False
+        for chore in chores:
+            try:
+                freed |= await chore()
+            except Exception as error:
+                # One ticket's trouble must not fail the others' waits. Its instances stay held.
+                log.warning("Ticket %s is left as it is for now: %r", chore.args[0].entry.name, error)
+        return freed
+
+    async def _bury(self, tombstone: Tombstone) -> bool:
+        await self.tidy(tombstone)
+        return False
+
+    async def _follow_job(self, holder: Holder, now: datetime) -> bool:
+        async with asyncio.timeout(_ASK_JOB_SECONDS):
+            if await self.job_is_live(holder, now):
+                return False
+        return await self._swap(holder, Ending(reason=Reason.LAPSED))
+
+    async def _follow_executor(self, holder: Holder, view: View) -> bool:
+        """Old executors speak only through the status keys."""
+        entry = holder.entry
+        if entry.name in view.listed:
+            await self.mirror.advance(entry, Status.PREPARING)
+            await self.bucket.delete(request_key(entry.name))
+        current = furthest(await self.mirror.keys(entry.name))
+        if current and current.status.final:
+            return await self._swap(holder, Ending(reason=Reason.RELEASED, status=current.status))
+        running_until = current.modified_at + FOREIGN_LEASE if current and current.status is Status.RUNNING else None
+        if running_until and running_until > holder.expires_at:
+            await self._swap(holder, holder.but(status=Status.RUNNING, expires_at=running_until))
+            return False
+        return holder.expired(view.now) and await self._swap(holder, Ending(reason=Reason.LAPSED))
+
+    async def _swap(self, seen: Holder, then: Holder | Ending) -> bool:
+        """Replace or end a holder, unless it has been renewed or claimed since it was seen."""
+
+        def edit(ledger: Ledger, now: datetime) -> bool:
+            if ledger.holders.get(seen.entry.name) != seen:
+                return False
+            if isinstance(then, Holder):
+                ledger.holders[seen.entry.name] = then
+            else:
+                ledger.end(seen.entry, then, now)
+            return True
+
+        return await self.ledger.change(edit)
+
+    async def _hand_over(self, entry: Entry, successor: Ticket) -> None:
+        if await self.queue.successor(entry.name) is None:
+            # Through our own connection: the successor's may be another installation's.
+            queue, mirror = Queue(self.bucket, successor), Mirror(self.bucket, successor)
+            if await mirror.fate(successor.name) is None:
+                await queue.join(successor)
+            await self.queue.record_successor(entry.name, successor)
+
+
+def over_limit(instances: int, pool: str, limit: int) -> FleetError:
+    return WrongRequest(f"instances: {instances} is over the limit of {pool}, {limit}; ask for fewer or raise it")
+
+
+def _mark_tidy(name: str, ledger: Ledger, now: datetime) -> None:
+    if name in ledger.ended:
+        ledger.ended[name] = ledger.ended[name].but(tidy=True)

@@ -1,0 +1,116 @@
+"""A ticket as the job that runs on it sees it: the pool's side of ``mlfleet.core.lease``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from mlfleet.core import lease
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.lease import JobRef, Lease
+from mlfleet.pool import tickets
+from mlfleet.pool.hook import over_limit, pool_at
+from mlfleet.pool.model import Ending, Holder, Ledger, Reason, Status, Ticket
+from mlfleet.pool.queue import request_key
+from mlfleet.pool.tickets import Look, Place
+
+_RENEWALS_PER_LEASE = 3
+
+
+def open_lease(ticket: Mapping[str, Any]) -> Lease:
+    return TicketLease(Ticket.parse(ticket))
+
+
+class TicketLease:
+    def __init__(self, ticket: Ticket) -> None:
+        self._granted = ticket.instances
+        self._ticket = ticket
+
+    async def claim(self, job: JobRef, instance_type: str, instances: int) -> str | None:
+        if instances > self._granted:
+            raise WrongRequest(
+                f"ticket: it grants {self._granted} instances and the job needs {instances}; acquire at least as many"
+            )
+        while True:
+            place = await self._find()
+            ticket = place.ticket
+            suits = ticket.instance_type == instance_type
+            if place.queued and suits:
+                return place.view.standing(ticket.name)
+            holder = None if place.queued else tickets.usable(place.view.ledger, ticket.name, place.view.now)
+            if holder and holder.job and await self._is_taken(place, holder, job, suits):
+                return f"Waiting for job {holder.job.name} to end: ticket {ticket.name} carries one job at a time"
+            if not suits:
+                await self._exchange(ticket, holder, ticket.exchanged_for(instance_type, self._granted))
+            elif holder and await self._record(ticket, holder, job):
+                return None
+
+    async def renew(self) -> float:
+        place = await self._find()
+        if not place.queued:
+            try:
+                await tickets.extend(place.ticket)
+            except lease.LeaseLost:
+                # A claim beside this renewal may have exchanged the ticket between the look and the write.
+                if (await self._find()).ticket.name == place.ticket.name:
+                    raise
+        return place.ticket.lease / _RENEWALS_PER_LEASE
+
+    async def _find(self) -> Place:
+        place = await tickets.locate(self._ticket)
+        if place.queued or (place.holder and not place.holder.accepted):
+            place = await tickets.locate(place.ticket, Look.WAIT)
+        self._ticket = place.ticket
+        if not place.live:
+            raise tickets.lost(place.ticket.name, await tickets.fate(place))
+        return place
+
+    async def _is_taken(self, place: Place, holder: Holder, job: JobRef, suits: bool) -> bool:
+        if holder.job != job:
+            return await pool_at(place.ticket).job_is_live(holder, place.view.now)
+        # Its own claimant knows that no Create is on its way, so an absent job needs no grace.
+        return not suits and bool(await lease.remote_jobs(job).is_live(job))
+
+    async def _record(self, ticket: Ticket, seen: Holder, job: JobRef) -> bool:
+        pool = pool_at(ticket)
+        if ticket.exchanges and seen.job is None:
+            # No acquire saw this ticket in. And a stalled exchange can put one back in the queue after its end.
+            if (fate := await pool.mirror.fate(ticket.name)) not in (None, Status.PREPARING, Status.RUNNING):
+                raise tickets.lost(ticket.name, fate)
+            await pool.mirror.advance(ticket.entry, Status.PREPARING)
+            await pool.bucket.delete(request_key(ticket.name))
+
+        def edit(ledger: Ledger, now: datetime) -> bool:
+            holder = tickets.usable(ledger, ticket.name, now)
+            if holder.claims != seen.claims:
+                return False
+            ledger.holders[ticket.name] = holder.renewed(now).but(
+                status=Status.RUNNING,
+                job=job,
+                claims=holder.claims + 1,
+                claimed_at=now,
+            )
+            return True
+
+        if recorded := await pool.ledger.change(edit):
+            await pool.mirror.show_running(ticket.entry)
+        return recorded
+
+    async def _exchange(self, ticket: Ticket, seen: Holder | None, successor: Ticket) -> None:
+        limit = (await pool_at(successor).ledger.read()).ledger.limit
+        if successor.instances > limit:
+            raise over_limit(successor.instances, successor.pool, limit)
+
+        async def edit(ledger: Ledger, now: datetime) -> None:
+            holder = ledger.holders.get(ticket.name)
+            if holder is None:
+                unchanged = await pool.queue.ticket(ticket.entry) is not None
+            else:
+                unchanged = not holder.closing and holder.claims == (seen.claims if seen else 0)
+            if unchanged:
+                ledger.end(ticket.entry, Ending(reason=Reason.EXCHANGED, successor=successor), now)
+
+        # The next look finds the tombstone, and puts the successor in its queue.
+        pool = pool_at(ticket)
+        await pool.ledger.transact(edit)

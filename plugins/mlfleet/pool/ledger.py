@@ -1,0 +1,139 @@
+"""Reading a pool's ledger, and changing it by compare-and-swap."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeVar, cast
+
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+
+from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.core.goal import utcnow
+from mlfleet.pool.batch import Batch
+from mlfleet.pool.bucket import Bucket, Conflict
+from mlfleet.pool.model import Ledger, PoolRef, parse_record
+
+T = TypeVar("T")
+#: Edits the ledger in place, given the store's time. It may run again on a newer one, and raises before it edits.
+Edit = Callable[[Ledger, datetime], T]
+
+LEDGERS = "mlfleet/pools/"
+_ATTEMPTS = 12
+#: A version this young is worth a write without another read. If it is stale the write fails, and no harm is done.
+_FRESH_SECONDS = 0.5
+
+
+class NoSuchPool(WrongRequest):
+    """The pool has no ledger."""
+
+
+@dataclass(frozen=True)
+class Version:
+    ledger: Ledger
+    etag: str
+    now: datetime
+
+
+class LedgerStore:
+    """Edits that arrive together in one process go out in one write."""
+
+    def __init__(self, bucket: Bucket, ref: PoolRef) -> None:
+        self._bucket = bucket
+        self._ref = ref
+        self._key = f"{LEDGERS}{ref.pool}.json"
+        self._writing = asyncio.Lock()
+        self._reads: Batch[None, Version] = Batch(lambda _: self._fetch())
+        self._edits: Batch[Edit[Any], dict[Edit[Any], Any]] = Batch(self._commit)
+        self._latest: tuple[Version, float] | None = None
+
+    async def read(self) -> Version:
+        return await self._reads.ask()
+
+    async def create(self, ledger: Ledger) -> None:
+        """Write the first version, unless there is one."""
+        with suppress(Conflict):
+            await self._put(ledger, utcnow(), IfNoneMatch="*")
+
+    async def change(self, edit: Edit[T]) -> T:
+        """Apply an edit. After ``TryAgain`` it may have been applied, so it must be safe to repeat."""
+        outcome = (await self._edits.ask(edit))[edit]
+        if isinstance(outcome, FleetError):
+            raise outcome
+        return cast("T", outcome)
+
+    async def transact(self, edit: Callable[[Ledger, datetime], Awaitable[T]]) -> T:
+        """Apply an edit that reads other keys. It commits only if the ledger stood still during those reads."""
+
+        async def attempt() -> T:
+            async with self._writing:
+                version = await self._fetch()
+                draft = version.ledger.draft()
+                result = await edit(draft, version.now)
+                if draft != version.ledger:
+                    await self._put(draft, version.now, IfMatch=version.etag)
+                return result
+
+        return await _until_uncontested(attempt)
+
+    async def _commit(self, edits: list[Edit[Any]]) -> dict[Edit[Any], Any]:
+        async def attempt() -> dict[Edit[Any], Any]:
+            async with self._writing:
+                known = self._fresh()
+                while True:
+                    version = known or await self._fetch()
+                    draft = version.ledger.draft()
+                    outcomes = {edit: _outcome(edit, draft, version.now) for edit in edits}
+                    if draft != version.ledger:
+                        await self._put(draft, version.now, IfMatch=version.etag)
+                    elif known:
+                        known = None  # With no write to prove it current, an answer needs a read.
+                        continue
+                    return outcomes
+
+        return await _until_uncontested(attempt)
+
+    def _fresh(self) -> Version | None:
+        if self._latest and asyncio.get_running_loop().time() - self._latest[1] < _FRESH_SECONDS:
+            return self._latest[0]
+        return None
+
+    async def _fetch(self) -> Version:
+        stored = await self._bucket.get(self._key)
+        if stored is None:
+            ref = self._ref
+            raise NoSuchPool(
+                f"There is no pool {ref.pool} in s3://{ref.bucket}; create it with SetPoolLimitOperator or "
+                f"`mlfleet pool set-limit {ref.instance_type} LIMIT --job-type {ref.job_type} --bucket {ref.bucket}`"
+            )
+        ledger = parse_record(Ledger, stored.body, f"The ledger {self._bucket.uri(self._key)}")
+        self._latest = Version(ledger, stored.etag, stored.now), asyncio.get_running_loop().time()
+        return self._latest[0]
+
+    async def _put(self, ledger: Ledger, now: datetime, **condition: str) -> None:
+        ledger.revision, ledger.nonce = ledger.revision + 1, secrets.token_hex(8)
+        latest, self._latest = self._latest, None
+        etag = await self._bucket.put(self._key, ledger.model_dump_json(exclude_none=True).encode(), **condition)
+        if latest:
+            self._latest = Version(ledger, etag, now), latest[1]  # As old as the read that told the time.
+
+
+def _outcome(edit: Edit[Any], draft: Ledger, now: datetime) -> Any:
+    try:
+        return edit(draft, now)
+    except FleetError as error:
+        return error  # One caller's refusal must not reach the others.
+
+
+async def _until_uncontested(attempt: Callable[[], Awaitable[T]]) -> T:
+    retrying = AsyncRetrying(
+        retry=retry_if_exception_type(Conflict),
+        wait=wait_random_exponential(0.1, max=2),
+        stop=stop_after_attempt(_ATTEMPTS),
+        reraise=True,
+    )
+    return await retrying(attempt)

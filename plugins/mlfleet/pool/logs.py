@@ -1,0 +1,92 @@
+"""The ``LOGS`` of a finished ticket. Nothing here raises: a release must go through without them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Awaitable
+from pathlib import Path
+from xml.etree.ElementTree import tostring
+
+from defusedxml.ElementTree import fromstring
+
+from mlfleet.core import config
+from mlfleet.core.aws import Aws
+from mlfleet.core.goal import task_log
+from mlfleet.core.lease import JobRef
+from mlfleet.pool.bucket import Bucket
+
+MAX_REPORT_BYTES = 5 * 2**20
+MAX_LOG_CHARACTERS = 2**20
+_SECONDS = 20.0
+_MAX_PAGES = 20
+_EXECUTOR_GROUP = "/aws/codebuild/DLCTestJobExecutor"
+_JOB_GROUPS = {"sagemaker": "/aws/sagemaker/TrainingJobs"}
+
+
+async def of_executor(aws: Aws, build_arn: str | None, report: str | os.PathLike[str] | None) -> dict[str, str]:
+    # CodeBuild's messages end in their own line breaks.
+    log = _tail(aws, _EXECUTOR_GROUP, build_arn.rpartition(":")[2], "") if build_arn else None
+    return await _gather(log, _report(aws, os.fspath(report), Path(report)) if report else None)
+
+
+async def of_job(aws: Aws, job: JobRef | None, report: str | None) -> dict[str, str]:
+    log = _job_log(aws, job) if job and job.system in _JOB_GROUPS else None
+    return await _gather(log, _report(aws, report, None) if report else None)
+
+
+async def _gather(log: Awaitable[str] | None, report: Awaitable[str] | None) -> dict[str, str]:
+    return {"LOG_STREAM": await _or_nothing("log", log), "XML_REPORT": await _or_nothing("report", report)}
+
+
+async def _or_nothing(what: str, reading: Awaitable[str] | None) -> str:
+    try:
+        return await asyncio.wait_for(reading, _SECONDS) if reading else ""
+    except Exception as error:
+        task_log.warning("The ticket goes without its %s: %s", what, str(error) or type(error).__name__)
+        return ""
+
+
+async def _job_log(aws: Aws, job: JobRef) -> str:
+    group = _JOB_GROUPS[job.system]
+    query = {"logGroupName": group, "logStreamNamePrefix": f"{job.name}/", "limit": 1}
+    streams = (await aws.call("logs", "DescribeLogStreams", query))["logStreams"]
+    return await _tail(aws, group, streams[0]["logStreamName"], "\n") if streams else ""
+
+
+async def _tail(aws: Aws, group: str, stream: str, separator: str) -> str:
+    """Return the end of a log, where a failure shows."""
+    query: dict[str, object] = {"logGroupName": group, "logStreamName": stream, "startFromHead": False}
+    messages: list[str] = []
+    for _ in range(_MAX_PAGES):
+        page = await aws.call("logs", "GetLogEvents", query)
+        messages[:0] = [event["message"] for event in page["events"]]
+        # An empty page is not the end. The same token again is.
+        token = page.get("nextBackwardToken")
+        if token in (None, query.get("nextToken")) or sum(map(len, messages)) >= MAX_LOG_CHARACTERS:
+            break
+        query["nextToken"] = token
+    return separator.join(messages)[-MAX_LOG_CHARACTERS:]
+
+
+async def _report(aws: Aws, source: str, path: Path | None) -> str:
+    """Return a JUnit report in the established form: parsed and written again, in ASCII."""
+    data: bytes | str = source.lstrip("\ufeff \t\r\n")
+    if source.startswith("s3://"):
+        bucket, _, key = source.removeprefix("s3://").partition("/")
+        stored = await Bucket(aws, bucket).get(key, at_most=MAX_REPORT_BYTES + 1)
+        if stored is None:
+            raise FileNotFoundError(f"there is no {source}")
+        data = stored.body
+    elif data[:1] != "<":
+        data = await asyncio.to_thread(_read, path or config.resolve(source))
+    if len(data) > MAX_REPORT_BYTES:
+        raise ValueError(f"it is over {MAX_REPORT_BYTES // 2**20} MiB")
+    return await asyncio.to_thread(lambda: tostring(fromstring(data)).decode("ascii"))
+
+
+def _read(path: Path) -> bytes:
+    if not path.is_file():  # Opening a pipe would block for ever.
+        raise FileNotFoundError(f"there is no file {path}")
+    with path.open("rb") as file:
+        return file.read(MAX_REPORT_BYTES + 1)

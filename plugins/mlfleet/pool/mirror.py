@@ -1,0 +1,119 @@
+"""The keys of the established format, which old requesters and executors read and write.
+
+Readers take the status and count from the key. A new key is always written before an old one is deleted.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from mlfleet.pool.bucket import Bucket
+from mlfleet.pool.model import Entry, PoolRef, Reason, Status
+from mlfleet.pool.queue import request_key
+
+POOLS = "resource_pool/"
+DEAD_LETTERS = "dead_letter_queue/"
+DUPLICATES = "duplicate_pr_requests/"
+
+_STATUS_KEY = re.compile(rf"([^#/]+)#([0-9]{{1,6}})-({'|'.join(Status)})\.json")
+
+
+@dataclass(frozen=True)
+class StatusKey:
+    key: str
+    name: str
+    instances: int
+    status: Status
+    modified_at: datetime
+
+
+def furthest(keys: Iterable[StatusKey]) -> StatusKey | None:
+    """Return the key that tells a ticket's true status, when a crash has left several."""
+    return max(keys, key=lambda each: (each.status.rank, each.modified_at), default=None)
+
+
+class Mirror:
+    def __init__(self, bucket: Bucket, ref: PoolRef) -> None:
+        self._bucket = bucket
+        self._instance_type = ref.instance_type
+        self._prefix = f"{POOLS}{ref.pool}/"
+
+    async def keys(self, name: str | None = None) -> list[StatusKey]:
+        """Return the status keys of one ticket, or of the whole pool."""
+        # The "#" keeps job-1 from matching job-10.
+        listing = await self._bucket.list(self._prefix + (f"{name}#" if name else ""))
+        return [
+            StatusKey(each.key, match[1], int(match[2]), Status(match[3]), each.modified_at)
+            for each in listing
+            if (match := _STATUS_KEY.fullmatch(each.key.removeprefix(self._prefix)))
+        ]
+
+    async def show_granted(self, entry: Entry) -> None:
+        """Write ``preparing`` for a ticket that is known to have no status yet, which saves a listing."""
+        await self._put(entry, Status.PREPARING)
+        await self._bucket.delete(request_key(entry.name))
+
+    async def show_running(self, entry: Entry) -> None:
+        """Write ``running`` for a ticket that the ledger has just shown to be held."""
+        await self._put(entry, Status.RUNNING)
+        await self._bucket.delete(self._key(entry, Status.PREPARING))
+
+    async def advance(
+        self,
+        entry: Entry,
+        status: Status,
+        *,
+        keys: list[StatusKey] | None = None,
+        logs: Mapping[str, str] | None = None,
+        executor_arn: str | None = None,
+    ) -> Status:
+        """Move a ticket on to ``status``, never back or out of a final one, and return the status that it has."""
+        keys = await self.keys(entry.name) if keys is None else keys
+        current = furthest(keys)
+        moves_on = current is None or (not current.status.final and status.rank > current.status.rank)
+        # A repeat may add what the first writer did not have, but must not wipe what it did.
+        has_more = any(logs.values()) if logs else bool(executor_arn) and not status.final
+        if current is None or moves_on or (status is current.status and has_more):
+            kept = await self._put(entry, status, logs, executor_arn)
+        else:
+            kept, status = current.key, current.status
+        for stale in keys:
+            if stale.key != kept:
+                await self._bucket.delete(stale.key)
+        return status
+
+    async def write_dead_letter(self, name: str, reason: Reason) -> None:
+        """Copy a request to the dead letters. If the request has gone, so has the need."""
+        if request := await self._bucket.get(request_key(name)):
+            folder = DUPLICATES if reason is Reason.DUPLICATE else DEAD_LETTERS
+            await self._bucket.put(f"{folder}{name}-{reason}.json", request.body)
+
+    async def fate(self, name: str) -> Status | str | None:
+        """Return the reason of a ticket's dead letter or else its status, looking in the order old readers do."""
+        for folder in (DEAD_LETTERS, DUPLICATES):
+            for letter in await self._bucket.list(f"{folder}{name}-"):
+                if match := re.fullmatch(r"([^-/]+)\.json", letter.key.removeprefix(f"{folder}{name}-")):
+                    return match[1]
+        current = furthest(await self.keys(name))
+        return current.status if current else None
+
+    def _key(self, entry: Entry, status: Status) -> str:
+        return f"{self._prefix}{entry.name}#{entry.instances}-{status}.json"
+
+    async def _put(
+        self, entry: Entry, status: Status, logs: Mapping[str, str] | None = None, executor_arn: str | None = None
+    ) -> str:
+        body: dict[str, object] = {
+            "REQUEST_TICKET_KEY": request_key(entry.name),
+            "STATUS": status,
+            "INSTANCE_TYPE": self._instance_type,
+            "EXECUTOR_ARN": executor_arn,
+            "INSTANCES_NUM": entry.instances,
+        }
+        if status.final:
+            body["LOGS"] = {"LOG_STREAM": "", "XML_REPORT": "", **(logs or {})}
+        await self._bucket.put(key := self._key(entry, status), body)
+        return key

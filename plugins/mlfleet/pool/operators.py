@@ -1,0 +1,206 @@
+"""The pool's operators and sensor."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow.sdk import Context
+from pydantic import Field
+
+from mlfleet.core import config, runtime
+from mlfleet.core.arguments import Duration, is_unset, optional_seconds
+from mlfleet.core.aws import DEFAULT_CONN_ID
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.goal import Goal, Terms
+from mlfleet.core.operator import ReconcileOperator, ReconcileSensor
+from mlfleet.pool.acquire import AcquireGoal, Request
+from mlfleet.pool.goals import SetLimitGoal, UpdateGoal, WatchGoal
+from mlfleet.pool.model import DEFAULT_LEASE, MAX_INSTANCES, Instances, PoolRef, Priority, Status, Ticket
+from mlfleet.pool.release import ReleaseGoal
+
+TicketArgument = Mapping[str, Any] | str | None
+
+_POLL_SECONDS = 10.0
+
+
+class _Limit(config.UserModel):
+    limit: int = Field(ge=0, le=MAX_INSTANCES)
+
+
+class _Wish(config.UserModel):
+    instances: Instances
+    priority: Priority = 0
+
+
+class _PoolOperator(ReconcileOperator):
+    template_fields: Sequence[str] = (*PoolRef.model_fields, "timeout", "poll_interval")
+
+    def __init__(
+        self,
+        *,
+        bucket: str,
+        instance_type: str,
+        job_type: str = "training",
+        aws_conn_id: str | None = DEFAULT_CONN_ID,
+        region_name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.bucket = bucket
+        self.instance_type = instance_type
+        self.job_type = job_type
+        self.aws_conn_id = aws_conn_id
+        self.region_name = region_name
+
+    def default_poll_interval(self, timeout: float | None) -> float:
+        return _POLL_SECONDS
+
+    def _ref(self) -> PoolRef:
+        fields = {name: getattr(self, name) for name in PoolRef.model_fields}
+        return config.validate(
+            PoolRef, {name: None if is_unset(value) else value for name, value in fields.items()}, self.task_id
+        )
+
+
+class SetPoolLimitOperator(_PoolOperator):
+    """Create a pool, or change its limit. Lowering it evicts nobody; waiters that no longer fit are refused.
+
+    :param bucket: the bucket that holds the pools.
+    :param instance_type: with ``job_type``, names the pool.
+    :param limit: how many instances may be held at once.
+    :param ageing: the wait that is worth one step of priority; None keeps the pool's, at first 300 s.
+    """
+
+    template_fields = (*_PoolOperator.template_fields, "limit", "ageing")
+
+    def __init__(self, *, limit: int | str, ageing: Duration | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.limit = limit
+        self.ageing = ageing
+
+    def goal(self, terms: Terms, context: Context) -> Goal[Any]:
+        limit = config.validate(_Limit, {"limit": self.limit}, self.task_id).limit
+        ageing = optional_seconds("ageing", self.ageing, allow_zero=True)
+        return SetLimitGoal(terms=terms, ref=self._ref(), limit=limit, ageing=ageing)
+
+
+class AcquireTicketOperator(_PoolOperator):
+    """Queue for instances, and return the ticket that holds them.
+
+    A retry or a clear keeps the ticket and its place. A kill leaves the queue; so does ``timeout``, with a
+    dead letter.
+
+    :param bucket: the bucket that holds the pools.
+    :param instance_type: with ``job_type``, names the pool.
+    :param instances: how many to hold.
+    :param priority: from -100 to 100; higher goes first.
+    :param lease: how long the ticket stays held with no job on it and no renewal.
+    :param duplicate_key: a newer ticket with the same key supersedes this one while both wait.
+    """
+
+    template_fields = (*_PoolOperator.template_fields, "instances", "priority", "lease", "duplicate_key")
+
+    def __init__(
+        self,
+        *,
+        instances: int | str = 1,
+        priority: int | str = 0,
+        lease: Duration | None = DEFAULT_LEASE,
+        duplicate_key: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.instances = instances
+        self.priority = priority
+        self.lease = lease
+        self.duplicate_key = duplicate_key
+
+    def goal(self, terms: Terms, context: Context) -> Goal[Any]:
+        wish = {"instances": self.instances, "priority": None if is_unset(self.priority) else self.priority}
+        request = Request(
+            **self._ref().model_dump(),
+            **config.validate(_Wish, wish, self.task_id).model_dump(),
+            lease=optional_seconds("lease", self.lease) or DEFAULT_LEASE,
+            duplicate_key="" if is_unset(self.duplicate_key) else str(self.duplicate_key),
+        )
+        return AcquireGoal(terms=terms, request=request, alone=runtime.runs_inline())
+
+    def leftover(self, terms: Terms) -> Goal[Any]:
+        return AcquireGoal(terms=terms)
+
+
+class ReleaseTicketOperator(ReconcileOperator):
+    """Give a ticket back once its job has ended, stopping the job if it still runs. Use it as a teardown.
+
+    :param ticket: the output of ``AcquireTicketOperator``. With none there is nothing to do.
+    :param status: ``completed`` or ``runtimeError``. By default it is ``completed``, unless a task directly
+        upstream did not succeed or the job had to be stopped.
+    :param report: a JUnit report, as a path, an ``s3://`` URI or its text. A bad one is left out.
+    """
+
+    template_fields: Sequence[str] = ("ticket", "status", "report", "timeout", "poll_interval")
+
+    def __init__(
+        self,
+        *,
+        ticket: TicketArgument,
+        status: str | None = None,
+        report: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.ticket = ticket
+        self.status = status
+        self.report = report
+
+    def default_poll_interval(self, timeout: float | None) -> float:
+        return _POLL_SECONDS
+
+    def goal(self, terms: Terms, context: Context) -> Goal[Any]:
+        status = None if is_unset(self.status) else Status.parse(self.status)
+        if status and not status.final:
+            raise WrongRequest(f"status: a release ends a ticket, so give completed or runtimeError, not {status}")
+        return ReleaseGoal(
+            terms=terms,
+            ticket=None if is_unset(self.ticket) else Ticket.parse(self.ticket),
+            status=status,
+            upstream=sorted(self.upstream_task_ids),
+            report=None if is_unset(self.report) else str(self.report),
+        )
+
+
+class UpdateTicketOperator(ReleaseTicketOperator):
+    """Move a ticket on, never back, and renew its lease. A final status releases it.
+
+    :param ticket: the output of ``AcquireTicketOperator``.
+    :param status: ``preparing``, ``running``, ``completed`` or ``runtimeError``.
+    :param report: with a final status, as for ``ReleaseTicketOperator``.
+    """
+
+    def __init__(self, *, status: str, **kwargs: Any) -> None:
+        super().__init__(status=status, **kwargs)
+
+    def goal(self, terms: Terms, context: Context) -> Goal[Any]:
+        status, ticket = Status.parse(self.status), Ticket.parse(self.ticket)
+        return super().goal(terms, context) if status.final else UpdateGoal(terms=terms, ticket=ticket, status=status)
+
+
+class TicketSensor(ReconcileSensor):
+    """Wait until a ticket has reached a status, and fail once it never can. It changes nothing.
+
+    :param ticket: the output of ``AcquireTicketOperator``.
+    :param status: one status, or a list of which any will do.
+    """
+
+    template_fields: Sequence[str] = ("ticket", "status")
+
+    def __init__(self, *, ticket: TicketArgument, status: str | Sequence[str] = "completed", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.ticket = ticket
+        self.status = status
+
+    def goal(self, terms: Terms, context: Context) -> Goal[Any]:
+        wanted = self.status if isinstance(self.status, list | tuple) and self.status else [self.status]
+        return WatchGoal(terms=terms, ticket=Ticket.parse(self.ticket), wanted=[Status.parse(each) for each in wanted])

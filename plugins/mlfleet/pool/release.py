@@ -1,0 +1,123 @@
+"""The goal of giving a ticket back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from pydantic import Field, PrivateAttr
+
+from mlfleet.core import lease, runtime
+from mlfleet.core.errors import TimedOut
+from mlfleet.core.goal import Goal, task_log
+from mlfleet.core.lease import JobRef
+from mlfleet.core.steps import Act, Done, Fail, Memory, Step, Wait
+from mlfleet.pool import logs, tickets
+from mlfleet.pool.hook import pool_at
+from mlfleet.pool.model import Ending, Reason, Status, Ticket
+from mlfleet.pool.tickets import Ended, Place
+
+_NOT_SUCCESS = ("failed", "upstream_failed", "skipped")
+
+
+class ReleaseMemory(Memory):
+    #: The ticket's job, for its log: a pass may end the ticket while this task waits.
+    job: JobRef | None = None
+    stopped: bool = False
+
+
+@dataclass(frozen=True)
+class Seen:
+    place: Place | None = None
+    job_is_live: bool = False
+    ended: Ended | None = None
+
+
+class ReleaseGoal(Goal[Seen]):
+    memory: ReleaseMemory = ReleaseMemory()
+    ticket: Ticket | None = None
+    #: None leaves it to how the ``upstream`` tasks and the job ended.
+    status: Status | None = None
+    upstream: list[str] = Field(default_factory=list)
+    report: str | None = None
+
+    _seen: Seen = PrivateAttr(default=Seen())
+
+    async def observe(self) -> Seen:
+        if self.ticket and not self._seen.ended:
+            place = await tickets.locate(self.ticket)
+            live = place.holder is not None and await pool_at(place.ticket).job_is_live(place.holder, place.view.now)
+            self._seen = Seen(place, live)
+        return self._seen
+
+    def decide(self, snapshot: Seen, now: datetime) -> Step:
+        if self.ticket is None or snapshot.place is None:
+            return Done("There is no ticket to release", {"ticket": None, "status": None, "released": False})
+        name, holder = self.ticket.name, snapshot.place.holder
+        if snapshot.ended:
+            result = {"ticket": name, "status": snapshot.ended.status, "released": True}
+            return Done(f"Ticket {name} holds nothing now ({snapshot.ended.status or 'never granted'})", result)
+        memory = self.memory.but(job=holder.job) if holder else self.memory
+        if not (snapshot.job_is_live and holder and holder.job):
+            # An intent keeps this on a worker, where the report's file is.
+            return Act(f"Releasing ticket {name}", snapshot, memory)
+        if self.notes.get("stopped") != holder.claims:
+            return Act(f"Stopping job {holder.job.name}, which is on ticket {name}", snapshot, memory.but(stopped=True))
+        if self.terms.overdue(now):
+            return Fail(TimedOut(f"Job {holder.job.name} has not ended; the pool frees ticket {name} once it has"))
+        return Wait(f"Waiting for job {holder.job.name} to end before its instances are freed")
+
+    async def act(self, action: Any) -> Wait | None:
+        seen: Seen = action
+        assert seen.place
+        ticket, view = seen.place.ticket, seen.place.view
+        pool, status = pool_at(ticket), await self._status()
+        attached = None if seen.job_is_live else await logs.of_job(ticket.aws, self.memory.job, self.report)
+        if seen.place.gone:
+            keys = await pool.mirror.keys(ticket.name)
+            ended = Ended(
+                status=await pool.mirror.advance(ticket.entry, status, keys=keys, logs=attached) if keys else None
+            )
+        else:
+            ending = Ending(reason=Reason.RELEASED, status=status)
+            ended = await tickets.end_entry(
+                pool, ticket.entry, view, ending, job_is_live=seen.job_is_live, logs=attached
+            )
+        if ended.done:
+            self._seen = Seen(seen.place, ended=ended)
+        elif ended.job and seen.place.holder and not await self._may_yet_appear(ended.job):
+            self.notes["stopped"] = seen.place.holder.claims
+        elif ended.job:
+            return Wait(f"Waiting in case job {ended.job.name} is still being created")
+        return None
+
+    async def cancel(self) -> None:
+        if self.ticket:
+            await tickets.end(self.ticket, Ending(reason=Reason.RELEASED, status=self.status or Status.RUNTIME_ERROR))
+
+    async def wrap_up(self) -> None:
+        if self._seen.ended and self._seen.place:
+            await pool_at(self._seen.place.ticket).grant(ask_jobs=False)  # An old requester runs no pass of its own.
+
+    async def _may_yet_appear(self, job: JobRef) -> bool:
+        return await lease.remote_jobs(job).is_live(job) is None
+
+    async def _status(self) -> Status:
+        if self.status:
+            return self.status
+        return Status.RUNTIME_ERROR if self.memory.stopped or await self._upstream_failed() else Status.COMPLETED
+
+    async def _upstream_failed(self) -> bool:
+        owner = self.terms.owner
+        try:
+            states = await runtime.task_states(owner.dag_id, owner.run_id, self.upstream) if self.upstream else {}
+        except Exception as error:
+            task_log.warning(
+                "Cannot tell how the upstream tasks ended, so the ticket is not called completed: %r", error
+            )
+            return True
+        if owner.map_index >= 0:
+            own = {key for task in self.upstream for key in (task, f"{task}_{owner.map_index}")}
+            states = {key: state for key, state in states.items() if key in own}
+        return any(state in _NOT_SUCCESS for state in states.values())

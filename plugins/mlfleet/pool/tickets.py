@@ -1,0 +1,172 @@
+"""What can be done with a ticket, wherever its exchanges have taken it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from enum import Enum, auto
+
+from mlfleet.core import lease
+from mlfleet.core.lease import LeaseLost
+from mlfleet.pool.admission import View
+from mlfleet.pool.hook import Pool, pool_at
+from mlfleet.pool.model import Ending, Entry, Holder, Ledger, Reason, Status, Ticket, Tombstone
+
+
+class Look(Enum):
+    #: In order to change the ticket. For a holder this is one read.
+    DIRECT = auto()
+    #: With the process's other onlookers, changing nothing.
+    WATCH = auto()
+    #: As the ticket's waiter, in a granting pass.
+    WAIT = auto()
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a ticket is. ``ticket`` is the last of its line."""
+
+    ticket: Ticket
+    view: View
+
+    @property
+    def holder(self) -> Holder | None:
+        return self.view.ledger.holders.get(self.ticket.name)
+
+    @property
+    def tombstone(self) -> Tombstone | None:
+        return self.view.ledger.ended.get(self.ticket.name)
+
+    @property
+    def queued(self) -> bool:
+        return self.ticket.name in self.view.places
+
+    @property
+    def live(self) -> bool:
+        return self.queued or self.holder is not None
+
+    @property
+    def gone(self) -> bool:
+        """The pool knows nothing of it: it has ended and is forgotten, or it never joined."""
+        return not self.live and self.tombstone is None
+
+
+async def locate(ticket: Ticket, how: Look = Look.DIRECT) -> Place:
+    while True:
+        pool = pool_at(ticket)
+        place = Place(ticket, await _view(pool, ticket.name, how))
+        if place.live:
+            return place
+        if tombstone := place.tombstone:
+            successor = tombstone.ending.successor
+            if successor and how is not Look.WATCH:
+                await pool.tidy(tombstone)  # Whoever began the exchange may have died before the successor joined.
+            elif ticket.name in place.view.listed:
+                return place
+        else:
+            successor = await pool.queue.successor(ticket.name)
+        if successor is None:
+            return place
+        ticket = successor
+
+
+async def _view(pool: Pool, name: str, how: Look) -> View:
+    if how is Look.DIRECT:
+        version = await pool.ledger.read()
+        if name in version.ledger.holders or name in version.ledger.ended:
+            return View(pool.name, version.ledger, version.now)
+    return await (pool.waiters if how is Look.WAIT else pool.onlookers).read(name)
+
+
+async def fate(place: Place) -> Status | str | None:
+    """Return the final status or the reason with which a ticket ended, or None if it left no trace."""
+    if tombstone := place.tombstone:
+        ending = tombstone.ending
+        return ending.status if ending.reason is Reason.RELEASED and tombstone.held else ending.reason
+    return await pool_at(place.ticket).mirror.fate(place.ticket.name)
+
+
+def lost(name: str, how: object = None) -> LeaseLost:
+    return LeaseLost(
+        f"Ticket {name} has ended{f' ({how})' if how else ''}, so nothing may run on it. "
+        "Clear the task that acquired it to queue for another.",
+        retryable=False,
+    )
+
+
+def usable(ledger: Ledger, name: str, now: datetime) -> Holder:
+    """Return a holder that may go on, or raise ``LeaseLost``."""
+    holder = ledger.holders.get(name)
+    if holder is None:
+        raise lost(name, ledger.ended[name].ending.reason if name in ledger.ended else None)
+    if holder.closing:
+        raise lost(name, holder.closing.reason)
+    if holder.expired(now) and holder.job is None:
+        raise lost(name, Reason.LAPSED)
+    return holder
+
+
+async def extend(ticket: Ticket, status: Status = Status.PREPARING) -> Holder:
+    """Renew a held ticket's lease, and move its status on to ``status`` if that is further."""
+
+    def edit(ledger: Ledger, now: datetime) -> Holder:
+        holder = usable(ledger, ticket.name, now)
+        further = max(holder.status, status, key=lambda each: each.rank)
+        ledger.holders[ticket.name] = holder.renewed(now).but(status=further)
+        return ledger.holders[ticket.name]
+
+    return await pool_at(ticket).ledger.change(edit)
+
+
+@dataclass(frozen=True)
+class Ended:
+    """How far ending a ticket got. With a ``job``, its instances stay held until that has ended."""
+
+    job: lease.JobRef | None = None
+    status: Status | None = None
+    #: The ticket was exchanged or ended by someone else meanwhile, so it has to be looked for again.
+    moved: bool = False
+
+    @property
+    def done(self) -> bool:
+        return self.job is None and not self.moved
+
+
+async def end_entry(
+    pool: Pool,
+    entry: Entry,
+    view: View,
+    ending: Ending,
+    *,
+    job_is_live: bool | None = None,
+    logs: Mapping[str, str] | None = None,
+    force: bool = False,
+) -> Ended:
+    """End a ticket that ``view`` knows, stopping its job if that is live. It does not wait for the job.
+
+    :param job_is_live: the answer for the holder in ``view``, if it has been asked already.
+    :param force: free the instances without asking about the job.
+    """
+    holder = view.ledger.holders.get(entry.name)
+    if job_is_live is None:
+        job_is_live = holder is not None and not force and await pool.job_is_live(holder, view.now)
+    tombstone = view.ledger.ended.get(entry.name)
+    tombstone = tombstone or await pool.close(entry, ending, idle=None if job_is_live else holder, force=force)
+    if tombstone:
+        status = await pool.tidy(tombstone, logs)
+        forgotten = holder is not None and tombstone.held is None
+        return Ended(status=status, moved=forgotten or tombstone.ending.successor is not None)
+    if holder and holder.job and job_is_live:
+        await lease.remote_jobs(holder.job).stop(holder.job)
+        return Ended(job=holder.job)
+    return Ended(moved=True)
+
+
+async def end(ticket: Ticket, ending: Ending, *, force: bool = False) -> Ended:
+    """End a ticket. If its job is live, the job is told to stop and a later pass frees the instances."""
+    while not (place := await locate(ticket)).gone:
+        ended = await end_entry(pool_at(place.ticket), place.ticket.entry, place.view, ending, force=force)
+        if not ended.moved:
+            return ended
+    return Ended()

@@ -1,0 +1,195 @@
+"""Changes to a pool as a whole: its limit, and the sweeps that the janitor and ``mlfleet pool sweep`` run.
+
+Each sweep returns a line for every change, and with ``dry_run`` makes none.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from mlfleet.core.aws import Aws
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.goal import utcnow
+from mlfleet.pool import admission, tickets
+from mlfleet.pool.admission import View
+from mlfleet.pool.bucket import Bucket
+from mlfleet.pool.hook import Pool, pool_at
+from mlfleet.pool.ledger import NoSuchPool
+from mlfleet.pool.mirror import DEAD_LETTERS, DUPLICATES, POOLS, StatusKey, furthest
+from mlfleet.pool.model import (
+    FOREIGN_LEASE,
+    FOREIGN_START_WINDOW,
+    MAX_INSTANCES,
+    Ending,
+    Entry,
+    Holder,
+    Ledger,
+    PoolRef,
+    Reason,
+    Status,
+    is_ours,
+)
+from mlfleet.pool.queue import EXCHANGES, QUEUES, REQUESTS, request_key, requested_name
+from mlfleet.pool.tickets import Ended
+
+KEEP_FINISHED = timedelta(days=30)
+#: A request of ours is written just before its key in the queue. After this long, that key is not coming.
+_ORPHAN_AGE = timedelta(hours=1)
+_FINISHED = re.compile(rf".*#[0-9]+-({Status.COMPLETED}|{Status.RUNTIME_ERROR})\.json")
+
+
+async def set_limit(ref: PoolRef, limit: int, ageing: float | None = None) -> Ledger:
+    """Create a pool or change its limit. Lowering it evicts nobody."""
+    if not 0 <= limit <= MAX_INSTANCES:
+        raise WrongRequest(f"limit: give a whole number from 0 to {MAX_INSTANCES}")
+    pool = pool_at(ref)
+    await pool.bucket.require_conditional_writes()
+
+    def edit(ledger: Ledger, now: datetime) -> Ledger:
+        ledger.limit = limit
+        ledger.ageing = ledger.ageing if ageing is None else ageing
+        return ledger
+
+    try:
+        return await pool.ledger.change(edit)
+    except NoSuchPool:
+        # Old executors may be at work already, and the first grant has to count them.
+        first = edit(Ledger(limit=limit, holders={}), utcnow())
+        _adopt(first, await pool.mirror.keys(), utcnow())
+        await pool.ledger.create(first)
+        return await pool.ledger.change(edit)
+
+
+async def end_ticket(ref: PoolRef, name: str, *, force: bool = False) -> Ended | None:
+    """Cancel a ticket by name, or return None if it is not live in this pool.
+
+    A live job on it is told to stop, and a later pass frees the instances. ``force`` frees them unasked.
+    """
+    pool = pool_at(ref)
+    while True:
+        view = await pool.look()
+        known = [*view.waiting, *(holder.entry for holder in view.ledger.holders.values())]
+        if (entry := next((each for each in known if each.name == name), None)) is None:
+            return None
+        ended = await tickets.end_entry(pool, entry, view, Ending(reason=Reason.CANCELLED), force=force)
+        if not ended.moved:
+            return ended
+
+
+async def sweep(ref: PoolRef, *, dry_run: bool = False) -> list[str]:
+    """Repair the established keys, free what has lapsed, and grant what fits."""
+    pool = pool_at(ref)
+    changes = await repair_mirror(ref, dry_run=dry_run)
+    before = await pool.look()
+    if dry_run:
+        after = before.ledger.draft()
+        admission.admit(after, before.entries or (), before.now)
+    else:
+        after = (await pool.grant()).ledger
+
+        async def forget(ledger: Ledger, now: datetime) -> None:
+            admission.forget_ended(ledger, (await pool.queue.read())[0], list(ledger.ended))
+
+        if after.ended:
+            await pool.ledger.transact(forget)
+    changes += [f"free {name}" for name in before.ledger.holders if name not in after.holders]
+    changes += [f"turn away {name}" for name in before.places if name in after.ended]
+    return changes + [f"grant {name}" for name in after.holders if name not in before.ledger.holders]
+
+
+async def repair_mirror(ref: PoolRef, *, dry_run: bool = False) -> list[str]:
+    """Bring the status keys in line with the ledger, and count the old executors that it has not seen."""
+    pool = pool_at(ref)
+    # The keys come first: a ticket of ours that had one, and is not in the ledger afterwards, has ended.
+    keys = await pool.mirror.keys()
+    view = await pool.look()
+    by_name = _by_name(keys)
+    changes = []
+    for name in sorted(by_name.keys() | view.ledger.holders.keys()):
+        if repair := _repair(name, by_name.get(name, []), view):
+            changes.append(f"set {name} to {repair[1]}")
+            if not dry_run:
+                await _mend(pool, view, *repair)
+    strangers = _adopt(view.ledger.draft(), keys, view.now)
+    if strangers and not dry_run:
+        # One that has finished since the listing is freed again by the next pass.
+        strangers = await pool.ledger.change(lambda ledger, now: _adopt(ledger, keys, now))
+    return changes + [f"count {name}" for name in strangers]
+
+
+async def expire_finished(
+    aws: Aws, bucket: str, *, keep: timedelta = KEEP_FINISHED, dry_run: bool = False
+) -> list[str]:
+    """Delete our own finished tickets and dead letters that are older than ``keep``. Old tools' are left."""
+    store, now = Bucket(aws, bucket), utcnow()
+    doomed = []
+    for each in await store.list(REQUESTS):
+        if is_ours(requested_name(each.key)) and now - each.modified_at > _ORPHAN_AGE:
+            doomed.append((requested_name(each.key), each.key))
+    for prefix in (POOLS, DEAD_LETTERS, DUPLICATES, EXCHANGES):
+        for each in await store.list(prefix):
+            name = re.sub(r"(#.*|-[A-Za-z]+)$", "", requested_name(each.key))
+            if is_ours(name) and now - each.modified_at > keep and (prefix != POOLS or _FINISHED.fullmatch(each.key)):
+                doomed.append((name, each.key))
+    # By the fingerprint that a line of exchanges shares: the way to a live successor has to stay.
+    live = {_line(name) for each in await store.list(QUEUES) for name in each.key.split("#")[1:2]}
+    keys = [key for name, key in doomed if _line(name) not in live]
+    for key in () if dry_run else keys:
+        await store.delete(key)
+    return [f"delete {key}" for key in keys]
+
+
+def _line(name: str) -> str:
+    return re.sub(r"x[0-9]+_", "_", name)
+
+
+def _by_name(keys: Iterable[StatusKey]) -> dict[str, list[StatusKey]]:
+    by_name = defaultdict(list)
+    for key in keys:
+        by_name[key.name].append(key)
+    return by_name
+
+
+def _repair(name: str, keys: list[StatusKey], view: View) -> tuple[Entry, Status] | None:
+    holder, current = view.ledger.holders.get(name), furthest(keys)
+    if name in view.ledger.ended or (holder and not holder.accepted and not holder.entry.foreign):
+        return None  # The pass, or the waiter, is about to write these.
+    if holder and (current is None or current.status.rank < holder.status.rank):
+        return holder.entry, holder.status
+    if current is None or not 0 < current.instances <= MAX_INSTANCES:
+        return None
+    if is_ours(name) and not holder and not current.status.final:
+        return _entry_of(current), Status.RUNTIME_ERROR
+    finished_by_old_code = holder and is_ours(name) and current.status.final and not holder.closing
+    return (_entry_of(current), current.status) if len(keys) > 1 or finished_by_old_code else None
+
+
+async def _mend(pool: Pool, view: View, entry: Entry, status: Status) -> None:
+    status = await pool.mirror.advance(entry, status)
+    holder = view.ledger.holders.get(entry.name)
+    if holder or not entry.foreign:
+        await pool.bucket.delete(request_key(entry.name))
+    if holder and status.final:
+        await pool.close(holder.entry, Ending(reason=Reason.RELEASED, status=status), idle=None)
+
+
+def _adopt(ledger: Ledger, keys: Iterable[StatusKey], now: datetime) -> list[str]:
+    """Count old executors' instances, over the limit if need be: they are in use whatever the ledger says."""
+    adopted = []
+    for name, own in _by_name(keys).items():
+        key = furthest(own)
+        if key is None or key.status.final or is_ours(name) or name in ledger.holders or name in ledger.ended:
+            continue
+        expires_at = key.modified_at + (FOREIGN_LEASE if key.status is Status.RUNNING else FOREIGN_START_WINDOW)
+        if expires_at > now and 0 < key.instances <= MAX_INSTANCES:
+            holder = Holder(entry=_entry_of(key), granted_at=key.modified_at, expires_at=expires_at, status=key.status)
+            ledger.holders[name] = holder
+            adopted.append(name)
+    return adopted
+
+
+def _entry_of(key: StatusKey) -> Entry:
+    return Entry(name=key.name, instances=key.instances, arrived_at=key.modified_at)
