@@ -115,6 +115,11 @@ def test_the_deadline_stops_the_work(toy, airflow, make, limit):
     assert "running" not in toy.states()
 
 
+def test_our_own_stop_is_a_timeout_even_if_its_reply_is_lost(toy, running):
+    toy.faults.inject(Fault.LOSE_REPLY, "stop")
+    assert isinstance(running(timeout=2).wait("failed").error, TimedOut)
+
+
 def test_work_that_finishes_as_it_is_stopped_is_a_success(toy, running):
     toy.stopped_state = "succeeded"
     running(timeout=2).wait("success")

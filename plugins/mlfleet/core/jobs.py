@@ -61,6 +61,9 @@ class JobMemory(Memory):
     requested_at: datetime | None = None
     #: When the job was first known to exist.
     started_at: datetime | None = None
+    #: We have asked for a stop, whether or not the reply came, so an ending from now on may be our doing.
+    stop_asked: bool = False
+    stop_accepted_at: datetime | None = None
     #: How the task came to this generation, until it has adopted or started the job in this try.
     inherited: Restart | None = None
 
@@ -79,7 +82,6 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
     detached: bool = False
 
     _unsure_since: datetime | None = PrivateAttr(default=None)
-    _stop_sent_at: datetime | None = PrivateAttr(default=None)
 
     @abstractmethod
     def fresh_memory(self, generation: int) -> JobMemory:
@@ -141,7 +143,7 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
         if self.terms.overdue(now):
             if snapshot.state is JobState.RUNNING:
                 return self._stop("the deadline has passed", now)
-            if snapshot.state is JobState.FAILED and self._stopped_by_us():
+            if snapshot.state is JobState.FAILED and memory.stop_asked:
                 return Fail(self.timed_out(snapshot))
         return self.judge(snapshot, now)
 
@@ -150,9 +152,9 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
 
     async def act(self, action: Any) -> Wait | None:
         if action is JobAction.STOP:
+            self.memory = self.memory.but(stop_asked=True)
             await self.stop()
-            self._stop_sent_at = utcnow()
-            self.notes["stopped"] = self.memory.name
+            self.memory = self.memory.but(stop_accepted_at=utcnow())
             return None
         unsure_before, self._unsure_since = self._unsure_since, utcnow()
         try:
@@ -212,7 +214,7 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
             return self._stop("the request has changed", now)
         if state is JobState.FAILED or (state is JobState.SUCCEEDED and (outdated or spent)):
             return self.next_generation(f"The earlier {self.label} has ended; a new one takes its place")
-        adopted = memory.but(reserved=True, inherited=None, started_at=memory.started_at or now)
+        adopted = memory.but(reserved=True, inherited=None, started_at=memory.started_at or now, stop_asked=False)
         return Remember(f"Adopted {self.label}", adopted)
 
     def _gone(self, why: str) -> Step:
@@ -221,12 +223,9 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
         return self.next_generation(f"Passing over {self.label}: {why}")
 
     def _stop(self, why: str, now: datetime) -> Step:
-        if self._stopped_by_us() and self._stop_sent_at and now < self._stop_sent_at + _RESEND_STOP_AFTER:
+        if (accepted_at := self.memory.stop_accepted_at) and now < accepted_at + _RESEND_STOP_AFTER:
             return Wait(f"Waiting for {self.label} to stop")
         return Act(f"Stopping {self.label}: {why}", JobAction.STOP)
-
-    def _stopped_by_us(self) -> bool:
-        return bool(self.notes.get("stopped") == self.memory.name)
 
     def _forget_request(self) -> None:
         self.memory = self.memory.but(requested_at=None)
