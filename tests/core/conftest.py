@@ -1,4 +1,5 @@
 import pytest
+
 from tests.core.toy import ToyService
 
 

@@ -4,11 +4,11 @@ from datetime import timedelta
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout
-from tests.core.toy import ToyOperator, ToySensor
 
 from mlfleet.core.errors import TimedOut, WorkFailed
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
+from tests.core.toy import ToyOperator, ToySensor
 
 
 @pytest.fixture

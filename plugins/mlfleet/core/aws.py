@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from pydantic import BaseModel, ConfigDict
 from mlfleet.core.channel import Channel
 from mlfleet.core.errors import FleetError, Throttled, TryAgain, WrongRequest
 from mlfleet.core.pacing import Pacer
-from mlfleet.core.shared import shared
+from mlfleet.core.shared import import_aside, shared
 
 DEFAULT_CONN_ID = "aws_default"
 
@@ -130,8 +129,7 @@ class Aws(BaseModel):
             return None
         from mlfleet.core import runtime
 
-        # Importing the provider takes long enough to stall a triggerer.
-        await asyncio.to_thread(__import__, "airflow.providers.amazon.aws.hooks.base_aws")
+        await import_aside("airflow.providers.amazon.aws.hooks.base_aws")
         try:
             return await runtime.connection(self.conn_id)
         except WrongRequest:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import importlib
 from collections.abc import Callable, Coroutine, Hashable
+from types import ModuleType
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
 _by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[Hashable, object]] = WeakKeyDictionary()
+_imported: dict[str, ModuleType] = {}
 _running: set[asyncio.Task[Any]] = set()
 
 
@@ -30,6 +33,15 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     _running.add(task)
     task.add_done_callback(_running.discard)
     return task
+
+
+async def import_aside(name: str) -> ModuleType:
+    """Import a module in a thread, since an SDK takes long enough to stall every other trigger."""
+    if name not in _imported:
+        async with shared("importing", asyncio.Lock):
+            if name not in _imported:
+                _imported[name] = await asyncio.to_thread(importlib.import_module, name)
+    return _imported[name]
 
 
 async def close_shared() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 from collections.abc import AsyncIterator
 from functools import partial
@@ -14,6 +13,7 @@ from mlfleet.core import runtime
 from mlfleet.core.errors import FleetError
 from mlfleet.core.goal import Goal, task_log
 from mlfleet.core.loop import Loop
+from mlfleet.core.shared import import_aside
 from mlfleet.core.steps import Done, Fail
 
 _PATIENCE_SECONDS = 8.0
@@ -43,7 +43,7 @@ class ReconcileTrigger(BaseTrigger):
         return f"<ReconcileTrigger {self.goal_class}>"  # The goal may hold a job's environment.
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        loop = self._open()
+        loop = await self._open()
         event: dict[str, Any]
         try:
             step = await loop.run()
@@ -63,7 +63,7 @@ class ReconcileTrigger(BaseTrigger):
         yield TriggerEvent(json.dumps(event))
 
     async def on_kill(self) -> None:
-        loop = self._open()
+        loop = await self._open()
         if reason := await runtime.reason_to_withdraw(loop.goal.terms):
             await loop.cancel(reason, patience=_PATIENCE_SECONDS)
         else:
@@ -73,9 +73,9 @@ class ReconcileTrigger(BaseTrigger):
         if self._loop:
             self._loop.close()
 
-    def _open(self) -> Loop:
+    async def _open(self) -> Loop:
         if self._loop is None:
             module, _, name = self.goal_class.rpartition(".")
-            goal = getattr(importlib.import_module(module), name).model_validate_json(self.goal)
+            goal = getattr(await import_aside(module), name).model_validate_json(self.goal)
             self._loop = Loop(goal, publish=partial(runtime.publish, goal.terms.owner, runtime.STATUS_KEY))
         return self._loop
