@@ -216,6 +216,11 @@ class TestNothingIsLeftRunning:
         assert "connection refused" in str(task.wait("failed").error)
         assert cluster.states() == ["aborted"]
 
+    @worker_only
+    def test_the_deadline_is_the_cause_even_if_the_abort_loses_its_reply(self, cluster, running):
+        cluster.faults.inject(Fault.LOSE_REPLY, "Abort")
+        assert isinstance(running(timeout=2).wait("failed").error, TimedOut)
+
     def test_a_job_that_finishes_as_it_is_aborted_is_a_success(self, cluster, running):
         def finish(_):
             cluster.hold = False

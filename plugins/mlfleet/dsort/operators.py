@@ -45,6 +45,7 @@ class DsortOperator(ReconcileOperator):
         "output_to",
         "aistore_conn_id",
         "timeout",
+        "poll_interval",
         "wait_for_completion",
         "verbose",
     )

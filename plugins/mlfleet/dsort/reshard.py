@@ -145,6 +145,8 @@ class ReshardGoal(JobGoal[Found]):
 
     async def stop(self) -> None:
         memory = self.memory
+        if not memory.job_id and not memory.starts:
+            return
         if memory.job_id:
             await self._hook.abort_job(memory.job_id)
             if memory.starts <= 1:

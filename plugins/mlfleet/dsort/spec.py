@@ -209,8 +209,13 @@ class DsortSpec(_Section):
     extract_concurrency_max_limit: int | None = Field(default=None, ge=0, lt=2**31)
     create_concurrency_max_limit: int | None = Field(default=None, ge=0, lt=2**31)
     dry_run: bool = False
-    dsorter_type: Text | None = None
+    dsorter_type: Literal["dsort_general", "dsort_mem"] | None = None
     config: Overrides = Field(default=Overrides(), alias="Config")
+
+    @field_validator("output_bck", mode="before")
+    @classmethod
+    def _empty_means_the_input(cls, bucket: Any) -> Any:
+        return None if isinstance(bucket, Mapping) and not any(bucket.values()) else bucket
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -233,8 +238,8 @@ class DsortSpec(_Section):
             raise ValueError(f"input_extension: the input's names do not show it; give one of {', '.join(EXTENSIONS)}")
         writes = _agreed("output", self.output_extension, [self.output_format or ""]) or reads
         if self.output_format and self.output_bucket.uri == self.input_bck.uri:
-            first = _first_name(self.output_format, writes)
-            if first in ([_first_name(template, reads)] if template else names):
+            first = _with_extension(self.output_format, writes).first
+            if first in (_with_extension(template, reads) if template else names):
                 raise ValueError(
                     f"output_format: it would overwrite the input shard {first!r}, which a retry could not read "
                     "again; choose other names or another output_bck"
@@ -302,5 +307,5 @@ def _agreed(side: str, given: str | None, names: list[str]) -> str | None:
     return found.pop() if found else None
 
 
-def _first_name(template: str, extension: str) -> str:
-    return Template.parse(template).first.removesuffix(extension) + extension
+def _with_extension(template: str, extension: str) -> Template:
+    return Template.parse(template.removesuffix(extension) + extension)

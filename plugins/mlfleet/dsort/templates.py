@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+import string
 from dataclasses import dataclass
 
 #: Any of these can turn plain text into a range.
 SPECIAL = "{}@%"
 
 _EXAMPLE = "shard-{0000..0099}.tar"
+_MAX_RANGES = 8
 _ENDLESS = 2**63 - 1
 _BRACE = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})(?:\.\.([0-9]{1,18}))?\}")
 _AT = re.compile(r"@([0-9]{1,18})(?![0-9])")
@@ -37,6 +39,8 @@ class Template:
         texts = pattern.split(text)[:: pattern.groups + 1]
         if set(marks) & set("".join(texts)) or (text.count("%") > 1 and pattern is _PRINTF):
             raise ValueError(f"cannot read its range; write it like {_EXAMPLE}, shard-@0099.tar or shard-%04d.tar")
+        if len(ranges) > _MAX_RANGES:
+            raise ValueError(f"it has more than {_MAX_RANGES} ranges; use fewer")
         return cls(tuple(texts), tuple(ranges))
 
     @property
@@ -51,6 +55,19 @@ class Template:
     def first(self) -> str:
         numbers = [str(numbers[0]).zfill(width) for numbers, width in self.ranges]
         return "".join(text + number for text, number in zip(self.texts, [*numbers, ""], strict=True))
+
+    def __contains__(self, name: str) -> bool:
+        rests = {name.removeprefix(self.texts[0])} if name.startswith(self.texts[0]) else set()
+        for (numbers, width), after in zip(self.ranges, self.texts[1:], strict=True):
+            # Where one number ends is open when digits or another range follow it, so every length is tried.
+            rests = {
+                rest[length + len(after) :]
+                for rest in rests
+                for length in range(1, len(rest) - len(rest.lstrip(string.digits)) + 1)
+                if (number := int(rest[:length])) in numbers and rest.startswith(str(number).zfill(width) + after)
+                if len(str(number).zfill(width)) == length
+            }
+        return "" in rests
 
 
 def _brace(start: str, end: str, step: str) -> tuple[range, int]:

@@ -40,7 +40,7 @@ class JobSource:
         elif len(ours) > _MAX_TOKENS and self._worth_listing(MARKER, ours):
             jobs = await self._list_broadly(MARKER)
         elif 2 <= len(ours) <= _MAX_TOKENS:
-            jobs = await self._hook.list_jobs("|".join(key.token for key in ours), only_active=True)
+            jobs = await self._hook.list_jobs("|".join(key.token for key in ours))
         else:
             return {}
         # The list can be partial, and has one target's counts: all it can vouch for is "still running".
@@ -52,8 +52,8 @@ class JobSource:
         return length <= _MAX_ENTRIES_PER_WAITER * len(keys) or time.monotonic() - at > _LENGTH_KNOWN_SECONDS
 
     async def _list_broadly(self, regex: str) -> list[Job]:
-        # Hiding the ended jobs loses nothing: a job that is not in the list is read by id.
-        jobs = await self._hook.list_jobs(regex, only_active=True)
+        # Not ``only_active``: it would hide a target that has aborted while the others run on.
+        jobs = await self._hook.list_jobs(regex)
         self._lengths[regex] = len(jobs), time.monotonic()
         return jobs
 
