@@ -9,7 +9,8 @@ mlfleet-suspend and mlfleet-resume-fail. Its settings are in mlfleet.conf, besid
     mlfleet-resume --check     test the settings, the login and both DAGs, and change nothing
 """
 
-# ruff: noqa: UP  (the controller's Python may be old)
+# The controller's Python may be old.
+# ruff: noqa: UP006, UP017, UP035, UP045
 
 import configparser
 import contextlib

@@ -39,6 +39,4 @@ async def run_here(command: Sequence[str]) -> Finished:
         if process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 process.kill()
-    if (status := await process.wait()) < 0:
-        raise TryAgain(f"A Slurm command was ended by signal {-status}")
-    return Finished(status, stdout, stderr)
+    return Finished(await process.wait(), stdout, stderr)

@@ -27,6 +27,8 @@ _AWAY = (
     "standby mode",
     "temporarily unavailable",
     "rate limit",
+    "unexpected message",  # What a job update says when the controller is away.
+    "unspecified error",
 )
 _DENIED = ("invalid user id", "access/permission denied", "authentication", "invalid credential", "munge")
 _JOB_GONE = ("invalid job id", "already completing or completed", "already finished", "job is pending")

@@ -139,20 +139,22 @@ class RestController:
         replies.document(await self._call(operation, "POST", path, json=body), self._where)
 
     async def _call(self, operation: str, method: str, path: str, **options: Any) -> bytes:
-        response = await self._send(operation, method, f"/slurm/{await self._api_version()}/{path}", **options)
+        version = await self._api_version()
+        response = await self._send(operation, method, f"/slurm/{version}/{path}", **options)
         if response.status_code in _NO_SUCH_CALL and not _is_slurms(response):
-            if method == "POST":
-                raise Unsupported(f"{self._where} has no call POST {path}; use the transport local or ssh")
-            self._version = None
-            raise TryAgain(f"{self._where} no longer serves this API version; it may have been upgraded")
+            if await self._negotiate() == version:
+                raise Unsupported(f"{self._where} has no call {method} {path}; use the transport local or ssh")
+            self._updates_in_bulk = True
+            raise TryAgain(f"{self._where} no longer serves the API {version}; Slurm has been upgraded")
         if not response.is_success:
             replies.document(response.content, f"{self._where} answered HTTP {response.status_code}")
             raise TryAgain(f"{self._where} answered HTTP {response.status_code}")
         return response.content
 
     async def _api_version(self) -> str:
-        if self._version:
-            return self._version
+        return self._version or await self._negotiate()
+
+    async def _negotiate(self) -> str:
         for version in self._offered:
             response = await self._send("Ping", "GET", f"/slurm/{version}/ping")
             if _is_slurms(response) and response.status_code != httpx.codes.NOT_FOUND:

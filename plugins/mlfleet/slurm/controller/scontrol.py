@@ -126,6 +126,8 @@ class ScontrolController:
         )
         if done.status == 0:
             return done.stdout
+        if not 0 < done.status <= max(_CANNOT_RUN):
+            raise TryAgain(f"{self._where(program)} was cut short (exit status {done.status})")
         message = (done.stderr + b"\n" + done.stdout[-2000:]).decode(errors="replace")
         if done.status in _CANNOT_RUN or message.startswith("sudo:") or "fatal:" in message:
             raise WrongRequest(
@@ -136,7 +138,8 @@ class ScontrolController:
 
     def _launcher(self) -> list[str]:
         sudo = ["sudo", "-n", "-u", self._settings.sudo_user, "--"] if self._settings.sudo_user else []
-        return [*(["env", f"SLURM_CONF={self._settings.slurm_conf}"] if self._settings.slurm_conf else []), *sudo]
+        # sudo empties the environment, so the variable is set after it.
+        return [*sudo, *(["env", f"SLURM_CONF={self._settings.slurm_conf}"] if self._settings.slurm_conf else [])]
 
     def _where(self, program: str) -> str:
         return f"{program} on connection {self._conn_id!r}"

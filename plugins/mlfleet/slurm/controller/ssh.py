@@ -6,6 +6,7 @@ import asyncio
 import shlex
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mlfleet.core import runtime
@@ -26,29 +27,36 @@ class SshRunner:
 
     def __init__(self, conn_id: str) -> None:
         self._conn_id = conn_id
+        self._connection: Connection | None = None
         self._hook: SSHHook | None = None
         self._connecting = threading.Lock()
         self._sessions = asyncio.Semaphore(_SESSIONS)
 
     async def __call__(self, command: Sequence[str]) -> Finished:
         async with self._sessions:
-            connection = None if self._hook else await runtime.connection(self._conn_id)
+            connection = await self._look_up()
             # SSH carries one string, which the remote shell splits, so every argument is quoted.
             return await asyncio.to_thread(self._run, connection, shlex.join(command))
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self._close)
 
-    def _run(self, connection: Connection | None, command: str) -> Finished:
+    async def _look_up(self) -> Connection:
+        if self._connection is None:
+            self._connection = await runtime.connection(self._conn_id)
+        elif self._hook is None:
+            # It may have been edited. But Airflow reports its own outage as "no such connection".
+            with suppress(WrongRequest):
+                self._connection = await runtime.connection(self._conn_id)
+        return self._connection
+
+    def _run(self, connection: Connection, command: str) -> Finished:
         import paramiko
 
         where = f"SSH connection {self._conn_id!r}"
         try:
             with self._connecting:
-                if connection and not self._hook:
-                    self._hook = _hook_for(connection)
-                if not self._hook:
-                    raise ConnectionResetError
+                self._hook = self._hook or _hook_for(connection)
                 client = self._hook.get_conn()
             stdin, stdout, stderr = client.exec_command(command, timeout=COMMAND_SECONDS)
             with stdout.channel as channel:
