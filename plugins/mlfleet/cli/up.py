@@ -1,0 +1,57 @@
+"""``mlfleet up``: the sandbox and an Airflow with its UI, until Ctrl-C."""
+
+from __future__ import annotations
+
+import argparse
+import socket
+import time
+from pathlib import Path
+
+from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.sandbox.airflow_home import USER
+from mlfleet.sandbox.server import HOST
+from mlfleet.sandbox.workspace import Workspace
+
+_USUAL_PORT = 8080
+_PIPELINE_DAGS = ("training_tests", "train_once", "reshard_once")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, help=f"the UI's port; by default {_USUAL_PORT}, or any if that is taken")
+
+
+def run(args: argparse.Namespace) -> int:
+    port = _choose_port(args.port)
+    with Workspace(Path.cwd(), "up") as workspace:
+        print("Starting the sandbox and Airflow on 127.0.0.1. This takes about half a minute.", flush=True)
+        workspace.start_sandbox(fleets=True)
+        airflow = workspace.start_airflow({}, port=port)
+        workspace.write_env_file(workspace.folder.parent / "env")
+        try:
+            for dag_id in _PIPELINE_DAGS:
+                if (workspace.dags / f"{dag_id}.py").exists():
+                    airflow.unpause(dag_id)
+            print(
+                f"\n  Airflow   {airflow.home.url}\n  Login     {USER}\n  Password  {airflow.home.password}\n\n"
+                "To run 'airflow tasks test' against the sandbox, in another terminal:\n\n"
+                "  source .sandbox/env\n\nCtrl-C ends everything.",
+                flush=True,
+            )
+            while True:
+                time.sleep(2)
+                airflow.check_running()
+        except (RuntimeError, TimeoutError) as error:
+            raise FleetError(str(error)) from error
+
+
+def _choose_port(asked: int | None) -> int | None:
+    """Return the port, or None for any."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, _USUAL_PORT if asked is None else asked))
+        except (OSError, OverflowError) as error:
+            if asked is None:
+                return None
+            raise WrongRequest(f"--port: cannot listen on {asked} ({error}); choose another") from None
+        return int(probe.getsockname()[1])

@@ -1,0 +1,143 @@
+"""The sandbox and a live Airflow around the ``dags/`` and ``include/`` of a folder, for the command line."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shlex
+import shutil
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Self
+
+from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.sandbox.airflow_home import AirflowHome
+from mlfleet.sandbox.environment import offline
+from mlfleet.sandbox.live import LiveAirflow
+
+if TYPE_CHECKING:
+    from mlfleet.sandbox.world import Sandbox
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+#: A shell may hold these, and they would lead a command past the sandbox's settings.
+_ALWAYS_UNSET = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SESSION_TOKEN", "AIRFLOW_CONFIG")
+
+
+class Workspace:
+    """``with`` ends every process on the way out, also on Ctrl-C, SIGTERM and a closed terminal.
+
+    It takes over this process's environment and signals. Its state is under ``.sandbox/<name>/`` and starts
+    empty, since the stand-ins forget everything when they stop.
+    """
+
+    sandbox: Sandbox
+
+    def __init__(self, root: Path, name: str) -> None:
+        self.dags = root.absolute() / "dags"
+        self.include = root.absolute() / "include"
+        self.folder = root.absolute() / ".sandbox" / name
+        self._ambient = dict(os.environ)
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        for folder in (self.dags, self.include):
+            if not folder.is_dir():
+                raise WrongRequest(f"There is no {folder}; run this in a folder that has dags/ and include/")
+        with ExitStack() as stack:
+            stack.enter_context(_exit_on_signals())
+            stack.enter_context(self._emptied())
+            # Importing Airflow here must neither read nor write the user's own installation.
+            os.environ.clear()
+            os.environ.update(offline(self._ambient))
+            os.environ["AIRFLOW_HOME"] = str(self.folder / "launcher")
+            os.environ["AIRFLOW__LOGGING__LOGGING_LEVEL"] = "WARNING"
+            os.environ["AIRFLOW__MLFLEET__INCLUDE_FOLDER"] = str(self.include)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _ignore_signals()
+        self._stack.close()
+
+    def start_sandbox(self, *, fleets: bool) -> Sandbox:
+        from mlfleet.sandbox.world import Sandbox
+
+        self.sandbox = self._stack.enter_context(Sandbox(self.include, fleets=fleets))
+        return self.sandbox
+
+    def start_airflow(self, settings: Mapping[str, str], *, port: int | None = None) -> LiveAirflow:
+        airflow = LiveAirflow(self._home("airflow", settings, port))
+        # Nothing outlives the sandbox, so there is nothing to shut down gracefully for.
+        self._stack.callback(airflow.stop, grace=0)
+        try:
+            airflow.home.migrate()
+            commands = self.folder / "commands"
+            commands.mkdir(mode=0o700)
+            for file in airflow.home.folder.glob("airflow.db*"):
+                shutil.copy(file, commands)
+            airflow.start()
+        except (RuntimeError, TimeoutError) as error:
+            raise FleetError(str(error)) from error
+        return airflow
+
+    def write_env_file(self, path: Path) -> None:
+        """Write what a shell must source to run Airflow's test commands against the sandbox. Removed on exit."""
+        # With a database of their own: the live scheduler would take up a test command's run and start it again.
+        home = self._home("commands", {}, None)
+        wanted = home.env | self.sandbox.environment()
+        wanted["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = f"sqlite:///{home.folder / 'airflow.db'}"
+        ours = wanted.keys() - offline(self._ambient).keys() | offline({}).keys()
+        foreign = sorted(filter(str.isidentifier, {*self._ambient, *_ALWAYS_UNSET} - wanted.keys()))
+        lines = [
+            "# Points this shell at the sandbox, for as long as 'mlfleet up' runs.",
+            f"unset {' '.join(foreign)}",
+            f'export PATH={shlex.quote(wanted["PATH"].split(os.pathsep)[0])}:"$PATH"',
+            *(f"export {name}={shlex.quote(wanted[name])}" for name in sorted(ours - {"PATH"})),
+        ]
+        self._stack.callback(path.unlink, missing_ok=True)
+        path.touch(mode=0o600)
+        path.write_text("\n".join(lines) + "\n")
+
+    def _home(self, name: str, settings: Mapping[str, str], port: int | None) -> AirflowHome:
+        env = {"AIRFLOW__CORE__DEFAULT_TASK_RETRY_DELAY": "10", **settings}
+        return AirflowHome(self.folder / name, self.dags, self.sandbox.connections(), env=env, port=port)
+
+    @contextmanager
+    def _emptied(self) -> Iterator[None]:
+        self.folder.parent.mkdir(exist_ok=True)
+        with self.folder.with_suffix(".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise WrongRequest(
+                    f"Another 'mlfleet {self.folder.name}' is using {self.folder}; end it first"
+                ) from None
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder.mkdir(mode=0o700)
+            yield
+
+
+@contextmanager
+def _exit_on_signals() -> Iterator[None]:
+    def leave(number: int, _: FrameType | None) -> None:
+        _ignore_signals()
+        raise SystemExit(128 + number)
+
+    before = {number: signal.getsignal(number) for number in _ENDING_SIGNALS}
+    for number in _ENDING_SIGNALS:
+        if not (number is signal.SIGHUP and before[number] is signal.SIG_IGN):  # nohup
+            signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _ignore_signals() -> None:
+    # A second Ctrl-C would cut the clean-up short and leave processes behind.
+    for number in _ENDING_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

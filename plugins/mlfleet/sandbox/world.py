@@ -1,0 +1,124 @@
+"""Every stand-in, started and seeded so that the shipped DAGs run as they are."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from unittest.mock import patch
+
+from mlfleet.core import documents
+from mlfleet.core.aws import Aws
+from mlfleet.core.shared import run_sync
+from mlfleet.pool.model import PoolRef
+from mlfleet.pool.upkeep import set_limit
+from mlfleet.sandbox import example
+from mlfleet.sandbox.aws import AwsStandIn
+from mlfleet.sandbox.dsort import DsortStandIn
+from mlfleet.sandbox.environment import offline
+from mlfleet.sandbox.sagemaker import SageMakerStandIn
+from mlfleet.sandbox.server import StandIn
+from mlfleet.testjobs.matrix import Matrix, load_matrix
+from mlfleet.testjobs.s3 import address
+
+StandInT = TypeVar("StandInT", bound=StandIn)
+
+DATA_BUCKET = "mlfleet-data"
+ARTIFACTS_BUCKET = "mlfleet-artifacts"
+POOL_BUCKET = "mlfleet-pool"
+MATRIX_FILE = "training_tests.yaml"
+INSTANCE_TYPE = "ml.m5.large"
+#: Too few for the example's tests all at once, so that one has to queue.
+POOL_LIMIT = 2
+
+
+class Sandbox:
+    """``with`` starts the stand-ins on loopback, and ends them and their processes. One per process.
+
+    :param include: the folder whose files say which buckets, pools, nodes and agents to make.
+    :param fleets: also start Slurm, Compute Engine and Jenkins, where ``include`` has their files.
+    :param run_scripts: let SageMaker really run each job's script.
+    """
+
+    def __init__(self, include: Path, *, fleets: bool = True, run_scripts: bool = True) -> None:
+        self.include = include.absolute()
+        self._fleets = fleets
+        self._run_scripts = run_scripts
+        self._stand_ins: list[StandIn] = []
+        self._stack = ExitStack()
+        matrix_file = self.include / MATRIX_FILE
+        self.matrix: Matrix | None = load_matrix(matrix_file)[0] if matrix_file.exists() else None
+        self.pool_bucket = self.matrix.pool_bucket if self.matrix else POOL_BUCKET
+        #: Each instance type's limit in the ticket pool, which is also its SageMaker quota.
+        self.limits = {INSTANCE_TYPE: POOL_LIMIT}
+        for test in self.matrix.tests if self.matrix else ():
+            for instance_type in (test.instance_type, *test.fallback_instance_types):
+                self.limits[instance_type] = max(self.limits.get(instance_type, POOL_LIMIT), test.instances)
+
+    def __enter__(self) -> Self:
+        try:
+            self._start_training()
+            if self._fleets:
+                self._start_slurm()
+        except BaseException:
+            self._stack.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def connections(self) -> dict[str, dict[str, Any]]:
+        """Return the Airflow connections that lead to the stand-ins, under the ids that the DAGs use."""
+        return {conn_id: fields for each in self._stand_ins for conn_id, fields in each.connections().items()}
+
+    def environment(self) -> dict[str, str]:
+        """Return the variables that lead programs outside Airflow here."""
+        return self.aws.environment() | {"MLFLEET_POOL_BUCKET": self.pool_bucket}
+
+    def read(self, uri: str) -> bytes:
+        """Return an object of the sandbox's S3."""
+        return bytes(self.aws.client("s3").get_object(**address(uri))["Body"].read())
+
+    def _start(self, stand_in: StandInT) -> StandInT:
+        self._stand_ins.append(self._stack.enter_context(stand_in))
+        return stand_in
+
+    def _start_training(self) -> None:
+        self.aws = self._start(AwsStandIn())
+        sagemaker = SageMakerStandIn(self.aws, run_scripts=self._run_scripts, quotas=self.limits)
+        self.sagemaker = self._stack.enter_context(sagemaker)
+        self.dsort = self._start(DsortStandIn(self.aws))
+        buckets = {DATA_BUCKET, ARTIFACTS_BUCKET, POOL_BUCKET, self.pool_bucket}
+        if self.matrix:
+            buckets |= {address(uri)["Bucket"] for uri in (self.matrix.artifacts, self.matrix.reshard.output)}
+        for bucket in buckets:
+            self.aws.client("s3").create_bucket(Bucket=bucket)
+        for bucket, name, content in example.shards(self.include):
+            self.dsort.store.put(f"ais://{bucket}/{name}", content)
+            self.dsort.store.put(f"s3://{DATA_BUCKET}/{bucket}/{name}", content)
+        run_sync(self._set_limits())
+
+    async def _set_limits(self) -> None:
+        # With no connection the SDK reads the environment, and Airflow need not be loaded.
+        with patch.dict(os.environ, offline(os.environ) | self.aws.environment(), clear=True):
+            for instance_type, limit in self.limits.items():
+                await set_limit(PoolRef.at(Aws(conn_id=None), self.pool_bucket, instance_type, "training"), limit)
+
+    def _start_slurm(self) -> None:
+        cluster_file = self.include / "slurm" / "config.yaml"
+        if not cluster_file.exists():
+            return
+        from mlfleet.sandbox.compute import ComputeStandIn
+        from mlfleet.sandbox.slurmrestd import Slurmrestd
+        from mlfleet.slurm.cluster import Cluster
+
+        cluster = Cluster.load(cluster_file)
+        nodes = [node for nodeset in cluster.nodesets.values() for node in cluster.nodes(nodeset)]
+        self.compute = self._start(ComputeStandIn(delay=2))
+        self.compute.seed(documents.read_file(cluster_file))
+        # Slurm wants the first two nodes whenever they have no machine, so there is always something to resume.
+        self.slurm = self._start(Slurmrestd(",".join(nodes), demand=",".join(nodes[:2]), realtime=True))
+        self.compute.on_start.append(self.slurm.cluster.register)
+        self.compute.on_stop.append(self.slurm.cluster.halt)

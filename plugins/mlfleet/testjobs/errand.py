@@ -1,0 +1,61 @@
+"""A few seconds of repeatable I/O, given the loop's back-off, deadline and ``outcome``."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import Any
+
+from airflow.sdk import Context
+
+from mlfleet.core.arguments import Duration
+from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
+from mlfleet.core.goal import Goal, Terms
+from mlfleet.core.operator import ReconcileOperator
+from mlfleet.core.steps import Act, Done, Step
+
+
+class Errand(Goal[None]):
+    """Call ``work`` until it returns. It never goes to a triggerer, which is why it may hold a function."""
+
+    reason: str
+    work: Callable[[], Awaitable[Done]]
+    done: Done | None = None
+
+    async def observe(self) -> None:
+        return None
+
+    def decide(self, snapshot: None, now: datetime) -> Step:
+        return self.done or Act(self.reason, None)
+
+    async def act(self, action: Any) -> None:
+        self.done = await self.work()
+
+
+class ErrandOperator(ReconcileOperator):
+    """Run ``errand`` on the worker.
+
+    :param timeout: how long S3 may stay away before the try fails.
+    """
+
+    reason: str
+
+    def __init__(
+        self,
+        *,
+        aws_conn_id: str | None = DEFAULT_CONN_ID,
+        region_name: str | None = None,
+        timeout: Duration | None = 600,
+        **kwargs: Any,
+    ) -> None:
+        kwargs["deferrable"] = False
+        super().__init__(timeout=timeout, **kwargs)
+        self.aws_conn_id = aws_conn_id
+        self.region_name = region_name
+
+    async def errand(self, aws: Aws, terms: Terms) -> Done:
+        raise NotImplementedError
+
+    def goal(self, terms: Terms, context: Context) -> Errand:
+        aws = Aws(conn_id=self.aws_conn_id, region_name=self.region_name)
+        return Errand(terms=terms, reason=self.reason, work=lambda: self.errand(aws, terms))

@@ -1,0 +1,48 @@
+"""Small valid inputs, for tests to change one thing in."""
+
+from datetime import UTC, datetime, timedelta
+
+from mlfleet.core.identity import Owner
+from mlfleet.testjobs.verdicts import Expectation
+
+OWNER = Owner(deployment="tests", dag_id="training_tests", task_id="plan", run_id="manual__2026-01-01T00:00:00+00:00")
+DONE = {"kind": "done"}
+NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)
+
+
+def matrix(*tests, **changes):
+    return {
+        "role": "arn:aws:iam::123456789012:role/training",
+        "pool_bucket": "pools",
+        "artifacts": "s3://artifacts/runs",
+        "reshard": {"spec": "dsort/shuffle.yaml", "output": "s3://data/shards"},
+        "defaults": {"owner": "platform", "image": "image", "instance_type": "ml.m5.large"},
+        "tests": list(tests) or [{"name": "one"}],
+    } | changes
+
+
+def expectation(name="one", **changes):
+    fields = {"owner": "platform", "thresholds": {"accuracy": {"min": 0.9}}, "folder": f"s3://artifacts/{name}/"}
+    return Expectation(name=name, **fields | changes)
+
+
+def at(seconds):
+    return (NOON + timedelta(seconds=seconds)).isoformat()
+
+
+def training(**changes):
+    return {
+        "job_name": "one-0",
+        "status": "Completed",
+        "instance_type": "ml.m5.large",
+        "instances": 2,
+        "created_at": at(10),
+        "started_at": at(20),
+        "ended_at": at(100),
+        "billable_seconds": 180,
+        "metrics": {"accuracy": 0.95},
+    } | changes
+
+
+def failure(kind, message="it broke", **details):
+    return {"kind": kind, "message": message, "retryable": False, "details": details}

@@ -1,0 +1,112 @@
+import io
+import tarfile
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from mlfleet.testjobs import junit, report
+from mlfleet.testjobs.verdicts import Case, derive, judge
+from tests.testjobs.samples import DONE, NOON, expectation, failure, training
+
+MARKUP = '<script src="x">&\x1b[31m</script>'
+CASES = [Case(name="fine"), Case(name="bad", status="failure", message="too low")]
+
+
+def queued(result, seconds):
+    return result.model_copy(update={"queued_at": NOON, "queue_seconds": seconds})
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.addresses, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_text_stays_text_and_the_page_loads_nothing():
+    test = expectation(MARKUP, owner=MARKUP, thresholds={MARKUP: {"min": 1}})
+    job = training(job_name=MARKUP, failure_reason=MARKUP, metrics={MARKUP: 0})
+    cases = [Case(name=MARKUP, status="failure", message=MARKUP)]
+    results = [queued(judge(test, DONE, job, cases), 5)]
+    page = Page(report.render(MARKUP, MARKUP, results, NOON))
+    assert MARKUP in page.text
+    assert "script" not in page.tags
+    assert all(address.startswith(("#", "data:")) for address in page.addresses)
+    suite = ElementTree.fromstring(junit.write(MARKUP, results, {MARKUP: cases}))[0]
+    assert suite.get("name") == MARKUP.replace("\x1b", "\ufffd")
+
+
+def test_the_page_puts_what_fails_the_run_first():
+    results = [
+        queued(judge(expectation("good"), DONE, training(), []), 75),
+        judge(expectation("excused", quarantine=True), DONE, training(), CASES),
+        derive(expectation("stuck"), {"ticket": "failed", "verdict": None}, {"ticket": failure("no_capacity")}),
+    ]
+    text = Page(report.render("dag", "run", results, NOON)).text
+    assert "The run failed" in text
+    assert "1 passed, 1 test failed (1 in quarantine), 1 no capacity" in text
+    assert text.index("stuck") < text.index("excused") < text.index("good")
+    assert all(fact in text for fact in ("1 min 15 s", "0.10", "0.95", "too low", "it broke"))
+    assert "The run passed" in report.render("dag", "run", results[:2], NOON)
+
+
+def test_the_timeline_is_to_scale():
+    origin, (bars,), ticks = report.timeline([queued(judge(expectation(), DONE, training(), []), 5)])
+    assert origin == NOON
+    assert [(bar.kind, bar.left, bar.width) for bar in bars] == [
+        ("queued", 0, 5),
+        ("starting", 5, 15),
+        ("training", 20, 80),
+    ]
+    assert ticks == [(0, 0), (30, 30), (60, 60), (90, 90)]
+
+
+@pytest.mark.parametrize(("quarantine", "failures", "skipped"), [(False, "2", "0"), (True, "0", "2")])
+def test_junit_is_red_exactly_when_the_run_is(quarantine, failures, skipped):
+    result = judge(expectation(quarantine=quarantine), DONE, training(), CASES)
+    root = ElementTree.fromstring(junit.write("run", [result], {"one": CASES}))
+    assert [root.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["3", failures, "0", skipped]
+    assert root.find(".//property[@name='metric.accuracy']").get("value") == "0.95"
+
+
+@pytest.mark.parametrize(
+    ("xml", "statuses"),
+    [
+        (b'<testsuite><testcase name="a" time="1,5"/></testsuite>', ["passed"]),
+        (
+            b"\n<?xml version='1.0'?><testsuites><testsuite><testcase><skipped/></testcase></testsuite></testsuites>",
+            ["skipped"],
+        ),
+        (b'<testsuite xmlns="urn:x"><testsuite><testcase><failure/></testcase></testsuite></testsuite>', ["failure"]),
+        (b"<testsuite><error>set-up</error><testcase/></testsuite>", ["passed", "error"]),
+        ("<testsuite><testcase name='é'><error/></testcase></testsuite>".encode("utf-16"), ["error"]),
+    ],
+)
+def test_the_dialects_of_junit_are_read(xml, statuses):
+    assert [case.status for case in junit.read_cases(xml)] == statuses
+
+
+@pytest.mark.parametrize("xml", [b"", b"<testsuite><testcase", b"<testsuite/>", b'<!DOCTYPE a [<!ENTITY b "c">]><a/>'])
+def test_a_report_that_shows_nothing_is_not_a_pass(xml):
+    with pytest.raises(junit.Unusable):
+        junit.read_cases(xml)
+
+
+def test_the_report_is_found_in_the_output_by_its_path():
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as tar:
+        member = tarfile.TarInfo("./reports/junit.xml")
+        member.size = 4
+        tar.addfile(member, io.BytesIO(b"<a/>"))
+    assert junit.extract(buffer.getvalue(), "reports/junit.xml") == b"<a/>"
+    with pytest.raises(junit.Unusable, match=r"wrote no junit\.xml"):
+        junit.extract(buffer.getvalue(), "junit.xml")
+    with pytest.raises(junit.Unusable, match="cannot be read"):
+        junit.extract(buffer.getvalue()[:30], "reports/junit.xml")

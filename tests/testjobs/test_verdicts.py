@@ -1,0 +1,80 @@
+import math
+
+import pytest
+
+from mlfleet.testjobs.verdicts import Case, Verdict, derive, judge
+from tests.testjobs.samples import DONE, expectation, failure, training
+
+PASSED, FAILED, BROKEN, NO_ROOM = Verdict
+
+
+@pytest.mark.parametrize(
+    ("metrics", "cases", "verdict", "reason"),
+    [
+        ({"accuracy": 0.9, "loss": 1}, [Case(name="a"), Case(name="b", status="skipped")], PASSED, ""),
+        ({"accuracy": 0.89, "loss": 1}, [], FAILED, "accuracy is 0.89, below 0.9"),
+        ({"accuracy": 0, "loss": 2}, [], FAILED, "accuracy is 0, below 0.9; loss is 2, above 1"),
+        ({"accuracy": 1}, [], FAILED, "the job reported no number for loss"),
+        ({"accuracy": 1, "loss": math.nan}, [], FAILED, "the job reported no number for loss"),
+        ({"accuracy": 1, "loss": 0}, [Case(name="a"), Case(name="b", status="error")], FAILED, "1 of 2 cases failed"),
+        ({"accuracy": 1, "loss": 0}, "no junit.xml", FAILED, "no junit.xml"),
+    ],
+)
+def test_a_completed_job_is_judged_by_its_metrics_and_cases(metrics, cases, verdict, reason):
+    test = expectation(thresholds={"accuracy": {"min": 0.9}, "loss": {"max": 1}})
+    result = judge(test, DONE, training(metrics=metrics), cases)
+    assert (result.verdict, result.reason) == (verdict, reason)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause", "verdict"),
+    [
+        ("work_failed", "workload", FAILED),
+        ("work_failed", "max_runtime", FAILED),
+        ("work_failed", "request", FAILED),
+        ("timed_out", "timeout", FAILED),
+        ("work_failed", "infrastructure", BROKEN),
+        ("work_failed", "stopped", BROKEN),
+        ("work_failed", "lost", BROKEN),
+        ("work_failed", "one that a later release adds", BROKEN),
+        ("wrong_request", None, BROKEN),
+        ("no_capacity", "capacity", NO_ROOM),
+        ("wrong_request", "quota", NO_ROOM),
+        ("no_capacity", None, NO_ROOM),
+    ],
+)
+def test_good_metrics_never_pass_a_job_that_did_not_complete(kind, cause, verdict):
+    result = judge(expectation(), failure(kind), training(status="Failed", cause=cause), [])
+    assert (result.verdict, result.reason) == (verdict, "it broke")
+
+
+@pytest.mark.parametrize(("outcome", "job"), [(None, {}), (None, training()), (DONE, {})])
+def test_a_train_task_that_was_marked_does_not_pass(outcome, job):
+    assert judge(expectation(thresholds={}), outcome, job, []).verdict is BROKEN
+
+
+def test_instance_hours_count_every_attempt():
+    earlier = [training(job_name="first", status="Failed", billable_seconds=3420)]
+    result = judge(expectation(), DONE, training(earlier_attempts=earlier), [])
+    assert [job.job_name for job in result.jobs] == ["first", "one-0"]
+    assert result.instance_hours == 1
+
+
+@pytest.mark.parametrize(
+    ("states", "outcomes", "verdict", "fails_in_quarantine"),
+    [
+        ("success failed upstream_failed upstream_failed", {"ticket": failure("no_capacity")}, NO_ROOM, False),
+        ("success failed upstream_failed upstream_failed", {"ticket": failure("wrong_request")}, BROKEN, False),
+        ("success success success failed", {"verdict": failure("timed_out")}, BROKEN, False),
+        ("failed upstream_failed upstream_failed upstream_failed", {"reshard": failure("work_failed")}, BROKEN, True),
+        ("success failed skipped skipped", {}, BROKEN, True),
+        ("success failed failed skipped", {"ticket": DONE, "train": failure("error")}, BROKEN, True),
+        ("success success success skipped", {}, BROKEN, True),
+        ("success success success success", {}, BROKEN, True),
+    ],
+)
+def test_a_missing_verdict_is_derived_and_is_never_a_pass(states, outcomes, verdict, fails_in_quarantine):
+    states = dict(zip(("reshard", "ticket", "train", "verdict"), states.split(), strict=True))
+    result = derive(expectation(), states, outcomes)
+    assert (result.verdict, result.fails_the_run) == (verdict, True)
+    assert derive(expectation(quarantine=True), states, outcomes).fails_the_run is fails_in_quarantine
