@@ -1,0 +1,140 @@
+"""Join our nodes to our instances, and keep each agent's clock. Pure."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlfleet.jenkins.ledger import Entry, Health, Ledger, State
+from mlfleet.jenkins.model import Instance, Node, Snapshot
+from mlfleet.jenkins.pools import Pools
+
+_UNSEEN = Entry()
+
+
+@dataclass(frozen=True, slots=True)
+class Agent:
+    name: str
+    pool: str
+    node: Node | None
+    instances: Sequence[Instance]
+    entry: Entry
+    #: Why it must not be removed, if it must not.
+    kept: str = ""
+
+    @property
+    def state(self) -> State:
+        return self.entry.state
+
+    @property
+    def busy(self) -> bool:
+        return self.node is not None and not self.node.idle
+
+    @property
+    def machines(self) -> int:
+        """How many it counts for against the maximum. One that EC2 does not list yet may well exist."""
+        if not self.instances:
+            return int(self.state is not State.NO_INSTANCE)
+        return sum(instance.alive for instance in self.instances)
+
+
+@dataclass(frozen=True)
+class Census:
+    agents: list[Agent]
+    placeholders: set[str]
+    #: The ledger brought up to date.
+    ledger: Ledger
+    #: The controller has just restarted, so agents that look lost or idle may be neither.
+    settling: bool
+
+
+def take_census(config: Pools, snapshot: Snapshot, now: float) -> Census:
+    before = snapshot.ledger
+    restarted = bool(before.session and snapshot.session and before.session != snapshot.session)
+    restarted_at = now if restarted else before.restarted_at
+    settling = restarted or (restarted_at is not None and now - restarted_at < config.restart_grace)
+
+    instances: dict[str, list[Instance]] = defaultdict(list)
+    for instance in snapshot.instances:
+        instances[instance.agent].append(instance)
+    agents, placeholders = [], set()
+
+    def add(name: str, pool: str, node: Node | None, kept: str = "") -> None:
+        own = instances.pop(name, [])
+        if (node and node.kept) or any(instance.kept and instance.alive for instance in own):
+            kept = "it has a keep mark"
+        entry = _entry(node, own, before.agents.get(name, _UNSEEN), restarted, now)
+        agents.append(Agent(name, pool, node, own, entry, kept))
+
+    for node in snapshot.nodes:
+        kind, pool = snapshot.fleet.owns(node) or ("", "")
+        if kind == "placeholder":
+            placeholders.add(node.name)
+        elif kind:
+            add(node.name, pool, node)
+        elif any(instance.alive for instance in instances.get(node.name, ())):
+            add(node.name, instances[node.name][0].pool, node, "its description no longer has our mark")
+    for name, own in list(instances.items()):
+        if any(instance.alive for instance in own):
+            add(name, own[0].pool, None)
+
+    ledger = Ledger(
+        session=snapshot.session or before.session,
+        restarted_at=restarted_at,
+        health=_health(config, before, agents, settling, now),
+        agents={agent.name: agent.entry for agent in agents},
+        last_round=before.last_round,
+    )
+    return Census(agents, placeholders, ledger, settling)
+
+
+def _entry(node: Node | None, instances: Sequence[Instance], seen: Entry, restarted: bool, now: float) -> Entry:
+    launched = seen.launched or bool(instances)
+    dropped = node is not None and not node.marked_offline and node.offline_cause.endswith("ChannelTermination")
+    connected = seen.connected or dropped or (node is not None and not (node.offline and node.idle))
+    state = _state(node, instances, launched, connected)
+    since = seen.since if seen is not _UNSEEN and state is seen.state and not restarted else now
+    if node and state is State.DISCONNECTED and node.offline_at > since + 5:
+        since = min(node.offline_at, now)  # It came back and dropped again between two looks.
+    return Entry(
+        state=state, since=since, launched=launched, connected=connected, failed=seen.failed, option=seen.option
+    )
+
+
+def _state(node: Node | None, instances: Sequence[Instance], launched: bool, connected: bool) -> State:
+    if node is None:
+        return State.NO_NODE
+    if not node.offline:
+        return State.IDLE if node.idle else State.BUSY
+    if node.retiring:
+        return State.DRAINING
+    if node.marked_offline:
+        if node.offline_cause.startswith("hudson.node_monitors"):
+            return State.FAULTY
+        return State.HELD if any(instance.alive for instance in instances) else State.NO_INSTANCE
+    if any(instance.powered for instance in instances):
+        return State.DISCONNECTED if connected else State.STARTING
+    if instances or connected:
+        return State.NO_INSTANCE
+    return State.STARTING if launched else State.UNLAUNCHED
+
+
+def _health(config: Pools, before: Ledger, agents: list[Agent], settling: bool, now: float) -> dict[str, Health]:
+    """Count the agents of each pool that failed to connect since the last one that did."""
+    health = {name: before.health.get(name, Health()).model_copy() for name in config.pools}
+    recovered = set()
+    for agent in agents:
+        entry = agent.entry
+        if entry.connected:
+            if not before.agents.get(agent.name, _UNSEEN).connected:
+                recovered.add(agent.pool)
+        elif agent.pool in health and not (entry.failed or settling):
+            late = entry.state is State.STARTING and now - entry.since >= config.pool(agent.pool).startup_timeout
+            if late or (entry.state is State.NO_INSTANCE and agent.name in before.agents):
+                entry.failed = True
+                health[agent.pool].failed_starts += 1
+                health[agent.pool].failed_at = now
+    for name in recovered & health.keys():
+        health[name].failed_starts = 0
+    return health

@@ -1,0 +1,130 @@
+"""Decide which pools could run each waiting build, or say why none can. Pure."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from mlfleet.jenkins import labels, why
+from mlfleet.jenkins.model import Item, Node
+from mlfleet.jenkins.pools import Pools
+from mlfleet.jenkins.why import Form, Why
+
+_BUILT_IN_NAMES = ("Jenkins", "Built-In Node", "built-in", "master")
+_NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    pools: tuple[str, ...] = ()
+    #: Why the build launches nothing.
+    problem: str = ""
+    #: With placeholders, Jenkins might name a label where it now names a node or nothing.
+    unsure: bool = False
+
+
+@dataclass
+class Demand:
+    #: When each build began to wait, grouped by the pools that could run it, in the file's order.
+    waiting: dict[tuple[str, ...], list[float]] = field(default_factory=lambda: defaultdict(list))
+    warnings: list[str] = field(default_factory=list)
+    needs_placeholders: bool = False
+
+
+def read_demand(config: Pools, queue: Sequence[Item], nodes: Sequence[Node], *, revealed: bool) -> Demand:
+    """Sort the queue. ``revealed`` says that every pool has its placeholders."""
+    judge = _Judge(config, nodes, revealed)
+    alike: dict[tuple[str | None, str | None], list[Item]] = defaultdict(list)
+    for item in queue:
+        alike[item.why, item.job_label].append(item)
+    demand, problems = Demand(), defaultdict(list)
+    for (message, job_label), items in alike.items():
+        verdict = judge.verdict(message, job_label)
+        demand.needs_placeholders |= verdict.unsure and not revealed
+        if verdict.pools:
+            demand.waiting[verdict.pools] += [item.since for item in items]
+        elif verdict.problem:
+            problems[verdict.problem] += [item.name for item in items]
+    demand.warnings = [f"Nothing is launched for {listing(names)}: {problem}" for problem, names in problems.items()]
+    return demand
+
+
+def listing(names: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(names))
+    more = f" and {len(unique) - _NAMES_SHOWN} more" if len(unique) > _NAMES_SHOWN else ""
+    return ", ".join(_shown(name) for name in unique[:_NAMES_SHOWN]) + more
+
+
+def _shown(text: str | None, limit: int = 120) -> str:
+    """Quote text from Jenkins, so that it stays on its line of a log."""
+    return repr(text if text is None or len(text) <= limit else text[:limit] + "...")
+
+
+class _Judge:
+    def __init__(self, config: Pools, nodes: Sequence[Node], revealed: bool) -> None:
+        self._revealed = revealed
+        self._labels = {name: frozenset(pool.labels) for name, pool in config.pools.items()}
+        self._for_unlabelled = tuple(name for name, pool in config.pools.items() if pool.unlabelled_jobs)
+        self._node_names = {*_BUILT_IN_NAMES, *(node.name for node in nodes)}
+        self._no_agents = all(node.built_in for node in nodes)
+        self._with_room = [node for node in nodes if node.free_executors and not node.offline]
+
+    def verdict(self, message: str | None, job_label: str | None) -> Verdict:
+        said = why.read(message)
+        match said.form:
+            case Form.LABEL:
+                return self._for_label(said.subject)
+            case Form.LABEL_OR_NODE | Form.NODE:
+                return self._for_name(said, job_label)
+            case Form.BARE:
+                return self._for_bare(job_label)
+            case Form.REFUSALS:
+                return self._for_refusals(said, message, job_label)
+            case Form.SHUTDOWN:
+                return Verdict(problem="Jenkins is about to shut down")
+            case Form.NOT_DEMAND:
+                return Verdict()
+        room = f"; there is room on {listing(node.name for node in self._with_room)}" if self._with_room else ""
+        return Verdict(
+            problem=f"cannot read Jenkins's reason {_shown(message, 400)}, which may be a plugin's refusal or "
+            f"in another language{room}"
+        )
+
+    def _serving(self, text: str) -> tuple[str, ...]:
+        expression = labels.parse(text)
+        return tuple(name for name, has in self._labels.items() if text in has or expression.matches(has))
+
+    def _for_label(self, text: str | None) -> Verdict:
+        if not text:
+            return Verdict(self._for_unlabelled, "it has no label, and no pool sets unlabelled_jobs")
+        return Verdict(self._serving(text), f"no pool serves the label {_shown(text)}")
+
+    def _for_bare(self, job_label: str | None) -> Verdict:
+        if not self._no_agents:
+            return self._for_label(job_label)
+        hidden = "Jenkins hides its label until the placeholder nodes exist"
+        return Verdict(self._serving(job_label) if job_label else (), hidden, unsure=True)
+
+    def _for_name(self, said: Why, job_label: str | None) -> Verdict:
+        name = said.subject
+        if said.form is Form.LABEL_OR_NODE and (name not in self._node_names or self._serving(name)):
+            return self._for_label(name)
+        if self._revealed:
+            # A label that a pool serves matches its two placeholders, so Jenkins would not name one node.
+            return Verdict(problem=f"it is pinned to the node {_shown(name)}, or to a label that no pool serves")
+        hidden = f"it may be pinned to the node {_shown(name)}; the placeholder nodes will tell"
+        return Verdict(self._serving(job_label) if job_label else (), hidden, unsure=True)
+
+    def _for_refusals(self, said: Why, message: str | None, job_label: str | None) -> Verdict:
+        label = said.subject or (None if said.unlabelled else job_label)
+        if label:
+            expression = labels.parse(label)
+            room = [node.name for node in self._with_room if expression.matches(node.labels)]
+        else:
+            # The refusal that matters may be among those left out.
+            room = [node.name for node in self._with_room] if said.cut_short and not said.unlabelled else []
+        if said.refused or room:
+            where = listing(room) if room else "a node"
+            return Verdict(problem=f"it was refused by {where} with free room: {_shown(message, 400)}")
+        return self._for_label(label)

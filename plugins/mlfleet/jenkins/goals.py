@@ -1,0 +1,202 @@
+"""One round of scaling, and the wait for a reason to run one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeVar
+
+from pydantic import Field
+
+from mlfleet.core import metrics, runtime
+from mlfleet.core.aws import Aws
+from mlfleet.core.errors import FleetError, TimedOut
+from mlfleet.core.goal import Goal, Restart, task_log
+from mlfleet.core.steps import Act, Done, Fail, Memory, Step, Wait
+from mlfleet.jenkins.ledger import LastRound, Ledger
+from mlfleet.jenkins.model import Snapshot
+from mlfleet.jenkins.plan import Plan, plan_round
+from mlfleet.jenkins.pools import DEFAULT_CONN_ID, Pools
+from mlfleet.jenkins.scaler import Outcome, Scaler, name_nodes
+from mlfleet.jenkins.table import plan_table
+
+SnapshotT = TypeVar("SnapshotT")
+
+#: How long a pool that EC2 has turned down gives no reason to start a round.
+REST_AFTER_REFUSAL = 120
+_NO_JOBS = "This Jenkins user sees no jobs. Without the Job/Read permission the queue always looks empty"
+
+
+class _FleetGoal(Goal[SnapshotT]):
+    config: Pools
+    jenkins_conn_id: str = DEFAULT_CONN_ID
+    aws: Aws = Aws()
+
+    async def _scaler(self) -> Scaler:
+        return await Scaler.connect(self.config, self.terms.owner.deployment, self.jenkins_conn_id, self.aws)
+
+
+class RoundMemory(Memory):
+    #: The nodes that this try may have made, for ``cancel``.
+    nodes: tuple[str, ...] = ()
+    launched: dict[str, int] = Field(default_factory=dict)
+    retired: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Round:
+    plan: Plan
+    names: list[str]
+
+
+class RoundGoal(_FleetGoal[Snapshot | None]):
+    """Plan once and carry it out. After a passing error, what is left is planned again from a fresh look."""
+
+    memory: RoundMemory = RoundMemory()
+    dry_run: bool = False
+
+    def begin(self, restart: Restart | None) -> RoundMemory:
+        return RoundMemory()
+
+    async def observe(self) -> Snapshot | None:
+        if "result" in self.notes:
+            return None
+        scaler = await self._scaler()
+        snapshot = await scaler.look()
+        self.notes["sees_no_jobs"] = not snapshot.queue and await scaler.controller.sees_no_jobs()
+        return snapshot
+
+    def decide(self, snapshot: Snapshot | None, now: datetime) -> Step:
+        if snapshot is None:
+            return self._verdict()
+        if self.terms.overdue(now):
+            raise TimedOut("The round did not finish within its timeout; the next one takes up what is left")
+        plan = plan_round(self.config, snapshot, now.timestamp(), self.memory.launched)
+        if self.notes["sees_no_jobs"]:
+            plan.warnings.append(_NO_JOBS)
+        if self.dry_run:
+            return Act("Planning a round, as a dry run", _Round(plan, []))
+        names = list(plan.new_placeholders) or name_nodes(plan, [self.terms.owner.key, now])
+        # The intent keeps the round on a worker: two triggerers could each launch for the same builds.
+        intent = self.memory.but(nodes=tuple(dict.fromkeys([*self.memory.nodes, *names]))[-600:])
+        reason = "Adding placeholder nodes, as Jenkins hides a label" if plan.new_placeholders else "Running a round"
+        return Act(reason, _Round(plan, names), intent)
+
+    async def act(self, action: _Round) -> Wait | None:
+        plan, scaler = action.plan, await self._scaler()
+        if plan.new_placeholders and not self.dry_run:
+            await scaler.add_placeholders(plan)
+            return None
+        _log(plan)
+        if self.dry_run:
+            self.notes["result"] = plan.result()
+            return None
+        outcome = Outcome(Counter(self.memory.launched), list(self.memory.retired))
+        deadline = self.terms.deadline.timestamp() if self.terms.deadline else None
+        try:
+            await scaler.carry_out(plan, action.names, outcome, deadline)
+        except FleetError as error:
+            outcome.errors.append(error)
+            raise
+        finally:
+            self.memory = self.memory.but(launched=dict(outcome.launched), retired=tuple(outcome.retired))
+            result = self._result(plan, outcome)
+            plan.ledger.last_round = LastRound(at=scaler.clock(), **result)
+            await scaler.store.save(plan.ledger)
+        if outcome.errors or deadline is None or scaler.clock() < deadline:
+            self.notes |= {"result": result, "errors": [error.to_json() for error in outcome.errors]}
+        return None
+
+    async def cancel(self) -> None:
+        if self.memory.nodes:
+            await (await self._scaler()).withdraw(self.memory.nodes)
+
+    def _result(self, plan: Plan, outcome: Outcome) -> dict[str, Any]:
+        for note in outcome.notes:
+            task_log.info("%s", note)
+        reasons = list(dict.fromkeys([*self.notes.get("reasons", []), *plan.result()["reasons"], *outcome.notes]))
+        self.notes["reasons"] = reasons
+        return {
+            "launch": dict(outcome.launched),
+            "retire": outcome.retired,
+            "reasons": [*reasons, *map(str, outcome.errors)],
+        }
+
+    def _verdict(self) -> Step:
+        result = self.notes["result"]
+        if errors := self.notes.get("errors"):
+            worst = min(errors, key=lambda error: error["retryable"])
+            message = "\n".join(error["message"] for error in errors)
+            return Fail(FleetError.from_json(worst | {"message": message, "details": result}))
+        launched, retired = sum(result["launch"].values()), len(result["retire"])
+        told = "Dry run: would launch {} and retire {}" if self.dry_run else "Launched {} and retired {}"
+        return Done(told.format(launched, retired), result)
+
+
+def _log(plan: Plan) -> None:
+    for line in (*plan_table(plan), *plan.reasons, *plan.retirements):
+        task_log.info("%s", line)
+    for warning in plan.warnings:
+        task_log.warning("%s", warning)
+    for pool in plan.pools:
+        metrics.gauge("jenkins.waiting", pool.waiting, pool=pool.name)
+        metrics.gauge("jenkins.agents", len(pool.agents), pool=pool.name)
+
+
+def work_in(plan: Plan, now: float) -> list[str]:
+    """Return what in a plan is worth a round."""
+    resting = {name for name, health in plan.ledger.health.items() if now - health.refused_at < REST_AFTER_REFUSAL}
+    work = [f"{pool.name}: launch {pool.launch}" for pool in plan.pools if pool.launch and pool.name not in resting]
+    work += map(str, plan.retirements)
+    if plan.new_placeholders or plan.stale_placeholders:
+        work.append("Placeholder nodes must be added or removed")
+    return work
+
+
+@dataclass(frozen=True)
+class _Look:
+    snapshot: Snapshot
+    run_is_queued: bool
+
+
+@dataclass(frozen=True)
+class _Note:
+    ledger: Ledger
+    then: Wait
+
+
+class DemandGoal(_FleetGoal[_Look]):
+    """Watch until a round would do something. It keeps the agents' clocks, and changes nothing else."""
+
+    max_wait: float | None = None
+
+    async def observe(self) -> _Look:
+        snapshot = await (await self._scaler()).look()
+        return _Look(snapshot, bool(self.max_wait) and await self._run_is_queued())
+
+    def decide(self, look: _Look, now: datetime) -> Step:
+        plan = plan_round(self.config, look.snapshot, now.timestamp())
+        if work := work_in(plan, now.timestamp()):
+            return Done(f"There is work for a round: {'; '.join(work[:5])}", {"work": work})
+        if look.run_is_queued:
+            return Done("Making way for a queued run of this DAG", {"work": []})
+        if self.max_wait is not None and (now - self.terms.started_at).total_seconds() >= self.max_wait:
+            return Done(f"Nothing to do within {self.max_wait:g} s", {"work": []})
+        if self.terms.overdue(now):
+            return Fail(TimedOut("There was nothing to launch, retire or clear up within the timeout"))
+        wait = Wait(". ".join(["Nothing to launch, retire or clear up", *plan.warnings[:10]]))
+        if plan.ledger == look.snapshot.ledger:
+            return wait
+        return Act("Noting which agents are idle, busy or offline", _Note(plan.ledger, wait))
+
+    async def act(self, action: _Note) -> Wait:
+        await (await self._scaler()).store.save(action.ledger)
+        return action.then
+
+    async def _run_is_queued(self) -> bool:
+        try:
+            return await runtime.queued_runs(self.terms.owner.dag_id) > 0
+        except Exception as error:
+            task_log.debug("Could not count the queued runs: %r", error)
+            return False

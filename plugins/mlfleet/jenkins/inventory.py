@@ -1,0 +1,82 @@
+"""What the autoscaler sees now, for pages and checks. Nothing here changes anything."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from datetime import UTC, datetime
+
+from pydantic import BaseModel
+
+from mlfleet.core import config, settings
+from mlfleet.core.aws import Aws
+from mlfleet.jenkins.ledger import LastRound, State
+from mlfleet.jenkins.plan import PoolPlan, plan_round
+from mlfleet.jenkins.pools import DEFAULT_CONN_ID, DEFAULT_FILE, Pools
+from mlfleet.jenkins.scaler import Scaler
+
+
+class AgentView(BaseModel):
+    name: str
+    state: State
+    since: datetime
+    instance_ids: list[str]
+    kept: bool
+
+
+class PoolView(BaseModel):
+    name: str
+    labels: list[str]
+    max_agents: int
+    executors: int
+    #: Builds that wait for this pool, however young.
+    waiting: int
+    #: How many agents a round would launch now.
+    would_launch: int
+    agents: list[AgentView]
+
+
+class FleetView(BaseModel):
+    controller: str
+    pools: list[PoolView]
+    #: Paused pools, and builds that launch nothing. They quote text from Jenkins, so escape them.
+    warnings: list[str]
+    #: What the latest round that was not a dry run did, and why. ``at`` is in epoch seconds.
+    last_round: LastRound | None
+
+
+async def fleet(
+    pools: config.Source = DEFAULT_FILE, jenkins_conn_id: str = DEFAULT_CONN_ID, aws: Aws | None = None
+) -> FleetView:
+    """Return demand against agents for each pool, from two reads of Jenkins and one listing of EC2."""
+    loaded = await asyncio.to_thread(config.load, Pools, pools, "pools")
+    scaler = await Scaler.connect(loaded, settings.deployment(), jenkins_conn_id, aws or Aws())
+    plan = plan_round(loaded, await scaler.look(), time.time())
+    return FleetView(
+        controller=scaler.fleet.controller,
+        pools=[_view(pool) for pool in plan.pools],
+        warnings=plan.warnings,
+        last_round=plan.ledger.last_round,
+    )
+
+
+def _view(plan: PoolPlan) -> PoolView:
+    agents = [
+        AgentView(
+            name=agent.name,
+            state=agent.state,
+            since=datetime.fromtimestamp(agent.entry.since, UTC),
+            instance_ids=[instance.id for instance in agent.instances if instance.alive],
+            kept=bool(agent.kept),
+        )
+        for agent in plan.agents
+    ]
+    return PoolView(
+        name=plan.name,
+        labels=list(plan.pool.labels),
+        max_agents=plan.pool.max_agents,
+        executors=plan.pool.executors,
+        waiting=plan.waiting + plan.too_young,
+        would_launch=plan.launch,
+        agents=agents,
+    )

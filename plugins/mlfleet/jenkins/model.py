@@ -1,0 +1,123 @@
+"""What is read from Jenkins and EC2, and how ours is told from the rest. Times are epoch seconds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mlfleet.core.identity import TAG_PREFIX, fingerprint
+from mlfleet.jenkins.ledger import Ledger
+from mlfleet.jenkins.pools import Pool
+
+#: Jenkins escapes an offline reason and cuts it at " : ", so marks keep to letters, "-" and brackets.
+RETIRING = "[mlfleet-retiring]"
+KEEP = "[keep]"
+FLEET_TAG = f"{TAG_PREFIX}fleet"
+AGENT_TAG = f"{TAG_PREFIX}agent"
+POOL_TAG = f"{TAG_PREFIX}pool"
+KEEP_TAG = f"{TAG_PREFIX}keep"
+
+_RETIRE_MARKS = (RETIRING, "[retire]", "[downscale]")
+_CLAIM = re.compile(r"\[mlfleet (agent|placeholder) (\S+) ([0-9a-f]{16})\]")
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A build that is ready to run and has no executor. ``since`` is on our clock."""
+
+    name: str
+    why: str | None
+    since: float
+    #: The job's own label expression, which only freestyle jobs have and a build can override.
+    job_label: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    description: str = ""
+    labels: frozenset[str] = frozenset()
+    built_in: bool = False
+    #: Marked offline, or not connected.
+    offline: bool = False
+    marked_offline: bool = False
+    idle: bool = True
+    free_executors: int = 0
+    offline_reason: str = ""
+    #: The class of the offline cause. There is none before the first connection, nor after a restart.
+    offline_cause: str = ""
+    offline_at: float = 0
+
+    @property
+    def retiring(self) -> bool:
+        return self.marked_offline and self.offline_reason.lstrip().lower().startswith(_RETIRE_MARKS)
+
+    @property
+    def kept(self) -> bool:
+        return KEEP in self.description.lower() or KEEP in self.offline_reason.lower()
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    id: str
+    agent: str
+    pool: str
+    state: str = "running"
+    kept: bool = False
+
+    @property
+    def alive(self) -> bool:
+        return self.state not in ("shutting-down", "terminated")
+
+    @property
+    def powered(self) -> bool:
+        return self.state in ("pending", "running")
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The agents that one deployment runs for one controller."""
+
+    deployment: str
+    controller: str
+
+    @property
+    def id(self) -> str:
+        return fingerprint([self.deployment, self.controller])
+
+    def claim(self, kind: str, pool: str, name: str) -> str:
+        """Return the mark for a node's description. It covers the name, so a copy of our node is not ours."""
+        return f"[mlfleet {kind} {pool} {fingerprint([self.deployment, self.controller, name])}]"
+
+    def owns(self, node: Node) -> tuple[str, str] | None:
+        """Return the kind and the pool of a node of ours."""
+        found = _CLAIM.search(node.description)
+        return (found[1], found[2]) if found and found[0] == self.claim(found[1], found[2], node.name) else None
+
+    def placeholders(self, name: str, pool: Pool) -> list[str]:
+        """Name a pool's two placeholders. New labels give new names, so none is ever edited."""
+        stem = f"{name}-placeholder-{fingerprint([self.id, sorted(pool.labels)], 6)}"
+        return [f"{stem}-1", f"{stem}-2"]
+
+    def tags(self, pool: str, agent: str) -> Mapping[str, str]:
+        return {
+            "Name": agent,
+            FLEET_TAG: self.id,
+            AGENT_TAG: agent,
+            POOL_TAG: pool,
+            f"{TAG_PREFIX}deployment": self.deployment[:256],
+            f"{TAG_PREFIX}controller": self.controller[:256],
+        }
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    fleet: Fleet
+    #: Changes when the controller restarts.
+    session: str
+    nodes: Sequence[Node]
+    queue: Sequence[Item]
+    #: The fleet's own instances, recently terminated ones included.
+    instances: Sequence[Instance]
+    ledger: Ledger

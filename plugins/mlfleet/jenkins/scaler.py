@@ -1,0 +1,192 @@
+"""Look at Jenkins and EC2, and carry out a plan. Whatever an interruption leaves, the next plan mends."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from mlfleet.core.aws import Aws
+from mlfleet.core.errors import FleetError, NoCapacity, WrongRequest
+from mlfleet.core.goal import task_log
+from mlfleet.core.identity import fingerprint
+from mlfleet.jenkins.controller import Controller
+from mlfleet.jenkins.ledger import Entry, Ledger, LedgerStore, State
+from mlfleet.jenkins.machines import Machines
+from mlfleet.jenkins.model import RETIRING, Fleet, Snapshot
+from mlfleet.jenkins.plan import Launch, Plan
+from mlfleet.jenkins.pools import LaunchOption, Pools
+from mlfleet.jenkins.retirement import Retirement
+from mlfleet.jenkins.user_data import user_data
+
+
+@dataclass
+class Outcome:
+    """What has really been done. It is filled in as the round goes, so it outlives an error."""
+
+    launched: Counter[str] = field(default_factory=Counter)
+    retired: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    #: Failures of one pool or one agent, which did not stop the rest.
+    errors: list[FleetError] = field(default_factory=list)
+
+
+def name_nodes(plan: Plan, seed: object) -> list[str]:
+    """Name the node of each launch. An agent's secret follows from its name, so ``seed`` must never recur."""
+    return [each.node or f"{each.pool}-{fingerprint([seed, number], 12)}" for number, each in enumerate(plan.launches)]
+
+
+@dataclass
+class Scaler:
+    config: Pools
+    fleet: Fleet
+    controller: Controller
+    machines: Machines
+    store: LedgerStore
+    clock: Callable[[], float] = time.time
+
+    @classmethod
+    async def connect(cls, config: Pools, deployment: str, jenkins_conn_id: str, aws: Aws) -> Self:
+        controller = Controller(jenkins_conn_id)
+        fleet = Fleet(deployment, config.controller or (await controller.url()).partition("://")[2].rstrip("/"))
+        return cls(config, fleet, controller, Machines(aws), LedgerStore(fleet.id))
+
+    async def look(self) -> Snapshot:
+        # In this order, an instance is never seen before its node, and a build that an agent takes meanwhile
+        # is not counted as waiting beside that agent.
+        ledger = await self.store.load()
+        instances = await self.machines.instances(self.fleet)
+        session, nodes = await self.controller.nodes()
+        return Snapshot(self.fleet, session, nodes, await self.controller.queue(), instances, ledger)
+
+    async def add_placeholders(self, plan: Plan) -> None:
+        for name, pool in plan.new_placeholders.items():
+            about = f"{self.fleet.claim('placeholder', pool, name)} Never connects. It makes the queue name labels."
+            await self.controller.create_node(name, about, self.config.pool(pool), exclusive=True, tunnel=None)
+
+    async def carry_out(
+        self, plan: Plan, names: Sequence[str], outcome: Outcome, deadline: float | None = None
+    ) -> None:
+        """Retire, then launch until the ``deadline``. ``plan.ledger`` is kept up to date for the caller to save."""
+        await self._retire(plan.retirements, plan.ledger, outcome)
+        for name in plan.stale_placeholders:
+            await self.controller.delete_node(name)
+            outcome.notes.append(f"Deleted the placeholder {name}, as its pool has changed")
+        sold_out: dict[str, dict[LaunchOption, str]] = {launch.pool: {} for launch in plan.launches}
+        for launch, name in zip(plan.launches, names, strict=True):
+            if deadline is not None and self.clock() >= deadline:
+                return
+            if launch.pool in sold_out:
+                if launch.node is None:
+                    await self._create_node(launch.pool, name, plan.ledger)
+                if not await self._launch(launch, name, plan.ledger, sold_out[launch.pool], outcome):
+                    del sold_out[launch.pool]
+
+    async def withdraw(self, names: Collection[str]) -> None:
+        """Delete those of the named nodes for which no machine was started."""
+        ledger = await self.store.load()
+        started = {instance.agent for instance in await self.machines.instances(self.fleet)}
+        started |= {name for name, entry in ledger.agents.items() if entry.launched}
+        for node in (await self.controller.nodes())[1]:
+            unfulfilled = node.name in names and node.name not in started and node.offline and node.idle
+            if unfulfilled and self.fleet.owns(node):
+                await self.controller.delete_node(node.name)
+                task_log.info("Deleted the node %s, which has no instance", node.name)
+
+    async def _retire(self, retirements: Sequence[Retirement], ledger: Ledger, outcome: Outcome) -> None:
+        if not retirements:
+            return
+        for each in retirements:
+            if each.agent.node and not each.agent.node.retiring:
+                await self.controller.mark_offline(each.agent.name, f"{RETIRING} {each.reason}")
+        # A build may have landed before the mark. None can land after it.
+        session, listed = await self.controller.nodes()
+        if session and session != ledger.session:
+            outcome.notes.append("The controller restarted during the round, so nothing was removed")
+            return
+        nodes = {node.name: node for node in listed}
+        for each in retirements:
+            agent, node = each.agent, nodes.get(each.agent.name)
+            if node and not (node.retiring and node.idle and not node.kept and self.fleet.owns(node)):
+                cause = "its marks have changed" if node.idle else "a build is running there"
+                outcome.notes.append(f"{agent.pool}: {agent.name} stays for now: {cause}")
+            elif node or agent.node is None:
+                await self._remove(each, outcome)
+
+    async def _remove(self, retirement: Retirement, outcome: Outcome) -> None:
+        agent = retirement.agent
+        try:
+            for instance in agent.instances:
+                if instance.alive:
+                    await self.machines.terminate(instance.id)
+        except WrongRequest as error:
+            outcome.errors.append(WrongRequest(f"{agent.pool}: cannot terminate {agent.name}: {error}"))
+            return
+        if agent.node:
+            await self.controller.delete_node(agent.name)
+        outcome.retired.append(agent.name)
+        task_log.info("Removed %s: %s", agent.name, retirement.reason)
+
+    async def _create_node(self, pool_name: str, name: str, ledger: Ledger) -> None:
+        pool = self.config.pool(pool_name)
+        about = self.fleet.claim("agent", pool_name, name)
+        ledger.agents[name] = Entry(since=self.clock())
+        await self.controller.create_node(
+            name, about, pool, exclusive=not pool.unlabelled_jobs, tunnel=self.config.tunnel
+        )
+
+    async def _launch(
+        self, launch: Launch, name: str, ledger: Ledger, sold_out: dict[LaunchOption, str], outcome: Outcome
+    ) -> bool:
+        """Start a node's instance, or delete the node. Say whether the pool is worth another launch."""
+        pool_name = launch.pool
+        script = user_data(
+            self.config.pool(pool_name),
+            url=self.config.agent_url or await self.controller.url(),
+            name=name,
+            secret=await self.controller.secret(name),
+            web_socket=not self.config.tunnel,
+        )
+        try:
+            option = await self._start_instance(launch, name, script, ledger, sold_out)
+        except (NoCapacity, WrongRequest) as error:
+            template = self.config.pool(pool_name).launch_template
+            kind = NoCapacity if isinstance(error, NoCapacity) else WrongRequest
+            outcome.errors.append(kind(f"{pool_name}: cannot launch from launch_template {template!r}: {error}"))
+            ledger.health[pool_name].refused_at = self.clock()
+            await self.controller.delete_node(name)
+            del ledger.agents[name]
+            return False
+        ledger.agents[name] = Entry(state=State.STARTING, since=self.clock(), launched=True)
+        outcome.launched[pool_name] += 1
+        task_log.info("Launched %s on %s", name, option)
+        if sold_out and (note := f"{pool_name}: fell back to {option}: {_stockouts(sold_out)}") not in outcome.notes:
+            outcome.notes.append(note)
+        return True
+
+    async def _start_instance(
+        self, launch: Launch, name: str, script: str, ledger: Ledger, sold_out: dict[LaunchOption, str]
+    ) -> LaunchOption:
+        pool, entry, resumed = self.config.pool(launch.pool), ledger.agents[name], launch.node is not None
+        # What an interrupted round sent last may have gone through, so it is repeated even if it is now sold out.
+        first = min(entry.option, len(pool.options) - 1)
+        for number, option in list(enumerate(pool.options))[first:]:
+            if option in sold_out and not (resumed and number == first):
+                continue
+            if number != entry.option:
+                # A token holds for one option only. A later round must repeat this one, not an earlier one.
+                entry.option = number
+                await self.store.save(ledger)
+            try:
+                await self.machines.launch(pool, option, f"{name}-{number}", script, self.fleet.tags(launch.pool, name))
+            except NoCapacity as error:
+                sold_out[option] = str(error)
+            else:
+                return option
+        raise NoCapacity(_stockouts(sold_out))
+
+
+def _stockouts(sold_out: dict[LaunchOption, str]) -> str:
+    return "no capacity for " + ", ".join(f"{option} ({code})" for option, code in list(sold_out.items())[:10])

@@ -1,0 +1,91 @@
+"""The Jenkins autoscaler: a simulated day beside a model of the prior policy, and the cost of a round."""
+
+import logging
+import os
+import statistics
+import tempfile
+import time
+
+from mlfleet.sandbox.environment import connection_variables, offline
+
+SEEDS = (1, 2, 3)
+
+
+def compare_policies():
+    from tests.jenkins.day import bursty_day, prior_round, run_every, run_on_demand
+
+    rows = {
+        "model of the prior policy, every 300 s": (lambda world: run_every(world, 300, prior_round), {}),
+        "ours as shipped, defaults (idle 600 s)": (run_on_demand, {}),
+        "ours as shipped, idle 120 s, age 10 s": (run_on_demand, {"idle_timeout": 120, "min_queue_age": 10}),
+        "ours as shipped, idle 60 s, age 0 s": (run_on_demand, {"idle_timeout": 60, "min_queue_age": 0}),
+        "ours every 300 s, idle 0 s": (lambda world: run_every(world, 300), {"idle_timeout": 0}),
+        "ours every 300 s, defaults": (lambda world: run_every(world, 300), {}),
+        "model of the prior policy, every 60 s": (lambda world: run_every(world, 60, prior_round), {}),
+        "ours every 60 s, idle 0 s": (lambda world: run_every(world, 60), {"idle_timeout": 0}),
+    }
+    print(f"A simulated bursty day with plain labels, mean of seeds {SEEDS}. Idle minutes include booting.")
+    print(f"{'':40}{'builds':>8}{'p95 wait s':>12}{'agent-min':>11}{'idle min':>10}{'lost':>6}")
+    for name, (run, settings) in rows.items():
+        days = [vars(run(bursty_day(seed, **settings))) for seed in SEEDS]
+        mean = {key: statistics.mean(day[key] for day in days) for key in days[0]}
+        print(
+            f"{name:40}{mean['builds']:8.0f}{mean['p95_wait']:12.0f}{mean['agent_minutes']:11.0f}"
+            f"{mean['idle_minutes']:10.0f}{mean['killed'] + mean['unfinished']:6.0f}"
+        )
+
+
+def time_a_decision():
+    from tests.jenkins.world import FLEET, START, World, gpu_pool
+
+    from mlfleet.jenkins import labels
+    from mlfleet.jenkins.ledger import Ledger
+    from mlfleet.jenkins.model import Instance, Item, Node, Snapshot
+    from mlfleet.jenkins.plan import plan_round
+
+    config = World({f"p{n}": gpu_pool(labels=[f"l{n}", "linux"], max_agents=500) for n in range(10)}).config
+    agents = [(f"p{n % 10}", f"p{n % 10}-{n}") for n in range(1000)]
+    nodes = [Node(name, FLEET.claim("agent", pool, name), idle=n % 7 == 0) for n, (pool, name) in enumerate(agents)]
+    instances = [Instance(f"i-{name}", name, pool) for pool, name in agents]
+    whys = [f"Waiting for next available executor on ‘(l{n % 10}||x{n})&&linux’" for n in range(500)]
+    queue = [Item(f"build {n}", whys[n % 500], START - n) for n in range(10_000)]
+    snapshot = Snapshot(FLEET, "session", nodes, queue, instances, Ledger())
+    times = []
+    for _ in range(15):
+        labels.parse.cache_clear()
+        began = time.process_time()
+        plan = plan_round(config, snapshot, START)
+        times.append(time.process_time() - began)
+    assert plan.launches
+    print(
+        f"\nA decision over 10,000 items, 500 expressions and 1,000 nodes: median {statistics.median(times):.3f} s, "
+        f"worst {max(times):.3f} s of CPU (target 0.1 s)"
+    )
+
+
+def count_reads():
+    from mlfleet.jenkins import ScaleAgentsOperator
+    from mlfleet.sandbox.aws import AwsStandIn
+    from mlfleet.sandbox.jenkins import JenkinsStandIn
+    from mlfleet.sandbox.simulator import Simulator
+
+    pools = {"pools": {"gpu": {"labels": ["gpu"], "launch_template": "gpu", "max_agents": 5}}}
+    with AwsStandIn() as aws, JenkinsStandIn() as jenkins, Simulator() as airflow:
+        os.environ.update(connection_variables(aws.connections() | jenkins.connections()))
+        airflow.task(lambda: ScaleAgentsOperator(task_id="scale", pools=pools)).run()
+        print(f"A round that changes nothing reads Jenkins {jenkins.faults.count()} times (target 3 at most)")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as home:
+        environment = offline(os.environ) | {"AIRFLOW_HOME": home}
+        os.environ.clear()
+        os.environ.update(environment)
+        logging.disable(logging.WARNING)
+        compare_policies()
+        time_a_decision()
+        count_reads()
+
+
+if __name__ == "__main__":
+    main()
