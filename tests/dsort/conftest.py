@@ -1,12 +1,12 @@
 from datetime import timedelta
 
 import pytest
-from tests.dsort.shards import SPEC, seed
 
 from mlfleet.dsort import DsortOperator
 from mlfleet.dsort.reshard import ReshardGoal
 from mlfleet.sandbox.dsort import DsortStandIn
 from mlfleet.sandbox.processes import wait_until
+from tests.dsort.shards import SPEC, seed
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import ssl
 import pytest
 import trustme
 from airflow.sdk import Connection
-from tests.dsort.shards import seed
 
 from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.core.shared import run_sync
@@ -15,6 +14,7 @@ from mlfleet.dsort.hook import AIStoreHook
 from mlfleet.dsort.inventory import running_jobs
 from mlfleet.sandbox.dsort import DsortStandIn
 from mlfleet.sandbox.faults import Rule
+from tests.dsort.shards import seed
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from datetime import timedelta
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
-from tests.dsort.shards import SPEC, call, members, only_job, seed, start, written
 
 from mlfleet.core.errors import TimedOut, WorkFailed
 from mlfleet.core.shared import run_sync
@@ -16,6 +15,7 @@ from mlfleet.sandbox.dsort import DsortStandIn
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.server import Response
+from tests.dsort.shards import SPEC, call, members, only_job, seed, start, written
 
 OTHER_SPEC = SPEC | {"output_format": "other-{0..1}.tar"}
 deferred_only = pytest.mark.parametrize("deferrable", [True])
@@ -84,7 +84,7 @@ class TestNothingStartsTwice:
 
     def test_only_failed_work_starts_again_and_under_a_new_token(self, cluster, running):
         task = running(retries=2)
-        only_job(cluster).abort("disk failure")
+        cluster.abort(only_job(cluster).id, "disk failure")
         task.wait("up_for_retry")
         cluster.hold = False
         assert task.run() == task.run()
@@ -134,6 +134,18 @@ class TestDuplicates:
         task = doubled(lambda: wait_until(lambda: "running" not in cluster.states(), "both to end"), retries=1)
         assert "may be mixed" in str(task.wait("up_for_retry").error)
         assert task.run()["job_id"] == list(cluster.jobs)[2]
+
+    @worker_only
+    def test_a_late_job_of_the_request_before_a_clear_is_not_the_one_kept(self, cluster, airflow, make, short_settle):
+        cluster.hold, cluster.faults.visibility_lag = True, math.inf
+        task = airflow.task(make())
+        cluster.faults.add(Rule("Start", after=lambda _: task.crash()))
+        cluster.faults.add(Rule("Start", after=lambda _: setattr(cluster.faults, "visibility_lag", 0)))
+        task.start().wait("crashed").clear(make(spec=OTHER_SPEC))
+        wait_until(lambda: cluster.states() == ["aborted", "running"], "the old job's abort")
+        cluster.hold = False
+        task.wait("success")
+        assert list(written(cluster)) == ["other-0.tar", "other-1.tar"]
 
     def test_a_twin_started_between_the_search_and_the_start_is_noticed(self, cluster, airflow, make):
         cluster.hold = True

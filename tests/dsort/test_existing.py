@@ -4,11 +4,11 @@ import math
 
 import pytest
 from airflow.sdk.exceptions import AirflowSensorTimeout
-from tests.dsort.shards import start
 
 from mlfleet.dsort import AbortDsortOperator, DsortSensor
 from mlfleet.sandbox.faults import Fault
 from mlfleet.sandbox.processes import wait_until
+from tests.dsort.shards import start
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ class TestSensor:
         assert (result["job_id"], result["output_shards"], result["output_bucket"]) == (job_id, 3, "ais://out/")
 
     def test_an_aborted_job_fails_it(self, cluster, job_id, sense):
-        cluster.jobs[job_id].abort("rebalance")
+        cluster.abort(job_id, "rebalance")
         assert "was aborted: rebalance" in str(sense().wait("failed").error)
 
     def test_a_job_that_skipped_shards_fails_it(self, cluster, sense):

@@ -5,10 +5,10 @@ import signal
 
 import pytest
 from airflow.sdk import DAG
-from tests.dsort.shards import SPEC, members, only_job, tar, written
 
 from mlfleet.dsort import AbortDsortOperator, DsortOperator, DsortSensor
 from mlfleet.sandbox.processes import Child, end, wait_until
+from tests.dsort.shards import SPEC, members, only_job, tar, written
 
 COMMAND = ("tasks", "test", "reshard_once", "reshard")
 

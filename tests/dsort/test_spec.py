@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.dsort.shards import SPEC
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.dsort.spec import load_spec
 from mlfleet.dsort.templates import Template
 from mlfleet.sandbox.dsort import request as server
+from tests.dsort.shards import SPEC
 
 CLEAN = """\
 description: Größe
@@ -45,7 +45,7 @@ REQUEST = {
         pytest.param(CLEAN.replace("42", '"42"').replace(": 2\n", ": '2'\n").encode(), id="quoted numbers"),
         pytest.param(f"{CLEAN}output_bck:\nekm_file: ''\nConfig:\n".encode(), id="empty optional values"),
         pytest.param(f"{CLEAN}output_bck: {{name: '', provider: ''}}\n".encode(), id="an empty bucket"),
-        pytest.param(CLEAN.replace("algorithm", "Algorithm").encode(), id="another case"),
+        pytest.param(CLEAN.replace("algorithm", "Algorithm").replace("shuffle", "Shuffle").encode(), id="another case"),
         pytest.param(json.dumps(REQUEST, indent="\t").encode("utf-8-sig"), id="json"),
     ],
 )

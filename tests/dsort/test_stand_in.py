@@ -10,10 +10,10 @@ import pytest
 from aistore.sdk import Client
 from aistore.sdk.dsort.types import JobInfo
 from aistore.sdk.errors import AISError
-from tests.dsort.shards import SPEC, call, members, seed, start, tar, untar, written
 
 from mlfleet.sandbox.dsort import DsortStandIn, Stage
 from mlfleet.sandbox.processes import wait_until
+from tests.dsort.shards import SPEC, call, members, seed, start, tar, untar, written
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from datetime import datetime
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
-from tests.dsort.shards import SPEC, only_job, tar
 
 from mlfleet.core.errors import TimedOut, WorkFailed
 from mlfleet.core.goal import task_log, utcnow
@@ -14,6 +13,7 @@ from mlfleet.dsort import DsortOperator
 from mlfleet.sandbox.dsort import Stage
 from mlfleet.sandbox.faults import Rule
 from mlfleet.sandbox.processes import wait_until
+from tests.dsort.shards import SPEC, only_job, tar
 
 
 def deadline_of(task):
@@ -54,7 +54,7 @@ def test_a_finished_last_phase_that_is_followed_by_an_abort_is_no_success(cluste
     task = running()
     wait_until(lambda: task.xcom["status"].endswith("is finishing"), "every phase to finish")
     two_more_reads(cluster)
-    only_job(cluster).abort("write failed")
+    cluster.abort(only_job(cluster).id, "write failed")
     assert "write failed" in str(task.wait("failed").error)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 
 import pytest
-from tests.dsort.shards import SPEC, seed
 
 from mlfleet.core.shared import close_shared, run_sync
 from mlfleet.dsort.model import MARKER
@@ -12,6 +11,7 @@ from mlfleet.sandbox.dsort import DsortStandIn
 from mlfleet.sandbox.dsort.job import Job
 from mlfleet.sandbox.dsort.request import Spec
 from mlfleet.sandbox.processes import wait_until
+from tests.dsort.shards import SPEC, seed
 
 
 def add_jobs(cluster, count, *, ours=True):
@@ -42,10 +42,11 @@ def test_one_list_call_serves_every_waiter(cluster, count, ours):
 
 def test_endings_and_absences_are_read_by_id(cluster):
     keys = add_jobs(cluster, 10)
-    cluster.jobs["srt-0"].abort("the cause")
+    cluster.abort("srt-0", "the cause")
     del cluster.jobs["srt-1"]
-    while not cluster.jobs["srt-2"].archived:
-        cluster.jobs["srt-2"].step()
+    with cluster.lock:
+        while not cluster.jobs["srt-2"].archived:
+            cluster.jobs["srt-2"].step()
     aborted, absent, done, *_ = run_sync(poll(keys))
     assert (aborted.errors[0], absent, done.shards_written) == ("the cause", None, 3)
     assert calls(cluster) == (1, 3)
@@ -53,8 +54,8 @@ def test_endings_and_absences_are_read_by_id(cluster):
 
 def test_an_abort_on_one_target_shows_while_the_others_run_on(cluster):
     keys = add_jobs(cluster, 2)
-    cluster.jobs["srt-0"].reports[cluster.targets[-1]].aborted = True
     cluster.phase_seconds = 3600
+    cluster.jobs["srt-0"].reports[cluster.targets[-1]].aborted = True
     assert [job.state for job in run_sync(poll(keys))] == ["failed", "running"]
 
 
@@ -101,11 +102,13 @@ def test_a_lone_job_never_lists_while_it_waits(cluster, running):
 @pytest.mark.parametrize("deferrable", [True])
 def test_deferred_tasks_share_their_polls_and_not_their_fates(cluster, running):
     tasks = [running(poll_interval=0.2) for _ in range(8)]
-    before = cluster.faults.count()
-    wait_until(lambda: cluster.faults.count() >= before + 12, "some polls")
-    # A task's first look from the triggerer is its own.
-    assert sum(each.operation == "Get" for each in cluster.faults.calls[before:]) <= 4
+
+    def three_polls_in_a_row_of_one_call_for_all():
+        last = cluster.faults.calls[-3:]
+        return [(each.operation, each.target.count(MARKER)) for each in last] == [("List", 8)] * 3
+
+    wait_until(three_polls_in_a_row_of_one_call_for_all, "the waits to fall into step")
     tasks[0].mark("failed")
-    list(cluster.jobs.values())[1].abort()
+    cluster.abort(list(cluster.jobs)[1])
     cluster.hold = False
     assert [task.wait().state for task in tasks] == ["failed"] * 2 + ["success"] * 6

@@ -165,6 +165,10 @@ class Job:
         )
 
     @property
+    def request_hash(self) -> str | None:
+        return self.description.mark.request_hash if self.description.mark else None
+
+    @property
     def running(self) -> bool:
         # A finished last phase proves nothing: it is also set when the phase exits on an error.
         return not self.aborted and not self.archived
@@ -223,4 +227,5 @@ def _messages(of_targets: Iterable[list[str] | None]) -> list[str]:
 
 def _uri(bucket: dict[str, Any]) -> str:
     space = bucket.get("namespace") or {}
-    return bucket_uri(bucket.get("provider") or "ais", bucket.get("name", ""), space.get("uuid"), space.get("name"))
+    provider, name = bucket.get("provider") or "ais", bucket.get("name", "")
+    return bucket_uri(provider, name, space.get("uuid", ""), space.get("name", ""))

@@ -43,8 +43,13 @@ class Found:
     duplicates: tuple[Job, ...] = ()
 
     @classmethod
-    def among(cls, jobs: list[Job]) -> Found:
-        first, *rest = sorted(jobs, key=lambda job: (job.aborted, job.started_at or _NOT_YET, job.id))
+    def among(cls, jobs: list[Job], request_hash: str) -> Found:
+        """Keep the earliest, unless it is aborted, or is a late arrival from before the request changed."""
+
+        def rank(job: Job) -> tuple[bool, bool, datetime, str]:
+            return job.request_hash != request_hash, job.aborted, job.started_at or _NOT_YET, job.id
+
+        first, *rest = sorted(jobs, key=rank)
         return cls(first, tuple(rest))
 
     @property
@@ -86,11 +91,10 @@ class ReshardGoal(JobGoal[Found]):
         jobs = await self._look()
         if not jobs:
             return Sighting(JobState.ABSENT)
-        found = Found.among(jobs)
+        found = Found.among(jobs, self.request_hash)
         if self.verbose:
             log_progress(found.job, self.notes)
-        mark = found.job.description.mark
-        return Sighting(found.state, found.job.status, found, mark.request_hash if mark else None)
+        return Sighting(found.state, found.job.status, found, found.job.request_hash)
 
     def decide(self, snapshot: Sighting[Found], now: datetime) -> Step:
         if found := snapshot.job:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, StringConstraints, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
 from mlfleet.core import config
 from mlfleet.core.arguments import is_unset
@@ -60,7 +60,8 @@ Text = Annotated[str, StringConstraints(strip_whitespace=True, max_length=1024)]
 Size = Annotated[Text, AfterValidator(_size)]
 Extension = Annotated[Text, AfterValidator(_extension)]
 TemplateText = Annotated[Text, AfterValidator(_template)]
-Reaction = Literal["ignore", "warn", "abort"]
+_ANY_CASE = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
+Reaction = Annotated[Literal["ignore", "warn", "abort"], _ANY_CASE]
 
 
 class _Section(config.UserModel):
@@ -159,11 +160,11 @@ class InputFormat(_Section):
 class Algorithm(_Section):
     synonyms: ClassVar = {"ext": "extension", "contentkeytype": "content_key_type"}
 
-    kind: Literal["alphanumeric", "none", "shuffle", "md5", "content"] = "alphanumeric"
+    kind: Annotated[Literal["alphanumeric", "none", "shuffle", "md5", "content"], _ANY_CASE] = "alphanumeric"
     decreasing: bool = False
     seed: Annotated[Text, AfterValidator(_seed)] | None = None
     extension: Text | None = None
-    content_key_type: Literal["int", "float", "string"] | None = None
+    content_key_type: Annotated[Literal["int", "float", "string"], _ANY_CASE] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

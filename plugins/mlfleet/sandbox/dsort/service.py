@@ -74,6 +74,11 @@ class DsortStandIn(StandIn):
         with self.lock:
             return [job.state for job in self.jobs.values()]
 
+    def abort(self, job_id: str, cause: str | None = None) -> None:
+        """Abort a job from within the cluster, as a failing target or a rebalance does."""
+        with self.lock:
+            self.jobs[job_id].abort(cause)
+
     def connections(self) -> dict[str, dict[str, Any]]:
         scheme = self.url.partition(":")[0]
         fields = {"conn_type": "aistore", "host": HOST, "port": self.port, "schema": scheme, "password": self.token}
