@@ -1,0 +1,55 @@
+"""### Keep Slurm and Compute Engine in agreement
+
+Every minute, compares Slurm's nodes with their machines. Restarts preempted VMs; deletes orphans and leftover
+groups and placement policies; brings back nodes that are stuck, static or rested. The log of `sync_nodes` gives
+each change with its reason. Tick **dry_run** to see the plan and change nothing.
+
+If Slurm is waiting for nodes whose resume never arrived, `slurm_resume` is triggered for them.
+"""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
+from airflow.sdk import DAG, Param, TriggerRule, task
+
+from mlfleet.slurm import SyncNodesOperator
+
+
+@task.short_circuit(trigger_rule=TriggerRule.ALL_DONE)
+def find_lost_resume(ti: Any = None, params: Any = None) -> dict[str, Any] | None:
+    """Return the conf of the resume that is missing. A sync that failed in part may still have found one."""
+    found = ti.xcom_pull("sync_nodes") or (ti.xcom_pull("sync_nodes", key="outcome") or {}).get("details", {})
+    if not found.get("resume") or found["dry_run"]:
+        return None
+    return {"nodes": found["resume"], "resume_data": found["resume_data"], "cluster": params["cluster"]}
+
+
+with DAG(
+    "slurm_sync",
+    schedule=timedelta(minutes=1),
+    start_date=datetime(2025, 1, 1, tzinfo=UTC),
+    catchup=False,
+    max_active_runs=1,
+    doc_md=__doc__,
+    tags=["mlfleet", "slurm"],
+    params={
+        "dry_run": Param(False, type="boolean", description="Show the plan and change nothing."),
+        "cluster": Param("slurm/config.yaml", type="string", description="The cluster file, relative to include/."),
+        "grace": Param(60, type="integer", minimum=0, maximum=500, description="Seconds to wait for a late resume."),
+    },
+):
+    sync_nodes = SyncNodesOperator(
+        task_id="sync_nodes",
+        cluster="{{ params.cluster }}",
+        grace="{{ params.grace }}",
+        dry_run="{{ params.dry_run }}",
+        deferrable=True,
+    )
+    lost_resume = find_lost_resume()
+    # In a run of its own, since flex nodes can wait for days.
+    TriggerDagRunOperator(task_id="start_lost_resume", trigger_dag_id="slurm_resume", conf=lost_resume)
+
+    # A run takes its state from its last tasks, so this one makes a failed sync a failed run.
+    sync_nodes >> [lost_resume, EmptyOperator(task_id="synced")]

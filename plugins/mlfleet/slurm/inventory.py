@@ -1,0 +1,102 @@
+"""What a cluster looks like now. Read-only."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from mlfleet.slurm import controller, google, hostlist
+from mlfleet.slurm.cluster import Cluster
+from mlfleet.slurm.controller import Node
+from mlfleet.slurm.rest import resting_until
+from mlfleet.slurm.sync_machines import read_machines
+
+#: The phases of a node, those that need attention first.
+PHASES = ("unlisted", "down", "resting", "drained", "silent", "powering up", "busy", "idle", "powering down", "off")
+
+
+class NodeRow(BaseModel):
+    """The nodes of one nodeset that have the same state and reason."""
+
+    nodeset: str
+    #: One of ``PHASES``.
+    phase: str
+    #: As Slurm writes it, such as ``IDLE+CLOUD+POWERED_DOWN``.
+    state: str
+    #: Anyone with a Slurm operator's rights can write this text. It outlives the failure that it explains.
+    reason: str
+    reason_changed_at: datetime | None
+    nodes: str
+    count: int
+
+
+class MachineRow(BaseModel):
+    """The nodes of one nodeset whose machines are alike."""
+
+    nodeset: str
+    #: ``vm``, ``tpu`` or ``flex request``.
+    kind: str
+    #: As Google writes it. A flex request is ``QUEUED``.
+    status: str
+    #: Empty for a flex request, which has no zone yet.
+    zone: str
+    nodes: str
+    count: int
+
+
+async def nodes(cluster: Cluster, slurm_conn_id: str = controller.DEFAULT_CONN_ID) -> list[NodeRow]:
+    """Return the configured nodes by nodeset, state and reason."""
+    listed = await (await controller.connect(slurm_conn_id)).nodes()
+    alike: dict[tuple[str, frozenset[str], str], list[Node]] = {}
+    for name, nodeset in cluster.nodesets.items():
+        for node in (listed.get(each) or Node(each, frozenset()) for each in cluster.nodes(nodeset)):
+            alike.setdefault((name, node.state, node.reason), []).append(node)
+    rows = [
+        NodeRow(
+            nodeset=nodeset,
+            phase=phase_of(found[0]),
+            state=found[0].state_text,
+            reason=reason,
+            reason_changed_at=max((node.reason_changed_at for node in found if node.reason_changed_at), default=None),
+            nodes=hostlist.compress(node.name for node in found),
+            count=len(found),
+        )
+        for (nodeset, _, reason), found in alike.items()
+    ]
+    return sorted(rows, key=lambda row: (row.nodeset, PHASES.index(row.phase), row.state, row.reason))
+
+
+async def machines(cluster: Cluster, gcp_conn_id: str = google.DEFAULT_CONN_ID) -> list[MachineRow]:
+    """Return the cluster's VMs, TPUs and queued flex nodes. A partial listing raises."""
+    found = await read_machines(google.GoogleHook(gcp_conn_id, cluster.project, cluster.name), cluster)
+    for error in found.unread.values():
+        raise error
+    alike: dict[tuple[str, str, str], list[str]] = {}
+    for vm in found.vms:
+        alike.setdefault(("vm", vm.status, vm.zone), []).append(vm.name)
+    for tpu in found.tpus:
+        alike.setdefault(("tpu", tpu.state, tpu.zone), []).extend(tpu.nodes)
+    for group in found.groups:
+        alike.setdefault(("flex request", "QUEUED", ""), []).extend(group.queued)
+    rows = [
+        MachineRow(nodeset=nodeset, kind=kind, status=status, zone=zone, nodes=hostlist.compress(some), count=len(some))
+        for (kind, status, zone), names in alike.items()
+        for nodeset, some in cluster.by_nodeset(names).items()
+    ]
+    return sorted(rows, key=lambda row: (row.nodeset, row.kind, row.status, row.zone))
+
+
+def phase_of(node: Node) -> str:
+    tests = {
+        "unlisted": not node.state,
+        "down": node.has("DOWN", "FAIL", "ERROR", "INVALID_REG"),
+        "resting": node.has("DRAIN") and resting_until(node.reason) is not None,
+        "drained": node.has("DRAIN"),
+        "powering up": node.wanted,
+        "off": node.has("POWERED_DOWN", "FUTURE"),
+        "powering down": node.has("POWERING_DOWN", "POWER_DOWN"),
+        "silent": node.has("NOT_RESPONDING"),
+        "busy": node.busy or node.has("COMPLETING"),
+    }
+    return next((phase for phase, holds in tests.items() if holds), "idle")

@@ -1,0 +1,289 @@
+"""Remove the machines of nodes that Slurm powers down."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from airflow.sdk import Context
+from pydantic import BaseModel, Field
+
+from mlfleet.core.arguments import Duration, flag, is_unset
+from mlfleet.core.config import Source
+from mlfleet.core.errors import TimedOut, TryAgain, WorkFailed, WrongRequest
+from mlfleet.core.goal import Goal, Restart, Terms
+from mlfleet.core.operator import ReconcileOperator
+from mlfleet.core.steps import Act, Done, Fail, Memory, Step, Wait
+from mlfleet.slurm import controller, google, hostlist
+from mlfleet.slurm.cluster import DEFAULT_CLUSTER_FILE, Cluster
+from mlfleet.slurm.controller import Node, NodeChange
+from mlfleet.slurm.google import GoogleHook, Operation, Tpu
+from mlfleet.slurm.google.errors import real_cause
+from mlfleet.slurm.suspend_plan import IN_USE, NEWER, Removal, is_released, plan_removal
+from mlfleet.slurm.sync_changes import (
+    Change,
+    Sent,
+    Update,
+    Verb,
+    blame,
+    in_words,
+    send_changes,
+    send_update,
+    summary,
+    with_names,
+)
+from mlfleet.slurm.sync_machines import Machines, read_machines
+
+_REASON = "its node is powered down"
+#: The controller may give its time in whole seconds.
+_ROUNDING = timedelta(seconds=1)
+
+
+class SuspendMemory(Memory):
+    #: When the first try began. A retry must not take a machine that was made since.
+    asked_at: datetime | None = None
+
+
+class Progress(BaseModel):
+    """Kept in the goal's notes. Losing it costs a shorter report and some calls sent again."""
+
+    #: Hostlists, by verb.
+    done: dict[str, str] = Field(default_factory=dict)
+    #: Hostlists, by cause.
+    failed: dict[str, str] = Field(default_factory=dict)
+    #: The operation that is under way on each TPU. TPU calls have no request id to find it by.
+    tpu_operations: dict[str, str] = Field(default_factory=dict)
+    unstoppable: list[str] = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    machines: Machines
+    nodes: dict[str, Node]
+
+
+@dataclass
+class Plan(Removal):
+    #: Idle nodes that Slurm must power down before their machines can go.
+    power_down: list[str] = field(default_factory=list)
+    problems: dict[str, set[str]] = field(default_factory=dict)
+
+    @property
+    def updates(self) -> list[Update]:
+        return [Update(NodeChange.POWER_DOWN, tuple(self.power_down), "it is idle")] if self.power_down else []
+
+
+class SuspendGoal(Goal[Snapshot]):
+    cluster: Cluster
+    nodes: str = ""
+    requested_at: datetime | None = None
+    slurm_conn_id: str = controller.DEFAULT_CONN_ID
+    gcp_conn_id: str = google.DEFAULT_CONN_ID
+    dry_run: bool = False
+    memory: SuspendMemory = SuspendMemory()
+
+    def begin(self, restart: Restart | None) -> SuspendMemory:
+        return self.memory if restart is Restart.RETRY else SuspendMemory(asked_at=self.terms.started_at)
+
+    async def observe(self) -> Snapshot:
+        # Machines first. One that was listed before Slurm said "powered down" cannot be a newer resume's.
+        machines = await read_machines(self._google, self.cluster, hostlist.expand(self.nodes))
+        return Snapshot(machines, await (await controller.connect(self.slurm_conn_id)).nodes())
+
+    def decide(self, snapshot: Snapshot, now: datetime) -> Step:
+        progress = Progress.model_validate(self.notes.get("progress", {}))
+        plan = self._plan(snapshot, progress)
+        if self.dry_run:
+            return self._dry_run(snapshot, plan, progress, now)
+        left = plan.changing.union(plan.power_down, *(change.nodes or change.names for change in plan.changes))
+        if left and self.terms.overdue(now):
+            message = f"The deadline passed, and the machines of {hostlist.compress(left)} may still be there"
+            return Fail(TimedOut(message, details=self._result(plan, progress)))
+        if plan.changes or plan.power_down:
+            return Act(in_words(summary(plan.changes, plan.updates)), (plan, snapshot.nodes))
+        return Wait("Waiting for the machines to go") if left else self._verdict(plan, progress)
+
+    async def act(self, action: tuple[Plan, dict[str, Node]]) -> Wait:
+        plan, seen = action
+        progress = Progress.model_validate(self.notes.get("progress", {}))
+        for update in plan.updates:
+            await send_update(await controller.connect(self.slurm_conn_id), update, seen)
+        changes = [change for change in plan.changes if await self._is_due(change, progress)]
+        sent: list[Sent] = []
+        try:
+            await send_changes(self._google, changes, f"{self.terms.owner.key}/{self.terms.try_number}", sent)
+        finally:
+            _note(progress, sent)
+            self.notes["progress"] = progress.model_dump()
+        return Wait("Waiting for the machines to go")
+
+    @property
+    def _google(self) -> GoogleHook:
+        return GoogleHook(self.gcp_conn_id, self.cluster.project, self.cluster.name)
+
+    def _plan(self, snapshot: Snapshot, progress: Progress) -> Plan:
+        plan, machines = Plan(), snapshot.machines
+        given_up = set(hostlist.expand(progress.failed.values()))
+        asked = self._readable_nodes(machines, plan) - given_up
+        released = {name for name, node in snapshot.nodes.items() if is_released(node)}
+        up = asked - released
+        idle = set() if self.requested_at else {name for name in up if _is_idle(snapshot.nodes.get(name))}
+
+        def removal(going: set[str]) -> Removal:
+            return plan_removal(
+                self.cluster,
+                machines,
+                going,
+                released=released | going,
+                made_before=(self.requested_at or self.memory.asked_at or self.terms.started_at) + _ROUNDING,
+                reason=_REASON,
+                unstoppable=progress.unstoppable,
+            )
+
+        now = removal(asked & released | (idle if self.dry_run else set()))
+        plan.changes = [change for change in now.changes if change.target.name not in given_up]
+        plan.changing, plan.kept = plan.changing | now.changing, now.kept
+        plan.keep(NEWER, newer := removal(idle).kept.get(NEWER, set()))
+        plan.power_down = sorted(name for name in idle - newer if not snapshot.nodes[name].has("POWER_DOWN"))
+        plan.changing |= idle - newer
+        plan.keep(IN_USE, (up - idle) & snapshot.nodes.keys())
+        if unlisted := (up - snapshot.nodes.keys()) & machines.nodes():
+            plan.problems["Slurm does not list the node; on 22.05, set PrivateData=cloud in slurm.conf"] = unlisted
+        return plan
+
+    def _readable_nodes(self, machines: Machines, plan: Plan) -> set[str]:
+        readable: set[str] = set()
+        for nodeset, nodes in self.cluster.by_nodeset(hostlist.expand(self.nodes)).items():
+            if (error := machines.unread.get(nodeset)) is None:
+                readable.update(nodes)
+            elif isinstance(error, TryAgain):
+                plan.changing.update(nodes)
+            else:
+                plan.problems.setdefault(str(error), set()).update(nodes)
+        return readable
+
+    def _dry_run(self, snapshot: Snapshot, plan: Plan, progress: Progress, now: datetime) -> Step:
+        if passing := [error for error in snapshot.machines.unread.values() if isinstance(error, TryAgain)]:
+            return Fail(TimedOut(str(passing[0]))) if self.terms.overdue(now) else Wait(str(passing[0]))
+        _note(progress, [Sent(change, Operation("", done=False)) for change in plan.changes])
+        return self._verdict(plan, progress)
+
+    def _verdict(self, plan: Plan, progress: Progress) -> Step:
+        result = self._result(plan, progress)
+        if result["failed"]:
+            causes = "; ".join(f"{nodes}: {cause}" for cause, nodes in result["failed"].items())
+            return Fail(WorkFailed(f"Could not suspend {causes}", details=result))
+        parts = [f"{key} {result[key]}" for key in ("deleted", "stopped", "withdrawn") if result[key]]
+        parts += [f"kept {nodes}, as {reason}" for reason, nodes in result["kept"].items()]
+        parts += [f"left {result['unknown']} alone, as the cluster file has no such node"] * bool(result["unknown"])
+        return Done(f"{'Dry run' if self.dry_run else 'Suspended'}: {'; '.join(parts) or 'no machines'}", result)
+
+    def _result(self, plan: Plan, progress: Progress) -> dict[str, Any]:
+        failed = progress.failed | {cause: hostlist.compress(nodes) for cause, nodes in plan.problems.items()}
+        lost = set(hostlist.expand(failed.values()))
+        done = {verb: set(hostlist.expand(progress.done.get(verb, ""))) - lost for verb in Verb}
+        return {
+            "deleted": hostlist.compress(done[Verb.DELETE]),
+            "stopped": hostlist.compress(done[Verb.STOP] - done[Verb.DELETE]),
+            "withdrawn": hostlist.compress(done[Verb.CANCEL] - done[Verb.DELETE]),
+            "kept": {reason: hostlist.compress(nodes) for reason, nodes in plan.kept.items() if nodes},
+            "failed": failed,
+            "unknown": hostlist.compress({n for n in hostlist.expand(self.nodes) if not self.cluster.nodeset_of(n)}),
+            "dry_run": self.dry_run,
+        }
+
+    async def _is_due(self, change: Change, progress: Progress) -> bool:
+        """Say whether to send a change. Compute Engine's are sent again, since a repeat tells how the first went."""
+        if not (path := progress.tpu_operations.get(change.target.name)):
+            return True
+        if not (operation := await self._google.operation(path)).done:
+            return False
+        del progress.tpu_operations[change.target.name]
+        if cause := real_cause(operation.causes):
+            _note(progress, [Sent(change, cause=cause)])
+        return False
+
+
+class SuspendNodesOperator(ReconcileOperator):
+    """Delete the machines of nodes that Slurm has powered down, and wait until they are gone.
+
+    A machine that Slurm is using or waiting for stays, and so does one that is newer than the request. Flex
+    nodes are taken out of their queue. A preserved TPU is stopped. A retry goes on where the last try ended.
+
+    :param nodes: a hostlist or a list of names. Templated.
+    :param cluster: the cluster file, as a path or a mapping. Templated.
+    :param requested_at: when Slurm asked, as ISO 8601 text. Without it the request is the user's own: nodes that
+        are up and idle are powered down in Slurm first. Templated.
+    :param dry_run: return what would be done and change nothing. Templated.
+    """
+
+    template_fields = ("nodes", "cluster", "requested_at", "slurm_conn_id", "gcp_conn_id", "plan_only")
+
+    def __init__(
+        self,
+        *,
+        nodes: str | Sequence[str],
+        cluster: Source = DEFAULT_CLUSTER_FILE,
+        requested_at: datetime | str | None = None,
+        slurm_conn_id: str = controller.DEFAULT_CONN_ID,
+        gcp_conn_id: str = google.DEFAULT_CONN_ID,
+        dry_run: bool | str = False,
+        timeout: Duration | None = 1800,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(timeout=timeout, **kwargs)
+        self.nodes = nodes
+        self.cluster = cluster
+        self.requested_at = requested_at
+        self.slurm_conn_id = slurm_conn_id
+        self.gcp_conn_id = gcp_conn_id
+        self.plan_only = dry_run
+
+    def default_poll_interval(self, timeout: float | None) -> float:
+        return 10.0
+
+    def goal(self, terms: Terms, context: Context) -> SuspendGoal:
+        if is_unset(self.nodes) or not (nodes := hostlist.compress(set(hostlist.expand(self.nodes)))):
+            raise WrongRequest("nodes: give a hostlist, such as demo-cpu-[0-3]")
+        return SuspendGoal(
+            terms=terms,
+            cluster=Cluster.load(self.cluster),
+            nodes=nodes,
+            requested_at=_moment(self.requested_at),
+            slurm_conn_id=self.slurm_conn_id,
+            gcp_conn_id=self.gcp_conn_id,
+            dry_run=flag("dry_run", self.plan_only),
+        )
+
+
+def _is_idle(node: Node | None) -> bool:
+    return node is not None and not node.busy and not node.wanted and not node.has("COMPLETING")
+
+
+def _note(progress: Progress, outcomes: Sequence[Sent]) -> None:
+    done: dict[str, set[str]] = {}
+    failures = []
+    for sent in outcomes:
+        change = sent.change
+        if sent.cause and change.verb is Verb.STOP:
+            progress.unstoppable.append(change.target.name)
+        elif sent.cause:
+            failures.append((sent.cause, change.nodes or change.names))
+        elif sent.operation:
+            done.setdefault(change.verb.value, set()).update(change.nodes)
+            if isinstance(change.target, Tpu):
+                progress.tpu_operations[change.target.name] = sent.operation.path
+    progress.done |= {verb: with_names(progress.done.get(verb, ""), nodes) for verb, nodes in done.items()}
+    blame(progress.failed, failures)
+
+
+def _moment(value: datetime | str | None) -> datetime | None:
+    if is_unset(value):
+        return None
+    try:
+        moment = value if isinstance(value, datetime) else datetime.fromisoformat(str(value).strip())
+    except ValueError:
+        raise WrongRequest(f"requested_at: {value!r} is not a time; write it like 2026-01-31T12:00:00Z") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

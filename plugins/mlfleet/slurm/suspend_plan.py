@@ -1,0 +1,122 @@
+"""How the machines of nodes that Slurm has given up are removed. Pure, and shared by suspend and sync."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from mlfleet.slurm.cluster import Cluster, TpuNodeset
+from mlfleet.slurm.controller import Node
+from mlfleet.slurm.google import Group, Tpu, Vm
+from mlfleet.slurm.sync_changes import Change, Verb
+from mlfleet.slurm.sync_machines import Machines
+
+NEWER = "a newer resume made its machine"
+IN_USE = "Slurm is using it or waiting for it"
+SHARES_QUEUE = "it is queued together with nodes that Slurm still wants; sync deletes its VM when that arrives"
+SHARES_TPU = "other workers of its TPU are still in use; the TPU goes with the last of them"
+
+_VM_ON_ITS_WAY_OUT = ("STOPPING", "PENDING_STOP", "DEPROVISIONING")
+_TPU_CHANGING = ("CREATING", "STARTING", "STOPPING", "DELETING")
+
+
+@dataclass
+class Removal:
+    changes: list[Change] = field(default_factory=list)
+    #: Nodes whose machine is changing by itself. There may be more to do once it has settled.
+    changing: set[str] = field(default_factory=set)
+    #: Nodes whose machine stays, by reason.
+    kept: dict[str, set[str]] = field(default_factory=dict)
+
+    def keep(self, reason: str, nodes: Iterable[str]) -> None:
+        self.kept.setdefault(reason, set()).update(nodes)
+
+
+def is_released(node: Node) -> bool:
+    """Say whether Slurm is done with a node's machine. One that a job has just been given is still POWERED_DOWN."""
+    return node.has("POWERING_DOWN", "POWERED_DOWN") and not node.wanted
+
+
+def is_preserved(cluster: Cluster, tpu: Tpu) -> bool:
+    """Say whether a TPU is stopped rather than deleted. Google can stop only a TPU of one VM."""
+    nodeset = cluster.nodeset_of(tpu.nodes[0])
+    return isinstance(nodeset, TpuNodeset) and nodeset.preserve_tpu and nodeset.vm_count == 1 and len(tpu.nodes) == 1
+
+
+def plan_removal(
+    cluster: Cluster,
+    machines: Machines,
+    going: set[str],
+    *,
+    released: set[str],
+    made_before: datetime,
+    reason: str,
+    unstoppable: Collection[str] = (),
+) -> Removal:
+    """Plan the next step in removing the machines of ``going``, which must be among ``released``.
+
+    :param released: every node that Slurm is done with. A queue entry or a TPU goes once all its nodes are.
+    :param unstoppable: preserved TPUs that failed to stop, and so are deleted.
+    """
+    removal = Removal()
+
+    def is_old(machine: Vm | Group | Tpu, nodes: Iterable[str]) -> bool:
+        if newer := machine.created_at is not None and machine.created_at > made_before:
+            removal.keep(NEWER, going.intersection(nodes))
+        return not newer
+
+    # A flex VM is as old as its group: it can arrive at any time after the resume that asked for it.
+    in_groups = {name for group in machines.groups for name in group.members}
+    vms = [vm for vm in machines.vms if vm.name in going and (vm.name in in_groups or is_old(vm, [vm.name]))]
+    by_name = {vm.name: vm for vm in vms}
+    for group in machines.groups:
+        # A request that has ended still says whose the group was.
+        named = group.members.union(*(request.nodes for request in group.requests))
+        if not going.isdisjoint(named) and is_old(group, named):
+            _remove_from_group(removal, group, going & named, by_name, released, reason)
+    for vm in vms:
+        if vm.status in _VM_ON_ITS_WAY_OUT:
+            removal.changing.add(vm.name)
+        elif vm.name not in in_groups:
+            removal.changes.append(Change(Verb.DELETE, vm, (vm.name,), reason))
+    for tpu in machines.tpus:
+        if not going.isdisjoint(tpu.nodes) and is_old(tpu, tpu.nodes):
+            _remove_tpu(removal, cluster, tpu, going, released, reason, unstoppable=tpu.name in unstoppable)
+    return removal
+
+
+def _remove_from_group(
+    removal: Removal, group: Group, going: set[str], vms: Mapping[str, Vm], released: set[str], reason: str
+) -> None:
+    queued = group.queued & going
+    members = tuple(vms[name] for name in sorted(group.members) if name in vms)
+    staying = {name for name in group.members if name not in vms}
+    if queued and not group.queued <= released:
+        removal.keep(SHARES_QUEUE, queued)
+    elif queued and any(request.state == "ACCEPTED" for request in group.requests):
+        removal.changes.append(Change(Verb.CANCEL, group, tuple(sorted(queued)), reason))
+    else:
+        removal.changing |= queued
+    if not staying and not group.queued:
+        removal.changes.append(Change(Verb.DELETE, group, tuple(vm.name for vm in members), reason))
+    elif alive := tuple(vm for vm in members if vm.status not in _VM_ON_ITS_WAY_OUT):
+        removal.changes.append(Change(Verb.DELETE, group, tuple(vm.name for vm in alive), reason, alive))
+    # Members whose VM does not show yet, or any more.
+    removal.changing |= (staying & going) - group.queued
+
+
+def _remove_tpu(
+    removal: Removal, cluster: Cluster, tpu: Tpu, going: set[str], released: set[str], reason: str, *, unstoppable: bool
+) -> None:
+    preserved = is_preserved(cluster, tpu)
+    if not released.issuperset(tpu.nodes):
+        removal.keep(SHARES_TPU, going.intersection(tpu.nodes))
+    elif tpu.state in _TPU_CHANGING:
+        removal.changing |= going.intersection(tpu.nodes)
+    elif preserved and tpu.state == "READY" and not unstoppable:
+        removal.changes.append(Change(Verb.STOP, tpu, tpu.nodes, reason))
+    elif preserved and tpu.state in ("REPAIRING", "RESTARTING", "REIMAGING"):
+        removal.changing.add(tpu.nodes[0])
+    elif not (preserved and tpu.state == "STOPPED"):
+        removal.changes.append(Change(Verb.DELETE, tpu, tpu.nodes, reason))

@@ -1,0 +1,280 @@
+"""Bring Slurm's nodes and Google's machines back into agreement."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any
+
+from airflow.sdk import Context
+from pydantic import BaseModel, Field
+
+from mlfleet.core.arguments import Duration, flag, seconds
+from mlfleet.core.config import Source
+from mlfleet.core.errors import FleetError, TimedOut, TryAgain, WorkFailed, WrongRequest
+from mlfleet.core.goal import Goal, Terms, utcnow
+from mlfleet.core.operator import ReconcileOperator
+from mlfleet.core.steps import Act, Done, Fail, Step, Wait
+from mlfleet.slurm import claims, controller, google, hostlist
+from mlfleet.slurm.cluster import DEFAULT_CLUSTER_FILE, Cluster
+from mlfleet.slurm.controller import Controller, NodeChange
+from mlfleet.slurm.google import Cause, GoogleHook
+from mlfleet.slurm.google.errors import real_cause
+from mlfleet.slurm.sync_changes import (
+    Sent,
+    Update,
+    Verb,
+    blame,
+    in_words,
+    is_busy,
+    send_changes,
+    send_update,
+    summary,
+    with_names,
+)
+from mlfleet.slurm.sync_plan import POLICIES, Plan, Survey, plan_sync, take_survey
+
+
+class Progress(BaseModel):
+    """Kept in the goal's notes. Losing it costs a second pass, which is harmless."""
+
+    #: The nodesets that have had their turn.
+    parts: list[str] = Field(default_factory=list)
+    applied_at: datetime | None = None
+    changes: list[dict[str, Any]] = Field(default_factory=list)
+    #: What each unfinished operation acts on, by its path.
+    operations: dict[str, str] = Field(default_factory=dict)
+    #: Nodes that had neither a machine nor a resume when the plan was made.
+    suspects: str = ""
+    #: Hostlists, by cause.
+    failed: dict[str, str] = Field(default_factory=dict)
+    no_capacity: dict[str, str] = Field(default_factory=dict)
+
+    def note_plan(self, plan: Plan) -> None:
+        self.changes += [entry for entry in _summary(plan) if entry not in self.changes]
+
+    def note_sent(self, outcomes: list[Sent]) -> None:
+        self.note_plan(Plan(changes=[sent.change for sent in outcomes if sent.operation and not sent.cause]))
+        self.note_failures([(sent.cause, sent.change.names) for sent in outcomes if sent.cause])
+        for sent in outcomes:
+            if sent.operation and not sent.operation.done:
+                self.operations[sent.operation.path] = hostlist.compress(sent.change.names)
+
+    def note_failures(self, failures: list[tuple[Cause, Iterable[str]]]) -> None:
+        # A preempted VM that cannot start yet is ordinary. The next pass tries again.
+        blame(self.no_capacity, [each for each in failures if each[0].is_exhaustion])
+        blame(self.failed, [each for each in failures if not each[0].is_exhaustion])
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    survey: Survey
+    #: Operations that have ended since the last look, with the cause if they failed.
+    ended: dict[str, Cause | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Apply:
+    plan: Plan
+    parts: list[str]
+    survey: Survey
+
+
+class SyncGoal(Goal[Snapshot]):
+    cluster: Cluster
+    grace: float = 60
+    slurm_conn_id: str = controller.DEFAULT_CONN_ID
+    gcp_conn_id: str = google.DEFAULT_CONN_ID
+    dry_run: bool = False
+
+    async def observe(self) -> Snapshot:
+        ended = {}
+        for path in self._progress.operations:
+            # They end in about the order they began, so one read a poll is enough while any is running.
+            if not (operation := await self._google.operation(path)).done:
+                break
+            ended[path] = real_cause(operation.causes)
+        slurm = await controller.connect(self.slurm_conn_id)
+        return Snapshot(await take_survey(self._google, slurm, self.cluster), ended)
+
+    def decide(self, snapshot: Snapshot, now: datetime) -> Step:
+        survey, progress = snapshot.survey, self._progress
+        configured = {node for nodeset in self.cluster.nodesets.values() for node in self.cluster.nodes(nodeset)}
+        if unlisted := configured - survey.nodes.keys():
+            return Fail(_unlisted(unlisted))
+        if snapshot.ended:
+            return Act("Reading how the changes ended", snapshot.ended)
+        unread = {part: error for part, error in survey.machines.unread.items() if part not in progress.parts}
+        readable = [part for part in (*self.cluster.nodesets, POLICIES) if part not in survey.machines.unread]
+        if parts := [part for part in readable if part not in progress.parts]:
+            plan = plan_sync(self.cluster, survey, parts, now)
+            return Act(f"Plan: {in_words(_summary(plan)) or 'no changes'}", Apply(plan, parts, survey))
+        if passing := [error for error in unread.values() if isinstance(error, TryAgain)]:
+            return Fail(TimedOut(str(passing[0]))) if self.terms.overdue(now) else Wait(str(passing[0]))
+        stranded = set(hostlist.expand(progress.suspects))
+        stranded &= plan_sync(self.cluster, survey, readable, now).resume if stranded else set()
+        left = ((progress.applied_at or now) + timedelta(seconds=self.grace) - now).total_seconds()
+        if left > 0 and (stranded or progress.operations) and not self.dry_run:
+            if not self.terms.overdue(now):
+                return Wait("Waiting for a late resume" if stranded else "Waiting for the changes to end", left)
+            stranded = set()
+        return self._verdict(survey, progress, stranded, unread)
+
+    async def act(self, action: Apply | dict[str, Cause | None]) -> None:
+        progress = self._progress
+        try:
+            if isinstance(action, Apply):
+                await self._apply(action, progress)
+                return
+            ended = [(cause, hostlist.expand(progress.operations.pop(path))) for path, cause in action.items()]
+            progress.note_failures([(cause, names) for cause, names in ended if cause and not is_busy(cause)])
+        finally:
+            self.notes["progress"] = progress.model_dump(mode="json")
+
+    @property
+    def _progress(self) -> Progress:
+        return Progress.model_validate(self.notes.get("progress", {}))
+
+    @property
+    def _google(self) -> GoogleHook:
+        return GoogleHook(self.gcp_conn_id, self.cluster.project, self.cluster.name)
+
+    async def _apply(self, action: Apply, progress: Progress) -> None:
+        plan = action.plan
+        if self.dry_run:
+            progress.note_plan(plan)
+        else:
+            slurm = await controller.connect(self.slurm_conn_id)
+            # Slurm first, while what we read of it is fresh, and so that a job is requeued before its VM restarts.
+            await self._tell_slurm(slurm, plan, action.survey, progress)
+            sent: list[Sent] = []
+            try:
+                await send_changes(self._google, plan.changes, f"{self.terms.owner.key}/{self.terms.try_number}", sent)
+            finally:
+                progress.note_sent(sent)
+            await self._tell_slurm(slurm, Plan(_reported(sent)), action.survey, progress)
+            await claims.sweep(self.cluster.name)
+        progress.suspects = with_names(progress.suspects, plan.resume)
+        progress.parts += action.parts
+        progress.applied_at = utcnow()
+
+    async def _tell_slurm(self, slurm: Controller, plan: Plan, survey: Survey, progress: Progress) -> None:
+        async def tell(part: Plan, nodes: Iterable[str], call: Awaitable[None]) -> None:
+            try:
+                await call
+                progress.note_plan(part)
+            except TryAgain:
+                raise
+            except FleetError as error:
+                progress.note_failures([(Cause.of(error), nodes)])
+
+        for update in plan.updates:
+            await tell(Plan([update]), update.nodes, send_update(slurm, update, survey.nodes, survey.jobs.values()))
+        if plan.addresses:
+            await tell(Plan(addresses=plan.addresses), plan.addresses, slurm.set_addresses(plan.addresses))
+
+    def _verdict(self, survey: Survey, progress: Progress, stranded: set[str], unread: dict[str, FleetError]) -> Step:
+        failed = progress.failed | {str(error): part for part, error in unread.items()}
+        result = {
+            "changes": progress.changes,
+            "resume": hostlist.compress(stranded),
+            "resume_data": _resume_data(survey, stranded),
+            "unfinished": with_names("", hostlist.expand(progress.operations.values())),
+            "no_capacity": progress.no_capacity,
+            "failed": failed,
+            "unknown": hostlist.compress(survey.machines.strays | survey.foreign),
+            "dry_run": self.dry_run,
+        }
+        if failed:
+            causes = "; ".join(f"{names}: {cause}" for cause, names in failed.items())
+            return Fail(WorkFailed(f"Could not sync {causes}", details=result))
+        remarks = {"resume": "needs a resume", "unfinished": "still under way", "unknown": "not ours, so left alone"}
+        words = "".join(f"; {remark}: {result[key]}" for key, remark in remarks.items() if result[key])
+        changes = in_words(progress.changes) or "nothing to change"
+        return Done(f"{'Dry run' if self.dry_run else 'Synced'}: {changes}{words}", result)
+
+
+class SyncNodesOperator(ReconcileOperator):
+    """Compare Slurm's nodes with their machines once, and mend what disagrees.
+
+    It restarts preempted VMs, deletes orphans and leftover groups and policies, and brings back nodes that are
+    stuck, static or rested. Nodes with a live resume are left alone. Those whose resume never arrived are
+    returned as ``resume``, with their ``resume_data``, for ``ResumeNodesOperator``.
+
+    :param cluster: the cluster file, as a path or a mapping. Templated.
+    :param grace: how long to wait for a late resume, and for the changes to end. Seconds or a timedelta.
+    :param dry_run: return the plan and change nothing. Templated.
+    """
+
+    template_fields = ("cluster", "grace", "slurm_conn_id", "gcp_conn_id", "plan_only")
+
+    def __init__(
+        self,
+        *,
+        cluster: Source = DEFAULT_CLUSTER_FILE,
+        grace: Duration = 60,
+        slurm_conn_id: str = controller.DEFAULT_CONN_ID,
+        gcp_conn_id: str = google.DEFAULT_CONN_ID,
+        dry_run: bool | str = False,
+        timeout: Duration | None = 600,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(timeout=timeout, **kwargs)
+        self.cluster = cluster
+        self.grace = grace
+        self.slurm_conn_id = slurm_conn_id
+        self.gcp_conn_id = gcp_conn_id
+        self.plan_only = dry_run
+
+    def default_poll_interval(self, timeout: float | None) -> float:
+        return 15.0
+
+    def goal(self, terms: Terms, context: Context) -> SyncGoal:
+        return SyncGoal(
+            terms=terms,
+            cluster=Cluster.load(self.cluster),
+            grace=seconds("grace", self.grace, allow_zero=True),
+            slurm_conn_id=self.slurm_conn_id,
+            gcp_conn_id=self.gcp_conn_id,
+            dry_run=flag("dry_run", self.plan_only),
+        )
+
+
+def _summary(plan: Plan) -> list[dict[str, Any]]:
+    entries = summary(plan.changes, plan.updates)
+    if plan.addresses:
+        names = hostlist.compress(plan.addresses, sort=True)
+        entries.append({"action": "set_address", "kind": "node", "names": names, "reason": "its TPU is ready"})
+    return entries
+
+
+def _reported(outcomes: list[Sent]) -> list[Update]:
+    """Rewrite the reasons that asked for a report, which is what makes it happen only once."""
+    return [
+        Update(NodeChange.DRAIN, sent.change.nodes, f"host reported as faulty after {sent.change.reason}")
+        for sent in outcomes
+        if sent.change.verb is Verb.REPORT and sent.operation and not sent.cause
+    ]
+
+
+def _resume_data(survey: Survey, nodes: set[str]) -> dict[str, Any]:
+    """Rebuild the file that Slurm gave its resume program, so that exclusive jobs keep their placement."""
+    jobs = [
+        {
+            "job_id": job.job_id,
+            "partition": job.partition,
+            "nodes_alloc": hostlist.compress(job.nodes),
+            "nodes_resume": hostlist.compress(waiting),
+        }
+        for job in survey.jobs.values()
+        if job.live and (waiting := nodes.intersection(job.nodes))
+    ]
+    return {"all_nodes_resume": hostlist.compress(nodes), "jobs": jobs}
+
+
+def _unlisted(nodes: set[str]) -> WrongRequest:
+    return WrongRequest(
+        f"Nothing was changed: the cluster file has nodes that Slurm does not list ({hostlist.compress(nodes)[:500]}). "
+        "Check that the file and the connection are of the same cluster. On 22.05, set PrivateData=cloud in slurm.conf"
+    )

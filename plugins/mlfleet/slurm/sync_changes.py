@@ -1,0 +1,193 @@
+"""The changes that suspend and sync can decide on, and how each is sent."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
+from mlfleet.slurm import hostlist
+from mlfleet.slurm.controller import Controller, Job, Node, NodeChange, Refused
+from mlfleet.slurm.google import Cause, GoogleHook, Group, InUse, Operation, Policy, Tpu, Vm
+from mlfleet.slurm.google.errors import Forbidden, real_cause
+
+#: The first word of a drain reason that asks for a host to be reported, and what Google calls that fault.
+HOST_FAULTS = {
+    "PERFORMANCE": "PERFORMANCE",
+    "SDC": "SILENT_DATA_CORRUPTION",
+    "XID": "UNRECOVERABLE_GPU_ERROR",
+    "unspecified": "BEHAVIOR_UNSPECIFIED",
+}
+_CALLS_AT_ONCE = 16
+
+
+class Verb(StrEnum):
+    DELETE = "delete"
+    START = "start"
+    STOP = "stop"
+    CANCEL = "cancel"
+    REPORT = "report_host"
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One call to Google. Deleting a group with ``members`` deletes only those."""
+
+    verb: Verb
+    target: Vm | Tpu | Group | Policy
+    nodes: tuple[str, ...]
+    reason: str
+    members: tuple[Vm, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        return "vm" if self.members else type(self.target).__name__.lower()
+
+    @property
+    def names(self) -> list[str]:
+        return [vm.name for vm in self.members] or [self.target.name]
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """One call to Slurm."""
+
+    change: NodeChange
+    nodes: tuple[str, ...]
+    reason: str
+
+    @property
+    def slurm_reason(self) -> str:
+        # The other changes keep the reason that is there, which says why the node failed.
+        return f"mlfleet: {self.reason}" if self.change in (NodeChange.DOWN, NodeChange.DRAIN) else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Sent:
+    """With neither an operation nor a cause, the target is gone already or is busy until a later look."""
+
+    change: Change
+    operation: Operation | None = None
+    cause: Cause | None = None
+
+
+async def send_changes(google: GoogleHook, changes: Sequence[Change], attempt: str, sent: list[Sent]) -> None:
+    """Send every change, whatever becomes of the others, and add each to ``sent``. A passing error is raised last."""
+    waiting = iter(changes)
+    passing: list[TryAgain] = []
+
+    async def work() -> None:
+        for change in waiting:
+            try:
+                sent.append(await _send(google, change, attempt))
+            except TryAgain as error:
+                passing.append(error)
+                if len(passing) > _CALLS_AT_ONCE:
+                    return  # The service is away, or its minute's quota is spent.
+
+    await asyncio.gather(*(work() for _ in range(_CALLS_AT_ONCE)))
+    if passing:
+        raise passing[0]
+
+
+async def send_update(slurm: Controller, update: Update, seen: Mapping[str, Node], jobs: Iterable[Job] = ()) -> None:
+    """Change nodes, and first tell the jobs that will lose them. ``seen`` is what the decision went by."""
+    if update.change is NodeChange.DOWN:
+        nodes = set(update.nodes)
+        for job in jobs:
+            if job.live and (lost := nodes.intersection(job.nodes)):
+                text = f"mlfleet: {hostlist.compress(lost)}: {update.reason}"
+                await slurm.comment(job.job_id, text)
+                await slurm.notify(job.job_id, text)
+    try:
+        await slurm.update_nodes(update.nodes, update.change, update.slurm_reason)
+    except Refused:
+        # Slurm refuses to resume a node that its own timer has just brought back. That is no failure.
+        now = await slurm.nodes()
+        if any(now.get(name) == seen[name] for name in update.nodes):
+            raise
+
+
+def summary(changes: Iterable[Change], updates: Iterable[Update] = ()) -> list[dict[str, Any]]:
+    """Describe a plan as plain JSON, with one entry for each action and reason."""
+    names: dict[tuple[str, str, str], set[str]] = {}
+    for update in updates:
+        names.setdefault((update.change.lower(), "node", update.reason), set()).update(update.nodes)
+    for change in changes:
+        names.setdefault((change.verb.value, change.kind, change.reason), set()).update(change.names)
+    return [
+        {"action": action, "kind": kind, "names": hostlist.compress(found), "reason": reason}
+        for (action, kind, reason), found in names.items()
+    ]
+
+
+def in_words(entries: Iterable[Mapping[str, Any]]) -> str:
+    return "; ".join("{action} {kind} {names}: {reason}".format_map(entry) for entry in entries)
+
+
+def with_names(hosts: str, more: Iterable[str]) -> str:
+    return hostlist.compress({*hostlist.expand(hosts), *more})
+
+
+def blame(causes: dict[str, str], failures: Iterable[tuple[Cause, Iterable[str]]]) -> None:
+    """Add names to hostlists by cause. Messages name their resource, so the first stands for all of its code."""
+    keys = {key.partition(":")[0]: key for key in causes}
+    more: dict[str, list[str]] = {}
+    for cause, names in failures:
+        more.setdefault(keys.setdefault(cause.code, str(cause)), []).extend(names)
+    causes.update({key: with_names(causes.get(key, ""), names) for key, names in more.items()})
+
+
+async def _send(google: GoogleHook, change: Change, attempt: str) -> Sent:
+    try:
+        operation = await _call(google, change, attempt)
+    except TryAgain:
+        raise
+    except InUse:
+        return Sent(change)
+    except FleetError as error:
+        return Sent(change, cause=Cause.of(error))
+    cause = real_cause(operation.causes) if operation else None
+    return Sent(change) if cause and is_busy(cause) else Sent(change, operation, cause)
+
+
+def is_busy(cause: Cause) -> bool:
+    """Say whether an operation failed only because its target was in use, changing or gone."""
+    return cause.code.startswith(("RESOURCE_IN_USE", "RESOURCE_NOT_READY")) or cause.code.endswith("NOT_FOUND")
+
+
+async def _call(google: GoogleHook, change: Change, attempt: str) -> Operation | None:
+    verb, target = change.verb, change.target
+    if isinstance(target, Policy):
+        return await google.delete_policy(target, attempt)
+    if isinstance(target, Tpu):
+        calls = {Verb.DELETE: google.delete_tpu, Verb.START: google.start_tpu, Verb.STOP: google.stop_tpu}
+        return await calls[verb](target)
+    if isinstance(target, Vm) and verb is Verb.REPORT:
+        fault = {"behavior": HOST_FAULTS[change.reason.split()[0]], "description": change.reason}
+        return await google.report_faulty_host(target, {"disruptionSchedule": "IMMEDIATE", "faultReasons": [fault]})
+    if isinstance(target, Vm):
+        return await (google.start_vm if verb is Verb.START else google.delete_vm)(target, attempt)
+    if verb is Verb.CANCEL:
+        return await _cancel(google, target, attempt)
+    if change.members:
+        operations = await google.delete_members(target, change.members, attempt)
+        return max(operations, key=lambda each: bool(each.causes), default=None)
+    return await google.delete_group(target, attempt)
+
+
+async def _cancel(google: GoogleHook, group: Group, attempt: str) -> Operation | None:
+    operation = None
+    for request in group.requests:
+        if request.state != "ACCEPTED":
+            continue
+        try:
+            operation = await google.cancel_resize(group, request, attempt)
+        except WrongRequest as error:
+            # A request that was granted a moment ago cannot be cancelled. The next look finds its VMs.
+            if isinstance(error, Forbidden) or await google.resize_request(group.path, request.name) == request:
+                raise
+    return operation
