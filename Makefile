@@ -21,7 +21,7 @@ up: install
 	$(BIN)/mlfleet up
 
 test: install
-	$(BIN)/pytest --numprocesses 3 $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import atexit
 import fcntl
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ _environment = offline(os.environ) | {
 }
 os.environ.clear()
 os.environ.update(_environment)
+sys.dont_write_bytecode = False
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 _AMBIENT = ("AWS_", "GOOGLE_", "CLOUDSDK_", "AIRFLOW_", "AIS_", "MLFLEET_", "OPENLINEAGE_")
+# Airflow starts many short processes, and without bytecode each would compile its imports anew.
+_SLOWING = ("PYTHONDONTWRITEBYTECODE",)
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 
 #: Dummy credentials, no metadata look-ups, and a default endpoint on which nothing listens.
@@ -31,7 +33,7 @@ OFFLINE = {
 def offline(environ: Mapping[str, str]) -> dict[str, str]:
     """Return an environment without the user's own cloud, proxy and Airflow settings."""
     kept = {
-        name: value for name, value in environ.items() if not name.startswith(_AMBIENT) and name.upper() not in _PROXIES
+        name: value for name, value in environ.items() if not name.startswith(_AMBIENT) and name.upper() not in (*_PROXIES, *_SLOWING)
     }
     return kept | OFFLINE
 

@@ -1,0 +1,151 @@
+"""The SDK behind ``Aws.call``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import aiohttp
+from aiobotocore.config import AioConfig
+from aiobotocore.session import get_session
+from botocore import exceptions, xform_name
+from botocore.config import Config
+
+from mlfleet.core.aws import DEFAULT_CONN_ID, Aws, AwsOutage, AwsRefusal
+from mlfleet.core.channel import Channel
+from mlfleet.core.errors import FleetError, Throttled, TryAgain, WrongRequest
+from mlfleet.core.shared import import_aside
+
+_THROTTLED = {
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "SlowDown",
+}
+_PASSING = {"RequestTimeout", "RequestTimeoutException", "ServiceUnavailable", "InternalFailure"}
+_STALE_CREDENTIALS = {
+    "AuthFailure",
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "InvalidAccessKeyId",
+    "InvalidClientTokenId",
+    "RequestExpired",
+    "UnrecognizedClientException",
+}
+_NO_REPLY = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    exceptions.CredentialRetrievalError,
+    aiohttp.ClientError,
+    TimeoutError,
+)
+_DEFAULTS = {"connect_timeout": 10, "read_timeout": 60, "max_pool_connections": 20}
+# The SDK must not resend behind our back: the loop looks first, and the pacer has to see each throttle.
+_NO_RETRIES = {"retries": {"total_max_attempts": 1}}
+
+
+class AwsClient:
+    """One service of one account."""
+
+    def __init__(self, aws: Aws, service: str) -> None:
+        self._aws = aws
+        self._service = service
+        self._channel: Channel[Any] = Channel(self._look_up, self._build)
+        self._had_connection = False
+
+    async def opened(self) -> Any:
+        try:
+            return await self._channel.client()
+        except (exceptions.ClientError, exceptions.BotoCoreError) as error:
+            raise _translate(self._service, error) from None
+
+    async def send(self, operation: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return await self._send(xform_name(operation), params)
+        except (exceptions.ClientError, exceptions.BotoCoreError, *_NO_REPLY) as error:
+            raise _translate(f"{self._service}.{operation}", error) from None
+
+    async def aclose(self) -> None:
+        await self._channel.aclose()
+
+    async def _send(self, method: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        client = await self._channel.client()
+        try:
+            reply: dict[str, Any] = await getattr(client, method)(**params)
+        except exceptions.ClientError as error:
+            if error.response.get("Error", {}).get("Code") not in _STALE_CREDENTIALS:
+                raise
+            reply = await getattr(await self._channel.renewed(client), method)(**params)
+        if hasattr(reply.get("Body"), "read"):
+            async with reply["Body"] as body:
+                reply["Body"] = await body.read()
+        return reply
+
+    async def _look_up(self) -> Any:
+        if (conn_id := self._aws.conn_id) is None:
+            return None
+        runtime = await import_aside("mlfleet.core.runtime")
+        try:
+            connection = await runtime.connection(conn_id)
+        except WrongRequest:
+            # As in the Amazon provider, the default may be absent. A mistyped name, or Airflow being away,
+            # must not mean "whichever account this machine is in".
+            if conn_id != DEFAULT_CONN_ID or self._had_connection:
+                raise
+            return None
+        self._had_connection = True
+        return connection
+
+    def _build(self, connection: Any) -> Any:
+        aws, endpoint = self._aws, None
+        region, verify, options = aws.region_name, aws.verify, aws.botocore_config or {}
+        if connection is None:
+            session = get_session()
+        else:
+            from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+            from airflow.providers.amazon.aws.utils.connection_wrapper import AwsConnectionWrapper
+
+            hook = AwsBaseHook(aws_conn_id=aws.conn_id, client_type=self._service)
+            hook.conn_config = AwsConnectionWrapper(connection, region_name=region, verify=verify)
+            session = hook.get_session(region_name=hook.region_name, deferrable=True)
+            endpoint = hook.conn_config.get_service_endpoint_url(self._service)
+            region, verify = hook.region_name, hook.verify
+            options = options or _options_of(hook.conn_config.botocore_config)
+        _load_models(session, self._service)
+        config = AioConfig(**_DEFAULTS | options | _NO_RETRIES)
+        return session.create_client(
+            self._service, region_name=region, endpoint_url=endpoint, verify=verify, config=config
+        )
+
+
+def _options_of(config: Config | None) -> dict[str, Any]:
+    return dict(getattr(config, "_user_provided_options", {}))
+
+
+def _load_models(session: Any, service: str) -> None:
+    # The loader caches, so the client that is then made on the event loop has no megabytes of JSON to parse.
+    loader = session.get_component("data_loader")
+    loader.load_data_with_path("endpoints")
+    for kind in ("service-2", "endpoint-rule-set-1"):
+        loader.load_service_model(service, kind, api_version=None)
+
+
+def _translate(call: str, error: BaseException) -> FleetError:
+    if isinstance(error, exceptions.ClientError):
+        code = str(error.response.get("Error", {}).get("Code", ""))
+        text = str(error.response.get("Error", {}).get("Message", ""))
+        metadata = error.response.get("ResponseMetadata", {})
+        status = metadata.get("HTTPStatusCode", 0)
+        if code in _THROTTLED or status == 429:
+            return Throttled(f"AWS is throttling {call}")
+        if status >= 500 or code in _PASSING:
+            return AwsOutage(call, code, text)
+        return AwsRefusal(call, code, text, status, metadata.get("HTTPHeaders", {}))
+    if isinstance(error, exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return WrongRequest(f"{call}: the endpoint's certificate is not trusted; set the connection's verify")
+    if isinstance(error, _NO_REPLY):
+        return TryAgain(f"No reply from AWS to {call}: {type(error).__name__}")
+    return WrongRequest(f"Cannot send {call}: {error}")
