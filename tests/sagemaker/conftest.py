@@ -2,18 +2,18 @@ import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from tests.sagemaker.samples import config, shows
 
 from mlfleet.sagemaker import TrainingJobOperator, hook, progress
 from mlfleet.sagemaker.existing import StopGoal
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.sandbox.sagemaker import SageMakerStandIn
+from tests.sagemaker.samples import config, shows
 
 
 @pytest.fixture
 def sagemaker(aws, monkeypatch):
     """The stand-in, with our pacing and settling times cut so that tests do not sit them out."""
-    budgets = [f"sagemaker.{name}" for name in (*hook.RATES, "rules", "logs")]
+    budgets = [f"sagemaker.{name}" for name in (*hook.RATES, *hook.SIDE_RATES)]
     budgets += ["logs.DescribeLogStreams", "logs.GetLogEvents"]
     monkeypatch.setenv("AIRFLOW__MLFLEET__RATE_LIMITS", " ".join(f"{name}=1000" for name in budgets))
     monkeypatch.setattr(TrainingGoal, "settle_time", timedelta(seconds=0.3))
@@ -64,6 +64,6 @@ def running(sagemaker, airflow, make, deferrable):
 def pass_deadline(monkeypatch):
     """Move the loop's clock past a ten-minute deadline, so that no test races a short one on a busy machine."""
     ahead = [timedelta()]
-    for module in ("core.loop", "core.jobs"):
+    for module in ("core.loop", "core.jobs", "sagemaker.submission"):
         monkeypatch.setattr(f"mlfleet.{module}.utcnow", lambda: datetime.now(UTC) + ahead[0])
     return lambda: ahead.insert(0, timedelta(seconds=601))

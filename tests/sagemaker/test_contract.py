@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
-from tests.sagemaker.samples import CREATE, DESCRIBE, STOP, TAGS, config, details, shows, writes
 
 from mlfleet.core.errors import TimedOut
 from mlfleet.core.identity import Mark
@@ -13,6 +12,7 @@ from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase
+from tests.sagemaker.samples import CREATE, DESCRIBE, STOP, TAGS, config, details, shows, writes
 
 on_worker = pytest.mark.parametrize("deferrable", [False])
 deferred = pytest.mark.parametrize("deferrable", [True])

@@ -26,9 +26,10 @@ RATES = {
     "Search": 5.0,
     "StopTrainingJob": 1.0,
 }
+#: Turns a second for side work. A turn of a job that is queued for quota ends in a Create, so it gets half of those.
+SIDE_RATES = {"logs": 5.0, "queued": 0.5, "rules": 1.0}
 PAGE_SIZE = 100
 
-_RULE_READS_A_SECOND = 1.0
 _ABSENT = re.compile(r"Requested resource not found|Could not find training job", re.I)
 _QUOTA = re.compile(r"' is (\d+) .*request delta of (\d+)", re.S)
 _MARGIN = timedelta(seconds=2)
@@ -62,20 +63,21 @@ async def describe(aws: Aws, name: str) -> TrainingJob | None:
         raise
 
 
-async def describe_aside(aws: Aws, name: str) -> TrainingJob | None:
-    """Describe a job for something other than its status, such as its rules."""
-    async with side_turn(aws, "sagemaker.rules", _RULE_READS_A_SECOND):
+async def describe_aside(aws: Aws, name: str, *, budget: str = "rules") -> TrainingJob | None:
+    """Describe a job without holding up those who wait for a running job's status."""
+    async with side_turn(aws, budget):
         return await describe(aws, name)
 
 
 @asynccontextmanager
-async def side_turn(aws: Aws, budget: str, rate: float) -> AsyncIterator[None]:
+async def side_turn(aws: Aws, budget: str) -> AsyncIterator[None]:
     """Wait for a turn in a budget of side work.
 
     Side calls queue here and go on one at a time, so a call that a verdict needs is behind at most one of them.
     """
     key = (budget, aws.conn_id, aws.region_name)
-    async with shared(("side lock", key), asyncio.Lock), shared(("side", key), partial(Pacer, budget, rate)).turn():
+    pacer = shared(("side pacer", key), partial(Pacer, f"sagemaker.{budget}", SIDE_RATES[budget]))
+    async with shared(("side lock", key), asyncio.Lock), pacer.turn():
         yield
 
 

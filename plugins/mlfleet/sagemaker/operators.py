@@ -61,7 +61,7 @@ class TrainingJobOperator(ReconcileOperator):
         "retry_failed_workload",
         *_AWS_FIELDS,
     )
-    template_fields_renderers: ClassVar[dict[str, str]] = {"config": "json"}  # type: ignore[misc]
+    template_fields_renderers: ClassVar[dict[str, str]] = {"config": "json"}
     operator_extra_links = _LINKS
 
     def __init__(
@@ -156,7 +156,7 @@ class TrainingJobOperator(ReconcileOperator):
         self._description = result["Training"]
         return result
 
-    def get_openlineage_facets_on_complete(self, task_instance: Any) -> OperatorLineage:
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> OperatorLineage[Any]:
         """Report the channels as inputs and the model as output."""
         from airflow.providers.common.compat.openlineage.facet import Dataset
         from airflow.providers.openlineage.extractors import OperatorLineage
@@ -213,13 +213,14 @@ class TrainingJobSensor(ReconcileSensor):
         region_name: str | None = None,
         verify: bool | str | None = None,
         botocore_config: dict[str, Any] | None = None,
+        region: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.job_name = job_name
         self.print_log = print_log
         self.aws_conn_id = aws_conn_id
-        self.region_name = region_name
+        self.region_name = region_name or region
         self.verify = verify
         self.botocore_config = botocore_config
 

@@ -18,9 +18,8 @@ from mlfleet.sagemaker.model import TrainingJob, hide
 
 LOG_GROUP = "/aws/sagemaker/TrainingJobs"
 
-#: CloudWatch allows each of the two calls 10 a second in its smaller regions. Following takes half of that.
+#: CloudWatch allows each of the two calls 10 a second in its smaller regions.
 _LOG_RATE = 10.0
-_FOLLOW_RATE = 5.0
 _LINES_PER_PAGE = 1000
 _LINES_BETWEEN_YIELDS = 50
 _PAGES_PER_ROUND = 5
@@ -109,7 +108,7 @@ class LogTail:
 
     async def _call(self, operation: str, query: dict[str, Any], aside: bool) -> dict[str, Any]:
         try:
-            async with hook.side_turn(self._aws, "sagemaker.logs", _FOLLOW_RATE) if aside else nullcontext():
+            async with hook.side_turn(self._aws, "logs") if aside else nullcontext():
                 return await self._aws.call("logs", operation, {"logGroupName": LOG_GROUP, **query}, rate=_LOG_RATE)
         except AwsRefusal as refusal:
             if refusal.code == "ResourceNotFoundException":  # The group appears with an account's first job.

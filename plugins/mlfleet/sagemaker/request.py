@@ -128,6 +128,9 @@ def _conflicts(request: Mapping[str, Any]) -> list[str]:
     problems += [f"Tags: {key!r} appears twice; keep one" for key in _repeated(keys)]
     channels = [channel["ChannelName"] for channel in request.get("InputDataConfig", [])]
     problems += [f"InputDataConfig: the channel {name!r} appears twice; rename one" for name in _repeated(channels)]
+    resources = request.get("ResourceConfig", {})
+    if resources.get("InstanceType") and resources.get("InstanceCount") == 0:
+        problems.append("ResourceConfig.InstanceCount: must be at least 1")
     limits = request.get("StoppingCondition", {})
     running = limits.get("MaxRuntimeInSeconds", _DAY)
     if request.get("EnableManagedSpotTraining") and limits.get("MaxWaitTimeInSeconds", 0) < running:

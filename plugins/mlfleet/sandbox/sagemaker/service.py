@@ -46,6 +46,8 @@ class SageMakerStandIn:
         #: What a new job does. ``script_for`` can choose by its request.
         self.script: Sequence[Phase] = (Phase("Training"),)
         self.script_for: Callable[[Body], Sequence[Phase]] = lambda _: self.script
+        #: Scripts for the next jobs, one each, ahead of everything else.
+        self.planted: list[Sequence[Phase]] = []
         #: What a scripted job does once it is told to stop.
         self.stop_script: Sequence[Phase] = (Phase("Stopping", 0.05), Phase("Stopped"))
         #: Seconds by which Search trails the other reads.
@@ -148,7 +150,9 @@ class SageMakerStandIn:
             )
         self._check_quota(body)
         tags = {tag["Key"]: tag["Value"] for tag in body.get("Tags", [])}
-        if self.no_capacity & instances(body).keys():
+        if self.planted:
+            job = self.add_job(name, request=body, tags=tags, script=self.planted.pop(0))
+        elif self.no_capacity & instances(body).keys():
             script = [Phase("Pending", 0.05), Phase("Failed", reason=_NO_CAPACITY)]
             job = self.add_job(name, request=body, tags=tags, script=script)
         elif self._run_scripts:

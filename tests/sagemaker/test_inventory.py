@@ -1,0 +1,34 @@
+from mlfleet.core.aws import Aws
+from mlfleet.core.identity import Mark, Owner
+from mlfleet.core.shared import run_sync
+from mlfleet.sagemaker.inventory import live_job, live_jobs
+from mlfleet.sandbox.sagemaker import Phase
+
+
+def mark(deployment):
+    return Mark(owner=Owner(deployment=deployment, dag_id="dag", task_id="train", run_id="run"))
+
+
+def test_only_live_marked_jobs_are_listed_across_pages(sagemaker):
+    for number in range(101):
+        sagemaker.add_job(f"ours-{number}", tags=mark("ours").to_tags())
+    sagemaker.add_job("stopping", tags=mark("ours").to_tags(), script=[Phase("Stopping")])
+    sagemaker.add_job("ended", tags=mark("ours").to_tags(), script=[Phase("Completed")])
+    sagemaker.add_job("neighbours", tags=mark("another").to_tags())
+    sagemaker.add_job("unmarked")
+    names = {job.name for job in run_sync(live_jobs(Aws(), "ours"))}
+    assert names == {"stopping", *(f"ours-{number}" for number in range(101))}
+    assert {job.name for job in run_sync(live_jobs(Aws()))} - names == {"neighbours"}
+
+
+def test_a_direct_read_sees_what_the_index_does_not_yet(sagemaker):
+    sagemaker.search_lag = 3600
+    sagemaker.add_job("new", tags=mark("ours").to_tags())
+    sagemaker.add_job("unmarked")
+
+    async def read():
+        return await live_jobs(Aws()), await live_job(Aws(), "new"), await live_job(Aws(), "unmarked")
+
+    listed, new, unmarked = run_sync(read())
+    assert (listed, unmarked) == ([], None)
+    assert (new.mark, new.instance_type, new.instances) == (mark("ours"), "ml.m5.large", 1)
