@@ -78,10 +78,11 @@ class Settings:
             line = getattr(error, "lineno", None) or getattr(error, "errors", [[1]])[0][0]
             raise Failed(f"{self.path}, line {line}: write each 'key = value' once, under [airflow]") from None
         for section in parser.sections():
+            pairs = {key: text if key == "password" else bare(text) for key, text in parser.items(section)}
             if section in self.params:
-                self.params[section] = {key: param_value(text) for key, text in parser.items(section)}
+                self.params[section] = {key: json_or_text(text) for key, text in pairs.items()}
             elif section == "airflow":
-                self.values.update((key, text) for key, text in parser.items(section) if text)
+                self.values.update((key, text) for key, text in pairs.items() if text)
             else:
                 raise Failed(f"{self.path}: unknown section [{section[:40]}]; use [airflow], [resume] or [suspend]")
         self._check()
@@ -113,7 +114,13 @@ def read_text(path: str) -> str:
         raise Failed(f"cannot read {path}: save it as UTF-8") from None
 
 
-def param_value(text: str) -> Any:
+def bare(text: str) -> str:
+    """Drop a value's quotes and the comment after it."""
+    quoted = re.fullmatch(r"""(["'])(.*?)\1\s*([#;].*)?""", text)
+    return quoted.group(2) if quoted else re.split(r"(?:^|\s)[#;]", text)[0].strip()
+
+
+def json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
@@ -182,7 +189,7 @@ class Airflow:
             with contextlib.closing(self._connection()) as connection:
                 connection.request(method, self.url.path.rstrip("/") + path, body and json.dumps(body), headers)
                 response = connection.getresponse()
-                status, reply = response.status, param_value(response.read().decode(errors="replace"))
+                status, reply = response.status, json_or_text(response.read().decode(errors="replace"))
         except (OSError, http.client.HTTPException, ssl.CertificateError) as error:
             if isinstance(error, ssl.CertificateError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise Failed("Airflow's certificate is not trusted; set ca_file") from None

@@ -208,7 +208,8 @@ def test_a_line_that_cannot_be_read_is_named_and_not_quoted(controller, api):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_settings_saved_on_windows_work_and_check_starts_nothing(controller, api, encoding):
+def test_settings_as_people_save_them_work_and_check_starts_nothing(controller, api, encoding):
+    controller.configure(url=f"'{api.url}/'  # ours", timeout="20 ; seconds")
     file = controller.folder / "mlfleet.conf"
     file.write_bytes(file.read_text().replace("\n", " \r\n  ").encode(encoding))
     assert (controller.call(argument="--check").returncode, api.runs) == (0, {})

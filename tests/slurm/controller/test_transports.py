@@ -27,7 +27,7 @@ AWKWARD = [
     "Zürich ✓ 100%s",
 ]
 
-pytestmark = pytest.mark.usefixtures("closing_clients")
+pytestmark = [pytest.mark.usefixtures("closing_clients"), pytest.mark.xdist_group("slurm-transports")]
 
 
 @dataclass

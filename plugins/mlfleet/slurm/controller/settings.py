@@ -35,7 +35,7 @@ class Settings(config.UserModel):
     @classmethod
     def of(cls, connection: Connection) -> Self:
         origin = f"Connection {connection.conn_id!r}"
-        extra = dict(config.read(connection.extra, f"{origin}: extra")[0]) if (connection.extra or "").strip() else {}
+        extra = dict(config.read((connection.extra or "").strip() or {}, f"{origin}: extra")[0])
         if not extra.get("transport"):
             extra["transport"] = "ssh" if extra.get("ssh_conn_id") else "rest" if connection.host else "local"
         return config.validate(cls, extra, origin)
