@@ -8,7 +8,15 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from mlfleet.core import config
 from mlfleet.core.config import Source, UserModel
@@ -130,6 +138,11 @@ class Nodeset(_Nodes):
         """Its VMs queue in managed instance groups."""
         return self.dws_flex.enabled and not self.dws_flex.use_bulk_insert
 
+    def template_path(self, project: str) -> str:
+        path = re.sub(f"^{_LINK}", "", self.instance_template)
+        path = path if "/" in path else f"global/instanceTemplates/{path}"
+        return path if path.startswith("projects/") else f"projects/{project}/{path}"
+
     def forbidden_mix(self, machine_type: str, *, spot: bool) -> str | None:
         """Say what Compute Engine would refuse, given what is known of the instance template."""
         flex, reserved = self.dws_flex.enabled, self.reservation_name or self.future_reservation
@@ -159,6 +172,8 @@ class Nodeset(_Nodes):
             raise ValueError(problem)
         if self.zone_policy_allow and not self.zones:
             raise ValueError("zone_policy_deny holds every zone of zone_policy_allow; leave at least one")
+        if self.uses_groups and self.zone_policy_deny and not self.zones:
+            raise ValueError("dws_flex cannot deny zones; list the ones to use in zone_policy_allow")
         if not self.region:
             raise ValueError("subnetwork: give its self link, which names the region, or else give zone_policy_allow")
         if outside := [zone for zone in self.zones if zone.rpartition("-")[0] != self.region]:
@@ -305,13 +320,14 @@ class Cluster(_Part):
 
     @field_validator("nodeset", "nodeset_tpu", "partitions", mode="before")
     @classmethod
-    def _name_by_key(cls, entries: Any, info: Any) -> Any:
+    def _name_by_key(cls, entries: Any, info: ValidationInfo) -> Any:
         key = "partition_name" if info.field_name == "partitions" else "nodeset_name"
         if not isinstance(entries, Mapping):
             return {} if entries == [] else entries
         return {
             name: {**entry, key: entry.get(key) or name} if isinstance(entry, Mapping) else entry
             for name, entry in entries.items()
+            if not (isinstance(entry, Mapping) and entry.get("gke_nodepool"))  # GKE powers those.
         }
 
     @model_validator(mode="after")
@@ -324,9 +340,6 @@ class Cluster(_Part):
                 raise ValueError(f"nodeset_name: two nodesets are named {each.nodeset_name}; rename one")
             if len(f"{self.name}-{each.nodeset_name}-{max(each.size - 1, 0)}") > _MAX_VM_NAME:
                 raise ValueError(f"nodeset_name: {each.nodeset_name} makes names over 63 characters; shorten it")
-        for key, partition in self.partitions.items():
-            if unknown := set(partition.partition_nodeset + partition.partition_nodeset_tpu).difference(names):
-                raise ValueError(f"partitions.{key}: there is no nodeset {min(unknown)!r}; add it or remove it here")
         return self
 
 

@@ -112,13 +112,10 @@ class GoogleHook:
                     causes[each.target] = cause
         return causes
 
-    def template_path(self, nodeset: Nodeset) -> str:
-        path = path_of(nodeset.instance_template)
-        path = path if "/" in path else f"global/instanceTemplates/{path}"
-        return path if path.startswith("projects/") else f"projects/{self.project}/{path}"
-
     async def template(self, nodeset: Nodeset) -> Template:
-        return Template.parse(await self.compute.call("instanceTemplates.get", "GET", self.template_path(nodeset)))
+        return Template.parse(
+            await self.compute.call("instanceTemplates.get", "GET", nodeset.template_path(self.project))
+        )
 
     async def reservation(self, nodeset: Nodeset) -> Reservation | None:
         """Return the nodeset's reservation or future reservation, if it names one."""
@@ -144,7 +141,7 @@ class GoogleHook:
         """Return the groups with the cluster's name prefix, or only those of one resume, with what they hold."""
         found = await aggregated(self.compute, self.project, "instanceGroupManagers", f"{self.cluster}-.*")
         groups = [group for group in map(Group.parse, found) if resume in (None, group.resume)]
-        return [group for group in await asyncio.gather(*map(self._filled, groups)) if group]
+        return [group for group in await asyncio.gather(*map(self.refreshed, groups)) if group]
 
     async def resize_request(self, group_path: str, name: str) -> ResizeRequest | None:
         try:
@@ -214,7 +211,8 @@ class GoogleHook:
         )
         return [Operation.parse(each) async for page in pages for each in page.get("items", ())]
 
-    async def _filled(self, group: Group) -> Group | None:
+    async def refreshed(self, group: Group) -> Group | None:
+        """Read what a group holds now, or return None if it is gone."""
         # Requests first: a node that moves from the queue into the group between the two reads shows in both.
         try:
             pages = self.compute.pages("resizeRequests.list", "GET", f"{group.path}/resizeRequests")

@@ -76,6 +76,8 @@ class Operation:
     group_id: str = ""
     #: Zones in which a bulkInsert made fewer VMs than it tried to.
     short_zones: tuple[str, ...] = ()
+    #: VMs that a bulkInsert made and did not roll back.
+    kept: int = 0
 
     @classmethod
     def parse(cls, operation: Json) -> Self:
@@ -87,12 +89,16 @@ class Operation:
             target=last_part(operation.get("targetLink", "")),
             group_id=operation.get("operationGroupId", ""),
             short_zones=tuple(last_part(zone) for zone, status in zones.items() if _fell_short(status)),
+            kept=sum(map(_kept, zones.values())),
         )
 
 
+def _kept(status: Json) -> int:
+    return max(int(status.get("createdVmCount", 0)) - int(status.get("deletedVmCount", 0)), 0)
+
+
 def _fell_short(status: Json) -> bool:
-    kept = status.get("createdVmCount", 0) - status.get("deletedVmCount", 0)
-    return bool(status.get("failedToCreateVmCount") or kept < status.get("targetVmCount", 0))
+    return bool(status.get("failedToCreateVmCount") or _kept(status) < status.get("targetVmCount", 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +119,8 @@ class ResizeRequest:
     nodes: tuple[str, ...] = ()
     #: Final errors only. Those of the latest attempt are no reason to stop waiting.
     causes: tuple[Cause, ...] = ()
+    #: How long each VM runs once it has been created; 0 for no limit.
+    run_seconds: int = 0
 
     @property
     def open(self) -> bool:
@@ -122,7 +130,9 @@ class ResizeRequest:
     @classmethod
     def parse(cls, request: Json) -> Self:
         nodes = tuple(each["name"] for each in request.get("instances", ()))
-        return cls(request["name"], request["state"], nodes, causes_in(request.get("status", {}).get("error")))
+        causes = causes_in(request.get("status", {}).get("error"))
+        run_seconds = int(request.get("requestedRunDuration", {}).get("seconds", 0))
+        return cls(request["name"], request["state"], nodes, causes, run_seconds)
 
 
 @dataclass(frozen=True, slots=True)

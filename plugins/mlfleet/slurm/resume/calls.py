@@ -1,0 +1,153 @@
+"""Send a request's calls, follow their operations, and withdraw what is still queued."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from mlfleet.core.errors import FleetError, TryAgain
+from mlfleet.core.goal import task_log, utcnow
+from mlfleet.slurm import hostlist
+from mlfleet.slurm.cluster import TpuNodeset
+from mlfleet.slurm.google import Cause, GoogleHook, Group, InUse, Operation
+from mlfleet.slurm.google.errors import real_cause
+from mlfleet.slurm.resume.bodies import Bodies
+from mlfleet.slurm.resume.decide import Send
+from mlfleet.slurm.resume.plan import Facts, Kind, Request
+from mlfleet.slurm.resume.state import Failure, Progress, Site
+
+_CANCEL_LOOKS = (0.0, 0.3, 1.0, 2.0)
+
+
+@dataclass(frozen=True)
+class Sender:
+    google: GoogleHook
+    bodies: Bodies
+
+    async def send(self, send: Send, facts: Facts) -> Progress:
+        """Make the request's next call. Only ``TryAgain`` is raised; a refusal ends the request."""
+        request, final = send.request, True
+        try:
+            if send.look_only:
+                operation = await self._find(request, facts)
+                return Progress(operation=operation.path, final=True) if operation else Progress(void=True)
+            if request.kind is Kind.TPU:
+                operation = await self._send_tpu(send)
+            else:
+                calls = self.bodies.calls(request, facts)
+                call, final = calls[min(send.step, len(calls) - 1)], send.step >= len(calls) - 1
+                path = f"{call.scope}/{call.collection}"
+                operation = await self.google.insert(call.operation, path, call.body, call.request_id)
+        except InUse as error:  # Another resume is still making the policy that both share.
+            raise TryAgain(str(error)) from None
+        except TryAgain:
+            raise
+        except FleetError as error:
+            operation = Operation("", done=True, causes=(Cause.of(error),))
+        if operation is None:
+            return Progress(void=True)
+        progress = Progress(sent=send.step + 1, operation=operation.path, final=final)
+        return await self._finished(request, progress, operation) if operation.done else progress
+
+    async def follow(self, request: Request, progress: Progress) -> Progress:
+        """Read the running operation again. One that cannot be read for now is still running."""
+        try:
+            operation = await self.google.operation(progress.operation)
+            return await self._finished(request, progress, operation) if operation.done else progress
+        except TryAgain as error:
+            task_log.debug("Will read %s again: %s", progress.operation, error)
+            return progress
+        except FleetError as error:
+            return Progress(ended_at=utcnow(), expected=len(request.nodes), cause=Cause.of(error))
+
+    async def _finished(self, request: Request, progress: Progress, operation: Operation) -> Progress:
+        cause = real_cause(operation.causes)
+        if not progress.final and (cause is None or cause.is_name_taken):
+            return Progress(sent=progress.sent)
+        vm_failures = await self._vm_failures(operation)
+        # A VM that was rolled back or never tried has no error of its own, and shares that of the others.
+        cause = real_cause([*operation.causes, *(failure.cause for failure in vm_failures)])
+        expected = operation.kept if cause or operation.short_zones else len(request.nodes)
+        return Progress(
+            ended_at=utcnow(),
+            expected=max(expected, 1) if cause and cause.is_name_taken else expected,
+            cause=cause,
+            vm_failures=vm_failures,
+            short_zones=operation.short_zones,
+        )
+
+    async def _vm_failures(self, operation: Operation) -> list[Failure]:
+        try:
+            causes = await self.google.vm_causes(operation)
+        except FleetError as error:
+            if isinstance(error, TryAgain):
+                raise
+            task_log.warning("The cause for each VM could not be read: %s", error)
+            return []
+        by_code: dict[str, list[str]] = {}
+        for node, cause in causes.items():
+            by_code.setdefault(cause.code, []).append(node)
+        return [
+            Failure(cause=causes[nodes[0]], nodes=hostlist.compress(nodes, sort=True)) for nodes in by_code.values()
+        ]
+
+    async def _find(self, request: Request, facts: Facts) -> Operation | None:
+        if request.kind is not Kind.BULK:
+            return None  # A TPU or a resize request that had arrived would have been seen.
+        call = self.bodies.calls(request, facts)[-1]
+        return await self.google.find_operation(call.scope, call.request_id)
+
+    async def _send_tpu(self, send: Send) -> Operation | None:
+        if send.parked:
+            return await self.google.start_tpu(send.parked)
+        nodeset = self.bodies.cluster.nodesets[send.request.nodeset]
+        assert isinstance(nodeset, TpuNodeset)
+        return await self.google.create_tpu(nodeset.zone, send.request.nodes[0], self.bodies.tpu(send.request, nodeset))
+
+
+async def withdraw_group(google: GoogleHook, group: Group) -> set[str]:
+    """Take a group out of the queue, and delete it if it has no VM. Return the nodes that will now get none."""
+    for request in group.requests:
+        if request.state == "ACCEPTED":
+            try:
+                await google.cancel_resize(group, request)
+            except FleetError as error:
+                if isinstance(error, TryAgain):
+                    raise
+                task_log.warning("Could not cancel the resize request of %s: %s", group.name, error)
+    for pause in _CANCEL_LOOKS:
+        await asyncio.sleep(pause)
+        if (latest := await google.refreshed(group)) is None:
+            return set(group.queued)
+        if not latest.queued:
+            break
+    else:
+        raise TryAgain(f"The resize request of {group.name} has not been cancelled yet")
+    # It may have been filled at the last moment, and deleting a group deletes its VMs.
+    if latest.members or any(request.state == "SUCCEEDED" for request in latest.requests):
+        return set(group.queued - latest.members)
+    with suppress(InUse):  # Sync deletes an empty group later.
+        await google.delete_group(latest)
+    return set(group.queued)
+
+
+async def withdraw_all(site: Site, resume: str) -> set[str]:
+    """Withdraw everything that a resume has queued. Return the nodes that will now get no machine."""
+    google = site.google
+    groups = await google.groups(resume=resume) if site.group_nodes else []
+    vms = await google.vms_named(hostlist.expand(site.pending_nodes))
+    queued = [vm for vm in vms if vm.status == "PENDING" and vm.resume == resume]
+    outcomes = await asyncio.gather(
+        *(withdraw_group(google, group) for group in groups), *map(google.delete_vm, queued), return_exceptions=True
+    )
+    raise_first(outcomes)
+    return {vm.name for vm in queued}.union(*(each for each in outcomes if isinstance(each, set)))
+
+
+def raise_first(outcomes: Iterable[object]) -> None:
+    """Raise the first error of calls that ran side by side, now that all have had their turn."""
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome

@@ -1,0 +1,106 @@
+"""What already stands behind each node. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import Enum, auto
+
+from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset
+from mlfleet.slurm.google import Cause, Group, Tpu, Vm
+
+#: Allows for the difference between the controller's clock and Google's.
+_CLOCK_SLACK = timedelta(seconds=60)
+
+
+class Standing(Enum):
+    """Where a node has several machines, the one that is first here counts."""
+
+    UP = auto()
+    QUEUED = auto()
+    COMING = auto()
+    #: In a group that another request made.
+    HELD = auto()
+    FOREIGN = auto()
+    LEAVING = auto()
+    #: It must be deleted before the node can have a new one.
+    STALE = auto()
+    #: A preserved TPU, which is started rather than created.
+    PARKED = auto()
+
+
+_VM_STANDINGS = {
+    "RUNNING": Standing.UP,
+    "PENDING": Standing.QUEUED,
+    **dict.fromkeys(("PENDING_STOP", "STOPPING", "SUSPENDING", "DEPROVISIONING"), Standing.LEAVING),
+    **dict.fromkeys(("STOPPED", "SUSPENDED", "TERMINATED"), Standing.STALE),
+}
+_TPU_STANDINGS = {
+    "READY": Standing.UP,
+    **dict.fromkeys(("STOPPING", "DELETING"), Standing.LEAVING),
+    **dict.fromkeys(("STOPPED", "PREEMPTED", "TERMINATED"), Standing.STALE),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    standing: Standing
+    thing: Vm | Tpu | Group
+
+    @property
+    def obstacle(self) -> Cause | None:
+        """Why the node cannot be ours to start, if it cannot."""
+        if self.standing is Standing.HELD:
+            return Cause(code="HELD_BY_GROUP", message="a managed instance group already holds the node")
+        if self.standing is Standing.FOREIGN:
+            return Cause(code="NAME_TAKEN", message="a machine that is not this cluster's has the node's name")
+        return None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """:param requested_at: when Slurm asked, if that is known; ``begun_at`` is when this resume began."""
+
+    cluster: Cluster
+    resume: str
+    begun_at: datetime
+    requested_at: datetime | None = None
+
+    def machines(self, vms: Iterable[Vm], tpus: Iterable[Tpu], groups: Iterable[Group]) -> dict[str, Machine]:
+        holders = {node: group for group in groups for node in group.nodes}
+        found = [(vm.name, Machine(self._of_vm(vm, holders.get(vm.name)), vm)) for vm in vms]
+        with_vm = {name for name, _ in found}
+        found += [(node, Machine(self._of_group(node, g), g)) for node, g in holders.items() if node not in with_vm]
+        found += [(node, Machine(self._of_tpu(tpu), tpu)) for tpu in tpus for node in tpu.nodes]
+        return dict(sorted(found, key=lambda entry: -entry[1].standing.value))
+
+    def _of_vm(self, vm: Vm, holder: Group | None) -> Standing:
+        if vm.cluster != self.cluster.name:
+            return Standing.FOREIGN
+        standing = _VM_STANDINGS.get(vm.status, Standing.COMING)
+        if holder and holder.resume != self.resume:
+            # A VM that came after Slurm asked is the answer to a duplicate of this very request.
+            fresh = vm.created_at and vm.created_at >= (self.requested_at or self.begun_at)
+            return standing if fresh and standing in (Standing.UP, Standing.COMING) else Standing.HELD
+        earlier_life = self.requested_at and vm.created_at and vm.created_at < self.requested_at - _CLOCK_SLACK
+        if standing is Standing.UP and earlier_life and vm.resume != self.resume:
+            return Standing.STALE  # Slurm only accepts a node that booted after it asked.
+        return standing
+
+    def _of_group(self, node: str, group: Group) -> Standing:
+        if group.resume != self.resume:
+            return Standing.HELD
+        return Standing.QUEUED if node in group.queued else Standing.COMING
+
+    def _of_tpu(self, tpu: Tpu) -> Standing:
+        if tpu.cluster != self.cluster.name:
+            return Standing.FOREIGN
+        nodeset = self.cluster.nodeset_of(tpu.name)
+        if tpu.state == "STOPPED" and isinstance(nodeset, TpuNodeset) and nodeset.preserve_tpu and len(tpu.nodes) == 1:
+            return Standing.PARKED
+        return _TPU_STANDINGS.get(tpu.state, Standing.COMING)
+
+
+def is_flex(nodeset: Nodeset | TpuNodeset | None) -> bool:
+    return isinstance(nodeset, Nodeset) and nodeset.dws_flex.enabled

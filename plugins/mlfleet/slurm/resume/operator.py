@@ -1,0 +1,151 @@
+"""The operator behind Slurm's ResumeProgram."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from airflow.sdk import Context
+
+from mlfleet.core import config
+from mlfleet.core.arguments import Duration, flag, is_unset, seconds
+from mlfleet.core.config import Source
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.goal import Goal, Terms, task_log
+from mlfleet.core.operator import ReconcileOperator
+from mlfleet.slurm import controller, google, hostlist
+from mlfleet.slurm.cluster import DEFAULT_CLUSTER_FILE, Cluster, TpuNodeset
+from mlfleet.slurm.controller import ResumeData
+from mlfleet.slurm.resume.goal import ResumeGoal, Withdrawal
+from mlfleet.slurm.resume.preview import PreviewGoal
+
+#: Google's limit for one metadata value.
+_MAX_SCRIPT_BYTES = 256 * 1024
+
+
+class ResumeNodesOperator(ReconcileOperator):
+    """Start a machine for each node that Slurm is powering up, and hand back the nodes that cannot have one.
+
+    A retry or a clear adopts the requests that are running. A mark or the deadline withdraws those that are still
+    queued, and never deletes a machine that works. The task fails if no node could be started. Otherwise it
+    returns ``requests``, ``started`` and ``failed``.
+
+    :param nodes: a hostlist, or a list of them.
+    :param cluster: Cluster Toolkit's ``config.yaml``, as a path or a mapping.
+    :param resume_data: the content of Slurm's resume file. Without it, Slurm is asked for the jobs.
+    :param dry_run: return the plan and change nothing. It needs neither Slurm nor Google.
+    :param requested_at: when Slurm asked. A running VM that is older than this is replaced rather than adopted.
+    :param cool_down: how long a nodeset rests after a stockout or a full quota; 0 for not at all.
+    :param power_up: first ask Slurm to power up the nodes that are powered down, for a run started by hand.
+    :param tpu_startup_script: the path of the script that makes a TPU worker a Slurm node. The default is
+        ``startup.sh`` beside the cluster file.
+    """
+
+    template_fields = (
+        "nodes",
+        "cluster",
+        "resume_data",
+        "slurm_conn_id",
+        "gcp_conn_id",
+        "is_dry_run",
+        "requested_at",
+        "cool_down",
+        "power_up",
+        "tpu_startup_script",
+    )
+
+    def __init__(
+        self,
+        *,
+        nodes: str | Iterable[str],
+        cluster: Source = DEFAULT_CLUSTER_FILE,
+        resume_data: Source | None = None,
+        slurm_conn_id: str = controller.DEFAULT_CONN_ID,
+        gcp_conn_id: str = google.DEFAULT_CONN_ID,
+        dry_run: bool | str = False,
+        requested_at: datetime | str | None = None,
+        cool_down: Duration = 600,
+        power_up: bool | str = False,
+        tpu_startup_script: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.nodes = nodes
+        self.cluster = cluster
+        self.resume_data = resume_data
+        self.slurm_conn_id = slurm_conn_id
+        self.gcp_conn_id = gcp_conn_id
+        self.is_dry_run = dry_run
+        self.requested_at = requested_at
+        self.cool_down = cool_down
+        self.power_up = power_up
+        self.tpu_startup_script = tpu_startup_script
+
+    def default_poll_interval(self, timeout: float | None) -> float:
+        return 10.0
+
+    def goal(self, terms: Terms, context: Context) -> Goal[Any]:
+        nodes, cluster = _nodes(self.nodes), Cluster.load(self.cluster)
+        cool_down, power_up = seconds("cool_down", self.cool_down, allow_zero=True), flag("power_up", self.power_up)
+        request: dict[str, Any] = {
+            "terms": terms,
+            "cluster": cluster,
+            "nodes": hostlist.compress(nodes, sort=True),
+            "resume_data": ResumeData.load(self.resume_data),
+            "gcp_conn_id": self.gcp_conn_id,
+            "requested_at": _time("requested_at", self.requested_at),
+        }
+        if flag("dry_run", self.is_dry_run):
+            return PreviewGoal(**request)
+        has_tpus = any(isinstance(cluster.nodeset_of(node), TpuNodeset) for node in nodes)
+        script = self._startup_script() if has_tpus else ""
+        return ResumeGoal(
+            **request,
+            slurm_conn_id=self.slurm_conn_id,
+            cool_down=cool_down,
+            power_up=power_up,
+            tpu_startup_script=script,
+        )
+
+    def leftover(self, terms: Terms) -> Goal[Any]:
+        return Withdrawal(terms=terms)
+
+    def _startup_script(self) -> str:
+        if not is_unset(self.tpu_startup_script):
+            path = config.resolve(str(self.tpu_startup_script))
+        elif isinstance(self.cluster, Mapping) or not os.path.isfile(
+            path := config.resolve(self.cluster).parent / "startup.sh"
+        ):
+            task_log.warning("No startup.sh is beside the cluster file, so the TPUs' image must start slurmd itself")
+            return ""
+        try:
+            with path.open("rb") as file:
+                script = file.read(_MAX_SCRIPT_BYTES + 1)
+            text = script.decode("utf-8-sig") if len(script) <= _MAX_SCRIPT_BYTES else None
+        except (OSError, UnicodeDecodeError) as error:
+            raise WrongRequest(f"tpu_startup_script: cannot read {path} as UTF-8 ({type(error).__name__})") from None
+        if text is None:
+            raise WrongRequest(f"tpu_startup_script: {path} is over 256 KiB; have a shorter script fetch it")
+        return text.replace("\r\n", "\n")
+
+
+def _nodes(value: str | Iterable[str]) -> list[str]:
+    try:
+        nodes = [] if is_unset(value) else list(dict.fromkeys(hostlist.expand(value)))
+    except WrongRequest as error:
+        raise WrongRequest(f"nodes: {error}") from None
+    if not nodes:
+        raise WrongRequest("nodes: it is empty; give a hostlist such as demo-cpu-[0-3]")
+    return nodes
+
+
+def _time(name: str, value: datetime | str | None) -> datetime | None:
+    if is_unset(value):
+        return None
+    try:
+        time = value if isinstance(value, datetime) else datetime.fromisoformat(str(value).strip())
+    except ValueError:
+        raise WrongRequest(f"{name}: {value!r} is not a time; write it like 2026-01-31T12:00:00Z") from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)

@@ -1,0 +1,100 @@
+"""A dry run: the plan, from the cluster file and whatever Google can add to it. Slurm is not asked."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from mlfleet.core.errors import FleetError
+from mlfleet.core.goal import Goal, task_log
+from mlfleet.core.steps import Done, Step
+from mlfleet.slurm import hostlist
+from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset
+from mlfleet.slurm.controller import ResumeData
+from mlfleet.slurm.google import Cause, GoogleHook, Group, Tpu, Vm
+from mlfleet.slurm.resume.machines import Inspection, Standing
+from mlfleet.slurm.resume.plan import Facts, Planner, Wave, exclusive_jobs, refusal, result
+from mlfleet.slurm.resume.state import ResumeMemory
+from mlfleet.slurm.resume.survey import read_facts
+from mlfleet.slurm.resume.verdicts import NOT_IN_CLUSTER, released_after
+
+_PATIENCE_SECONDS = 30
+
+
+@dataclass
+class Glimpse:
+    facts: dict[str, Facts] = field(default_factory=dict)
+    vms: list[Vm] = field(default_factory=list)
+    tpus: list[Tpu] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    #: Google could not be read in full, so the plan rests on assumptions.
+    partial: bool = False
+
+
+class PreviewGoal(Goal[Glimpse]):
+    #: Kept as it is, so that a dry run between two real ones loses nothing.
+    memory: ResumeMemory = ResumeMemory()
+    cluster: Cluster
+    nodes: str
+    resume_data: ResumeData = ResumeData()
+    gcp_conn_id: str
+    requested_at: datetime | None = None
+
+    async def observe(self) -> Glimpse:
+        glimpse = Glimpse()
+        by_nodeset = self.cluster.by_nodeset(hostlist.expand(self.nodes))
+        await asyncio.gather(*(self._read(glimpse, name, nodes) for name, nodes in by_nodeset.items()))
+        return glimpse
+
+    def decide(self, snapshot: Glimpse, now: datetime) -> Step:
+        cluster, nodes = self.cluster, hostlist.expand(self.nodes)
+        facts = dict.fromkeys(cluster.nodesets, Facts()) | snapshot.facts
+        planner = Planner(cluster, exclusive_jobs(cluster, self.resume_data, {}), facts)
+        inspection = Inspection(cluster, self.terms.owner.key, now, self.requested_at)
+        machines = inspection.machines(snapshot.vms, snapshot.tpus, snapshot.groups)
+        refusals = {name: refusal(nodeset, facts[name], now) for name, nodeset in cluster.nodesets.items()}
+        causes: dict[str, Cause] = {}
+        started, missing = [], []
+        for node in nodes:
+            nodeset, machine = cluster.nodeset_of(node), machines.get(node)
+            if nodeset is None:
+                causes[node] = NOT_IN_CLUSTER
+            elif machine and machine.standing in (Standing.UP, Standing.COMING, Standing.QUEUED):
+                started.append(node)
+            elif cause := (machine and machine.obstacle) or refusals[nodeset.nodeset_name]:
+                causes[node] = cause
+            else:
+                missing.append(node)
+        planned = planner.plan(missing, Wave())
+        causes |= {node: cause for each in planned if (cause := planner.misfit(each)) for node in each.nodes}
+        doomed = {
+            job.job_id: released_after(cause)
+            for node, cause in causes.items()
+            if (job := planner.job_of.get(node)) and cause is not NOT_IN_CLUSTER
+        }
+        causes = {
+            n: doomed[job.job_id] for n in nodes if (job := planner.job_of.get(n)) and job.job_id in doomed
+        } | causes
+        failed: dict[str, list[str]] = {}
+        for node, cause in causes.items():
+            failed.setdefault(str(cause), []).append(node)
+        requests = [request for request in planned if request.nodes[0] not in causes]
+        basis = ", assuming what could not be read" if snapshot.partial else ""
+        plan = result(requests, [node for node in started if node not in causes], failed)
+        return Done(f"Dry run: {len(requests)} requests would be sent{basis}", plan)
+
+    async def _read(self, glimpse: Glimpse, name: str, nodes: list[str]) -> None:
+        google = GoogleHook(self.gcp_conn_id, self.cluster.project, self.cluster.name)
+        nodeset: Nodeset | TpuNodeset = self.cluster.nodesets[name]
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                glimpse.facts[name] = await read_facts(google, nodeset)
+                if isinstance(nodeset, TpuNodeset):
+                    glimpse.tpus.extend(await google.tpus(nodeset.zone))
+                    return
+                glimpse.groups.extend(await google.groups() if nodeset.uses_groups else ())
+                glimpse.vms.extend(await google.vms_named(nodes))
+        except (FleetError, TimeoutError) as error:
+            glimpse.partial = True
+            task_log.warning("Planning %s from the cluster file, as if it had no machines yet: %r", name, error)

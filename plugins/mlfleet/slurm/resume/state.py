@@ -1,0 +1,118 @@
+"""What a resume stores, and what it sees on each pass."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mlfleet.core.errors import FleetError
+from mlfleet.core.steps import Memory
+from mlfleet.slurm import hostlist
+from mlfleet.slurm.controller import Node
+from mlfleet.slurm.google import Cause, GoogleHook, Group, Tpu, Vm
+from mlfleet.slurm.resume.plan import Planner, Request, Wave
+
+
+class Site(BaseModel):
+    """Enough to withdraw a resume whose arguments have since changed."""
+
+    model_config = ConfigDict(frozen=True)
+
+    gcp_conn_id: str = ""
+    slurm_conn_id: str = ""
+    project: str = ""
+    cluster: str = ""
+    #: The nodes that can wait in a queue: in a group, or as VMs that a bulkInsert left pending.
+    group_nodes: str = ""
+    pending_nodes: str = ""
+
+    @property
+    def google(self) -> GoogleHook:
+        return GoogleHook(self.gcp_conn_id, self.project, self.cluster)
+
+
+class Failure(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    cause: Cause
+    nodes: str
+    #: The nodes are not ours to change, so Slurm is not told.
+    quiet: bool = False
+
+
+class ResumeMemory(Memory):
+    """Operations are not stored: sending a wave again under its ids brings them back."""
+
+    site: Site = Site()
+    request_hash: str = ""
+    begun_at: datetime | None = None
+    #: Where an earlier, different request of this task may still be queued.
+    outdated: Site | None = None
+    powered_up: bool = False
+    waves: tuple[Wave, ...] = ()
+    next_wave: int = 0
+    started: str = ""
+    failures: tuple[Failure, ...] = ()
+    #: How many of ``failures`` Slurm has been told, and what went wrong in telling it.
+    told: int = 0
+    untold: str = ""
+
+    def settled(self) -> set[str]:
+        return set(hostlist.expand([self.started, *(failure.nodes for failure in self.failures)]))
+
+
+class Progress(BaseModel):
+    """How far one request has come."""
+
+    #: Calls sent so far, the operation of the latest while it runs, and whether that call is the last.
+    sent: int = 0
+    operation: str = ""
+    final: bool = False
+    #: It was never sent, and will not be.
+    void: bool = False
+    ended_at: datetime | None = None
+    #: How many machines should show now that it has ended.
+    expected: int = 0
+    cause: Cause | None = None
+    vm_failures: list[Failure] = Field(default_factory=list)
+    short_zones: tuple[str, ...] = ()
+
+    @property
+    def is_sent(self) -> bool:
+        return self.final or self.ended_at is not None
+
+
+class Findings(BaseModel):
+    """What has been learnt along the way. All of it can be learnt again."""
+
+    claimed: bool = False
+    progress: dict[str, Progress] = Field(default_factory=dict)
+    #: Nodes whose old machine could not be deleted, or whose address Slurm would not take.
+    stuck: dict[str, Cause] = Field(default_factory=dict)
+    withdrawn: list[str] = Field(default_factory=list)
+
+
+@dataclass
+class Snapshot:
+    planner: Planner
+    #: The nodes that have neither started nor failed.
+    pending: list[str]
+    findings: Findings = field(default_factory=Findings)
+    requests: list[Request] = field(default_factory=list)
+    slurm: Mapping[str, Node] = field(default_factory=dict)
+    #: Nodes that an earlier resume is still working on.
+    taken: Collection[str] = ()
+    #: Nodesets that could not be read, and so of which nothing may be concluded.
+    unreadable: dict[str, FleetError] = field(default_factory=dict)
+    vms: list[Vm] = field(default_factory=list)
+    tpus: list[Tpu] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+
+    def progress(self, request: Request) -> Progress:
+        return self.findings.progress.get(request.key) or _UNSENT
+
+
+_UNSENT = Progress()

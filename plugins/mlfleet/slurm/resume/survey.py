@@ -1,0 +1,138 @@
+"""Read what a resume decides on. One nodeset that cannot be read does not keep the others from being read."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Collection, Iterable
+from datetime import datetime, timedelta
+
+from pydantic import BaseModel, Field
+
+from mlfleet.core.errors import FleetError, TryAgain
+from mlfleet.core.goal import utcnow
+from mlfleet.core.identity import Owner
+from mlfleet.slurm import claims, hostlist
+from mlfleet.slurm.cluster import Nodeset, TpuNodeset
+from mlfleet.slurm.controller import ResumeData, connect
+from mlfleet.slurm.google import GoogleHook
+from mlfleet.slurm.rest import read_rest
+from mlfleet.slurm.resume.calls import Sender
+from mlfleet.slurm.resume.machines import is_flex
+from mlfleet.slurm.resume.plan import ExclusiveJob, Facts, Kind, Planner, Request, Wave, exclusive_jobs
+from mlfleet.slurm.resume.state import Findings, ResumeMemory, Snapshot
+
+#: For this long TPUs are not looked at while VMs are still to be asked for, in case their API is slow.
+_VM_HEAD_START = timedelta(seconds=10)
+
+
+class Knowledge(BaseModel):
+    """What follows a resume between worker and triggerer."""
+
+    jobs: list[ExclusiveJob] | None = None
+    facts: dict[str, Facts] = Field(default_factory=dict)
+    findings: Findings = Field(default_factory=Findings)
+
+
+async def read_facts(google: GoogleHook, nodeset: Nodeset | TpuNodeset) -> Facts:
+    rest = await read_rest(google.cluster, nodeset.nodeset_name)
+    if isinstance(nodeset, TpuNodeset):
+        return Facts(rest=rest)
+    return Facts(template=await google.template(nodeset), reservation=await google.reservation(nodeset), rest=rest)
+
+
+class Survey:
+    def __init__(self, sender: Sender, owner: Owner, nodes: list[str], data: ResumeData, known: Knowledge) -> None:
+        self.sender, self.nodes, self.known = sender, nodes, known
+        self._owner, self._data = owner, data
+        self._google, self._cluster = sender.google, sender.bodies.cluster
+        self._planner: Planner | None = None
+        self._plans: dict[tuple[Wave, int], list[Request]] = {}
+
+    async def look(self, memory: ResumeMemory, pending: list[str], began: datetime) -> Snapshot:
+        """The order matters: rivals and operations before the machines that they make, and Slurm's wishes last."""
+        snapshot = Snapshot(await self._get_planner(memory.site.slurm_conn_id), pending, self.known.findings)
+        by_nodeset = self._cluster.by_nodeset(pending)
+        planned = {node for wave in memory.waves for node in hostlist.expand(wave.nodes)}
+        unknown = {*by_nodeset, *self._cluster.by_nodeset(planned)}.difference(self.known.facts)
+        await asyncio.gather(*(_for(snapshot, [name], self._learn(name)) for name in unknown))
+        snapshot.requests = [request for wave in memory.waves for request in self._requests(wave, snapshot.planner)]
+        if unplanned := set(pending) - planned:
+            snapshot.taken = await claims.claimed_first(self._cluster.name, self._owner, unplanned)
+        await asyncio.gather(*(self._follow(each) for each in snapshot.requests if snapshot.progress(each).operation))
+
+        in_groups = set(hostlist.expand(memory.site.group_nodes))
+        if in_groups:
+            whose = None if in_groups & unplanned else self._owner.key
+            await _for(snapshot, self._cluster.by_nodeset(in_groups), self._read_groups(snapshot, whose))
+        tpus = {name: each for name in by_nodeset if isinstance(each := self._cluster.nodesets[name], TpuNodeset)}
+        vm_nodes = {node for name, nodes in by_nodeset.items() if name not in tpus for node in nodes}
+        reads = [
+            _for(snapshot, by_nodeset.keys() - tpus, self._read_vms(snapshot, vm_nodes, memory.site.pending_nodes))
+        ]
+        if utcnow() < began + _VM_HEAD_START and _any_unsent(snapshot, vm_nodes):
+            snapshot.unreadable |= dict.fromkeys(tpus, TryAgain("the VMs to be asked for first"))
+        else:
+            for zone in {each.zone for each in tpus.values()}:
+                here = [name for name, each in tpus.items() if each.zone == zone]
+                reads.append(_for(snapshot, here, self._read_tpus(snapshot, zone)))
+        await asyncio.gather(*reads)
+
+        if by_nodeset:
+            snapshot.slurm = await (await connect(memory.site.slurm_conn_id)).nodes()
+        errors = [snapshot.unreadable.get(name) for name in by_nodeset]
+        if not pending:
+            errors = [snapshot.unreadable.get(name) for name in self._cluster.by_nodeset(in_groups)]
+        if errors and all(isinstance(error, TryAgain) for error in errors):
+            raise next(filter(None, errors))
+        return snapshot
+
+    async def _get_planner(self, slurm_conn_id: str) -> Planner:
+        if self.known.jobs is None:
+            in_slurm = await (await connect(slurm_conn_id)).jobs() if self._needs_slurms_jobs() else {}
+            ours = set(self.nodes)
+            jobs = exclusive_jobs(self._cluster, self._data, in_slurm)
+            self.known.jobs = [job for job in jobs if not ours.isdisjoint(hostlist.expand(job.nodes))]
+        self._planner = self._planner or Planner(self._cluster, self.known.jobs, self.known.facts)
+        return self._planner
+
+    def _needs_slurms_jobs(self) -> bool:
+        partitions = [each for each in self._cluster.partitions.values() if each.enable_job_exclusive]
+        names = [name for name in self._cluster.by_nodeset(self.nodes) if any(each.holds(name) for each in partitions)]
+        vague = not self._data.jobs or any(job.partition is None for job in self._data.jobs)
+        return any(vague or is_flex(self._cluster.nodesets[name]) for name in names)
+
+    def _requests(self, wave: Wave, planner: Planner) -> list[Request]:
+        if (key := (wave, len(planner.facts))) not in self._plans:
+            by_nodeset = self._cluster.by_nodeset(hostlist.expand(wave.nodes))
+            nodes = [node for name, nodes in by_nodeset.items() if name in planner.facts for node in nodes]
+            self._plans[key] = planner.plan(nodes, wave)
+        return self._plans[key]
+
+    async def _learn(self, name: str) -> None:
+        self.known.facts[name] = await read_facts(self._google, self._cluster.nodesets[name])
+
+    async def _follow(self, request: Request) -> None:
+        progress = self.known.findings.progress
+        progress[request.key] = await self.sender.follow(request, progress[request.key])
+
+    async def _read_groups(self, snapshot: Snapshot, whose: str | None) -> None:
+        snapshot.groups = await self._google.groups(resume=whose)
+
+    async def _read_vms(self, snapshot: Snapshot, nodes: set[str], may_be_queued: str) -> None:
+        snapshot.vms = await self._google.vms_named(nodes.union(hostlist.expand(may_be_queued)))
+
+    async def _read_tpus(self, snapshot: Snapshot, zone: str) -> None:
+        tpus = await self._google.tpus(zone)
+        snapshot.tpus += tpus
+
+
+async def _for(snapshot: Snapshot, nodesets: Iterable[str], read: Awaitable[None]) -> None:
+    try:
+        await read
+    except FleetError as error:
+        snapshot.unreadable |= dict.fromkeys(nodesets, error)
+
+
+def _any_unsent(snapshot: Snapshot, nodes: Collection[str]) -> bool:
+    sent = (each for each in snapshot.requests if each.kind is not Kind.TPU and snapshot.progress(each).is_sent)
+    return not {node for request in sent for node in request.nodes}.issuperset(nodes)
