@@ -39,7 +39,7 @@ class Unanswered(TryAgain):
 
 
 class AIStoreHook(BaseHook):
-    """The dSort API of one AIStore cluster. Its calls are coroutines, and none is ever sent twice."""
+    """The dSort API of one AIStore cluster. Its calls are coroutines, and none is repeated after a lost reply."""
 
     conn_name_attr = "aistore_conn_id"
     default_conn_name = DEFAULT_CONN_ID
