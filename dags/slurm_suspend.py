@@ -24,7 +24,9 @@ with DAG(
     params={
         "nodes": Param("demo-cpu-[0-1]", type="string", minLength=1, description="A hostlist."),
         "dry_run": Param(False, type="boolean", description="Show the plan and change nothing."),
-        "cluster": Param("slurm/config.yaml", type="string", description="The cluster file, relative to include/."),
+        "cluster": Param(
+            "slurm/config.yaml", type=["string", "object"], description="The cluster file, relative to include/."
+        ),
         "requested_at": Param(
             None,
             type=["null", "string"],
@@ -36,7 +38,7 @@ with DAG(
     SuspendNodesOperator(
         task_id="suspend_nodes",
         nodes="{{ params.nodes }}",
-        cluster="{{ params.cluster }}",
+        cluster="{{ params.cluster if params.cluster is string else params.cluster | tojson }}",
         requested_at="{{ params.requested_at }}",
         dry_run="{{ params.dry_run }}",
         retries=2,

@@ -47,7 +47,7 @@ with DAG(
         dry_run="{{ params.dry_run }}",
         deferrable=True,
     )
-    lost_resume = find_lost_resume()
+    lost_resume: Any = find_lost_resume()
     # In a run of its own, since flex nodes can wait for days.
     TriggerDagRunOperator(task_id="start_lost_resume", trigger_dag_id="slurm_resume", conf=lost_resume)
 

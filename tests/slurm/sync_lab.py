@@ -79,6 +79,7 @@ class Lab:
             if nodes:
                 self.slurm.set_state(nodes, state)
                 request = {"name": "all", "instances": [{"name": node} for node in hostlist.expand(nodes)]}
+                request["requestedRunDuration"] = {"seconds": str(2 * HOUR)}
                 client.post(f"{url}/{name}/resizeRequests", json=request).raise_for_status()
         made = [vm for vm in self.gce.vms().values() if vm["name"] in hostlist.expand(nodes)]
         for resource in [self.gce.groups()[name], *made]:
@@ -101,7 +102,7 @@ class Lab:
         return [call.operation for call in calls if call.method != "GET" and not call.operation.endswith(reads)]
 
     def _task(self, operator, arguments):
-        usual = {"cluster": self.cluster, "poll_interval": 0.02, "timeout": 50, "deferrable": self.deferrable}
+        usual = {"cluster": self.cluster, "poll_interval": 0.05, "timeout": 50, "deferrable": self.deferrable}
         return self.airflow.task(lambda: operator(task_id="task", **usual | arguments))
 
 

@@ -1,11 +1,12 @@
 import math
+from datetime import datetime, timedelta
 
 import pytest
 
 from mlfleet.core.identity import Owner
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
-from mlfleet.slurm import claims, inventory
+from mlfleet.slurm import claims, controller, inventory
 from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.rest import Rest
 from tests.slurm.sync_lab import GOING, HOUR, OFF, REGION, UP, ZONE, ago, simulated_lab
@@ -103,7 +104,8 @@ def test_nothing_is_changed_on_a_partial_view(lab, trouble):
         claim(lab, ["lab-cpu-9"])
         lab.airflow.unreachable = True
     task = lab.sync().start()
-    wait_until(lambda: lab.slurmrestd.faults.count() > 2 or task.state != "running", "a second look", 30)
+    # A pass that went through would read the nodes twice and then end.
+    wait_until(lambda: lab.slurmrestd.faults.count("GetNodes") > 2 or task.state != "running", "a third read", 60)
     assert (task.state, lab.writes()) == ("running", [])
 
 
@@ -203,6 +205,42 @@ def test_leftover_groups_go_and_those_in_use_stay(lab):
     assert lab.sync(grace=0).run()["resume"] == "lab-flex-3"
     assert set(lab.gce.groups()) == {"lab-flex-working", "lab-flex-new", "lab-flex-unrelated", "lab-flex-waiting"}
     assert list(lab.gce.vms()) == ["lab-flex-1"]
+
+
+def test_a_flex_vms_end_of_life_is_reserved_from_its_creation_and_not_from_its_request(lab, monkeypatch):
+    reservations, connect = {"an_administrators": None}, controller.connect
+
+    class WithReservations:
+        """slurmrestd cannot make any, so these three calls stand for scontrol's."""
+
+        def __init__(self, rest):
+            self.nodes, self.jobs, self.update_nodes = rest.nodes, rest.jobs, rest.update_nodes
+
+        async def reservations(self):
+            return set(reservations)
+
+        async def reserve(self, name, nodes, start, duration):
+            reservations[name] = (nodes, start)
+
+        async def unreserve(self, name):
+            del reservations[name]
+
+    async def connect_with_reservations(conn_id):
+        return WithReservations(await connect(conn_id))
+
+    lab.cluster["nodeset"]["flex"]["dws_flex"]["use_job_duration"] = True
+    lab.gce.flex_queued = True
+    lab.group("lab-flex-a", "lab-flex-0", "IDLE+CLOUD+POWERING_UP", age=24 * HOUR)
+    lab.gce.flex_queued = False
+    assert changes(lab.sync().run()) == []
+    monkeypatch.setattr(controller, "connect", connect_with_reservations)
+    assert [changes(lab.sync().run()) for _ in range(2)] == [[("reserve", "lab-flex-0")], []]
+    created = datetime.fromisoformat(lab.gce.vms()["lab-flex-0"]["creationTimestamp"])
+    assert list(reservations.values()) == [None, (("lab-flex-0",), created + timedelta(hours=2))]
+    lab.slurm.set_state("lab-flex-0", OFF)
+    lab.sync().run()
+    lab.sync().run()
+    assert list(reservations) == ["an_administrators"]
 
 
 def test_tpus_are_restarted_replaced_and_given_their_addresses(lab):

@@ -18,7 +18,7 @@ from mlfleet.core.operator import ReconcileOperator
 from mlfleet.core.steps import Act, Done, Fail, Step, Wait
 from mlfleet.slurm import claims, controller, google, hostlist
 from mlfleet.slurm.cluster import DEFAULT_CLUSTER_FILE, Cluster
-from mlfleet.slurm.controller import Controller, NodeChange
+from mlfleet.slurm.controller import Controller, Job, NodeChange
 from mlfleet.slurm.google import Cause, GoogleHook
 from mlfleet.slurm.google.errors import real_cause
 from mlfleet.slurm.sync_changes import (
@@ -33,6 +33,7 @@ from mlfleet.slurm.sync_changes import (
     summary,
     with_names,
 )
+from mlfleet.slurm.sync_lifetimes import MAINTENANCE
 from mlfleet.slurm.sync_plan import POLICIES, Plan, Survey, plan_sync, take_survey
 
 
@@ -50,6 +51,7 @@ class Progress(BaseModel):
     #: Hostlists, by cause.
     failed: dict[str, str] = Field(default_factory=dict)
     no_capacity: dict[str, str] = Field(default_factory=dict)
+    unknown: str = ""
 
     def note_plan(self, plan: Plan) -> None:
         self.changes += [entry for entry in _summary(plan) if entry not in self.changes]
@@ -69,7 +71,8 @@ class Progress(BaseModel):
 
 @dataclass(frozen=True)
 class Snapshot:
-    survey: Survey
+    #: None once there is nothing left to plan or to watch in the cluster.
+    survey: Survey | None
     #: Operations that have ended since the last look, with the cause if they failed.
     ended: dict[str, Cause | None] = field(default_factory=dict)
 
@@ -89,37 +92,33 @@ class SyncGoal(Goal[Snapshot]):
     dry_run: bool = False
 
     async def observe(self) -> Snapshot:
-        ended = {}
-        for path in self._progress.operations:
+        progress, ended = self._progress, {}
+        for path in progress.operations:
             # They end in about the order they began, so one read a poll is enough while any is running.
             if not (operation := await self._google.operation(path)).done:
                 break
             ended[path] = real_cause(operation.causes)
-        slurm = await controller.connect(self.slurm_conn_id)
-        return Snapshot(await take_survey(self._google, slurm, self.cluster), ended)
+        if ended or not (self._parts_left(progress) or progress.suspects):
+            return Snapshot(None, ended)
+        return Snapshot(await take_survey(self._google, await controller.connect(self.slurm_conn_id), self.cluster))
 
     def decide(self, snapshot: Snapshot, now: datetime) -> Step:
         survey, progress = snapshot.survey, self._progress
-        configured = {node for nodeset in self.cluster.nodesets.values() for node in self.cluster.nodes(nodeset)}
-        if unlisted := configured - survey.nodes.keys():
-            return Fail(_unlisted(unlisted))
         if snapshot.ended:
             return Act("Reading how the changes ended", snapshot.ended)
-        unread = {part: error for part, error in survey.machines.unread.items() if part not in progress.parts}
-        readable = [part for part in (*self.cluster.nodesets, POLICIES) if part not in survey.machines.unread]
-        if parts := [part for part in readable if part not in progress.parts]:
-            plan = plan_sync(self.cluster, survey, parts, now)
-            return Act(f"Plan: {in_words(_summary(plan)) or 'no changes'}", Apply(plan, parts, survey))
-        if passing := [error for error in unread.values() if isinstance(error, TryAgain)]:
-            return Fail(TimedOut(str(passing[0]))) if self.terms.overdue(now) else Wait(str(passing[0]))
-        stranded = set(hostlist.expand(progress.suspects))
-        stranded &= plan_sync(self.cluster, survey, readable, now).resume if stranded else set()
+        stranded: set[str] = set()
+        if survey and (step := self._next_plan(survey, progress, now)):
+            return step
+        if survey and progress.suspects:
+            suspects = hostlist.expand(progress.suspects)
+            readable = self.cluster.by_nodeset(suspects).keys() - survey.machines.unread.keys()
+            stranded = plan_sync(self.cluster, survey, readable, now).resume.intersection(suspects)
         left = ((progress.applied_at or now) + timedelta(seconds=self.grace) - now).total_seconds()
         if left > 0 and (stranded or progress.operations) and not self.dry_run:
             if not self.terms.overdue(now):
                 return Wait("Waiting for a late resume" if stranded else "Waiting for the changes to end", left)
             stranded = set()
-        return self._verdict(survey, progress, stranded, unread)
+        return self._verdict(progress, stranded, survey.jobs.values() if survey else ())
 
     async def act(self, action: Apply | dict[str, Cause | None]) -> None:
         progress = self._progress
@@ -140,6 +139,22 @@ class SyncGoal(Goal[Snapshot]):
     def _google(self) -> GoogleHook:
         return GoogleHook(self.gcp_conn_id, self.cluster.project, self.cluster.name)
 
+    def _parts_left(self, progress: Progress) -> list[str]:
+        return [part for part in (*self.cluster.nodesets, POLICIES) if part not in progress.parts]
+
+    def _next_plan(self, survey: Survey, progress: Progress, now: datetime) -> Step | None:
+        """Plan for each nodeset once. One that met a passing error has its turn later."""
+        configured = {node for nodeset in self.cluster.nodesets.values() for node in self.cluster.nodes(nodeset)}
+        if unlisted := configured - survey.nodes.keys():
+            return Fail(_unlisted(unlisted))
+        left, unread = self._parts_left(progress), survey.machines.unread
+        if parts := [part for part in left if not isinstance(unread.get(part), TryAgain)]:
+            plan = plan_sync(self.cluster, survey, [part for part in parts if part not in unread], now)
+            return Act(f"Plan: {in_words(_summary(plan)) or 'no changes'}", Apply(plan, parts, survey))
+        if not left:
+            return None
+        return Fail(TimedOut(str(unread[left[0]]))) if self.terms.overdue(now) else Wait(str(unread[left[0]]))
+
     async def _apply(self, action: Apply, progress: Progress) -> None:
         plan = action.plan
         if self.dry_run:
@@ -156,6 +171,10 @@ class SyncGoal(Goal[Snapshot]):
             await self._tell_slurm(slurm, Plan(_reported(sent)), action.survey, progress)
             await claims.sweep(self.cluster.name)
         progress.suspects = with_names(progress.suspects, plan.resume)
+        machines = action.survey.machines
+        progress.unknown = hostlist.compress(machines.strays | action.survey.foreign)
+        unread = [(Cause.of(error), [part]) for part, error in machines.unread.items() if part in action.parts]
+        blame(progress.failed, unread)
         progress.parts += action.parts
         progress.applied_at = utcnow()
 
@@ -173,21 +192,24 @@ class SyncGoal(Goal[Snapshot]):
             await tell(Plan([update]), update.nodes, send_update(slurm, update, survey.nodes, survey.jobs.values()))
         if plan.addresses:
             await tell(Plan(addresses=plan.addresses), plan.addresses, slurm.set_addresses(plan.addresses))
+        for name in plan.unreserve:
+            await tell(Plan(unreserve=[name]), [name], slurm.unreserve(name))
+        for end in plan.reserve:
+            await tell(Plan(reserve=[end]), end.nodes, slurm.reserve(end.name, end.nodes, end.at, MAINTENANCE))
 
-    def _verdict(self, survey: Survey, progress: Progress, stranded: set[str], unread: dict[str, FleetError]) -> Step:
-        failed = progress.failed | {str(error): part for part, error in unread.items()}
+    def _verdict(self, progress: Progress, stranded: set[str], jobs: Iterable[Job]) -> Step:
         result = {
             "changes": progress.changes,
             "resume": hostlist.compress(stranded),
-            "resume_data": _resume_data(survey, stranded),
+            "resume_data": _resume_data(jobs, stranded),
             "unfinished": with_names("", hostlist.expand(progress.operations.values())),
             "no_capacity": progress.no_capacity,
-            "failed": failed,
-            "unknown": hostlist.compress(survey.machines.strays | survey.foreign),
+            "failed": progress.failed,
+            "unknown": progress.unknown,
             "dry_run": self.dry_run,
         }
-        if failed:
-            causes = "; ".join(f"{names}: {cause}" for cause, names in failed.items())
+        if progress.failed:
+            causes = "; ".join(f"{names}: {cause}" for cause, names in progress.failed.items())
             return Fail(WorkFailed(f"Could not sync {causes}", details=result))
         remarks = {"resume": "needs a resume", "unfinished": "still under way", "unknown": "not ours, so left alone"}
         words = "".join(f"; {remark}: {result[key]}" for key, remark in remarks.items() if result[key])
@@ -242,11 +264,16 @@ class SyncNodesOperator(ReconcileOperator):
 
 
 def _summary(plan: Plan) -> list[dict[str, Any]]:
-    entries = summary(plan.changes, plan.updates)
-    if plan.addresses:
-        names = hostlist.compress(plan.addresses, sort=True)
-        entries.append({"action": "set_address", "kind": "node", "names": names, "reason": "its TPU is ready"})
-    return entries
+    others = [
+        ("set_address", "node", set(plan.addresses), "its TPU is ready"),
+        ("delete", "reservation", set(plan.unreserve), "its flex VMs have changed or gone"),
+        *(("reserve", "node", set(end.nodes), f"its flex VM ends at {end.at.isoformat()}") for end in plan.reserve),
+    ]
+    return summary(plan.changes, plan.updates) + [
+        {"action": action, "kind": kind, "names": hostlist.compress(names), "reason": reason}
+        for action, kind, names, reason in others
+        if names
+    ]
 
 
 def _reported(outcomes: list[Sent]) -> list[Update]:
@@ -258,19 +285,19 @@ def _reported(outcomes: list[Sent]) -> list[Update]:
     ]
 
 
-def _resume_data(survey: Survey, nodes: set[str]) -> dict[str, Any]:
+def _resume_data(jobs: Iterable[Job], nodes: set[str]) -> dict[str, Any]:
     """Rebuild the file that Slurm gave its resume program, so that exclusive jobs keep their placement."""
-    jobs = [
+    entries = [
         {
             "job_id": job.job_id,
             "partition": job.partition,
             "nodes_alloc": hostlist.compress(job.nodes),
             "nodes_resume": hostlist.compress(waiting),
         }
-        for job in survey.jobs.values()
+        for job in jobs
         if job.live and (waiting := nodes.intersection(job.nodes))
     ]
-    return {"all_nodes_resume": hostlist.compress(nodes), "jobs": jobs}
+    return {"all_nodes_resume": hostlist.compress(nodes), "jobs": entries}
 
 
 def _unlisted(nodes: set[str]) -> WrongRequest:

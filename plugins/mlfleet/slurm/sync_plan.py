@@ -10,16 +10,18 @@ from datetime import datetime, timedelta
 from mlfleet.slurm import claims
 from mlfleet.slurm.cluster import Cluster, Nodeset
 from mlfleet.slurm.controller import POWER_FLAGS, Controller, Job, Node, NodeChange
+from mlfleet.slurm.controller.rest import RestController
 from mlfleet.slurm.google import GoogleHook, Policy, Reservation, Tpu, Vm
 from mlfleet.slurm.suspend_plan import is_preserved, is_released, plan_removal
 from mlfleet.slurm.sync_changes import Change, Update, Verb
+from mlfleet.slurm.sync_lifetimes import EndOfLife, limited_by_job, plan_ends
 from mlfleet.slurm.sync_machines import Machines, read_machines
 from mlfleet.slurm.sync_table import Facts, remedy
 
 #: A VM, a group or a policy that is younger than this is nobody's leftover yet.
 ORPHAN_AGE = timedelta(seconds=90)
 #: Stands among the nodesets for the cluster's placement policies, which are read and planned apart too.
-POLICIES = "(placement policies)"
+POLICIES = "placement_policies"
 
 _DECISIVE = POWER_FLAGS | {"DOWN", "DRAIN", "POWER_UP"}
 
@@ -35,6 +37,8 @@ class Survey:
     unsettled: set[str] = field(default_factory=set)
     #: Nodes that run on a VM without the cluster's label.
     foreign: set[str] = field(default_factory=set)
+    #: The names of Slurm's own reservations. None if the cluster needs none, or we cannot make any.
+    slurm_reservations: set[str] | None = None
 
 
 @dataclass
@@ -45,6 +49,8 @@ class Plan:
     addresses: dict[str, str] = field(default_factory=dict)
     #: Nodes whose resume never arrived.
     resume: set[str] = field(default_factory=set)
+    reserve: list[EndOfLife] = field(default_factory=list)
+    unreserve: list[str] = field(default_factory=list)
 
 
 async def take_survey(google: GoogleHook, slurm: Controller, cluster: Cluster) -> Survey:
@@ -66,6 +72,8 @@ async def take_survey(google: GoogleHook, slurm: Controller, cluster: Cluster) -
     # A second look before any node is taken down. It also finds VMs whose template lacks the label.
     for vm in await google.vms_named([name for name in up if isinstance(cluster.nodeset_of(name), Nodeset)]):
         (survey.unsettled if vm.cluster == cluster.name else survey.foreign).add(vm.name)
+    if limited_by_job(cluster) and not isinstance(slurm, RestController):
+        survey.slurm_reservations = await slurm.reservations()
     claimed |= await claims.claimed(cluster.name)
     survey.jobs, survey.nodes = await slurm.jobs(), await slurm.nodes()
     survey.unsettled |= claimed | await asyncio.to_thread(_changed, before, survey.nodes)
@@ -96,6 +104,8 @@ def plan_sync(cluster: Cluster, survey: Survey, parts: Collection[str], now: dat
             # A resume may not have read yet why its request failed.
             if not any(request.open or skipped.intersection(request.nodes) for request in group.requests)
         ]
+    if survey.slurm_reservations is not None and limited_by_job(cluster) <= nodesets.keys():
+        plan.reserve, plan.unreserve = plan_ends(cluster, machines, survey.slurm_reservations, now)
     if POLICIES in parts:
         live = {job.job_id for job in survey.jobs.values() if job.live}
         plan.changes += [

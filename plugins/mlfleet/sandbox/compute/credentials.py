@@ -61,5 +61,5 @@ class ServiceAccount:
 
 @cache
 def _key() -> rsa.RSAPrivateKey:
-    # One for the process: making it would cost every test a tenth of a second.
-    return rsa.generate_private_key(65537, 2048)
+    # It guards only a loopback stand-in. Every client checks the key as it loads it, which is slow for a long one.
+    return rsa.generate_private_key(65537, 1024)  # noqa: S505

@@ -81,7 +81,7 @@ class Document:
         kind = schema["type"]
         if value is None:
             return
-        if not isinstance(value, _TYPES[kind]) or (isinstance(value, bool) and kind in ("integer", "number")):
+        if not _is_a(kind, value):
             yield f"Invalid value for field '{where}': expected a JSON {kind}"
         elif kind == "object":
             for key, member in value.items():
@@ -116,6 +116,10 @@ def find_route(verb: str, path: str) -> Route | None:
 @cache
 def document(name: str) -> Document:
     return Document(name)
+
+
+def _is_a(kind: str, value: Any) -> bool:
+    return isinstance(value, _TYPES[kind]) and not (isinstance(value, bool) and kind in ("integer", "number"))
 
 
 def _fits(schema: Json, text: str) -> bool:

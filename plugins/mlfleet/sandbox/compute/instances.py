@@ -62,7 +62,7 @@ def stop(cloud: Cloud, call: ApiCall) -> Json:
 
 def start(cloud: Cloud, call: ApiCall) -> Json:
     vm, zone = cloud.get(call.parent), call.values["zone"]
-    problems = []
+    problems: list[Json] = []
     if vm["status"] == "STOPPING":
         raise Refusal(400, "resourceNotReady", f"The resource '{call.parent}' is not ready")
     if vm["status"] == "TERMINATED":
@@ -73,7 +73,8 @@ def start(cloud: Cloud, call: ApiCall) -> Json:
         else:
             vm["status"] = "STAGING"
             cloud.occupy(vm, zone)
-    return cloud.operate(call, path_of(vm["selfLink"]), lambda: problems or boot(cloud, vm), targetId=vm["id"])
+    finish = problems.copy if problems else lambda: boot(cloud, vm)
+    return cloud.operate(call, path_of(vm["selfLink"]), finish, targetId=vm["id"])
 
 
 def report_host_as_faulty(cloud: Cloud, call: ApiCall) -> Json:

@@ -80,7 +80,7 @@ def _selected(value: Any, tree: Json) -> Any:
         return [_selected(member, tree) for member in value]
     if tree and isinstance(value, dict):
         keys = value if "*" in tree else [key for key in tree if key in value]
-        return {key: _selected(value[key], tree.get(key, tree.get("*", {}))) for key in keys}
+        return {key: _selected(value[key], tree[key if key in tree else "*"]) for key in keys}
     return value
 
 
