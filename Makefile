@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo up test lint bench requirements
+.PHONY: install demo up test test-long lint bench requirements
 
 install: $(INSTALLED)
 
@@ -21,7 +21,10 @@ up: install
 	$(BIN)/mlfleet up
 
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m "not long" $(ARGS)
+
+test-long: install
+	$(BIN)/pytest -m long $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
