@@ -14,6 +14,8 @@ from airflow.sdk import DAG, Param
 
 from mlfleet.jenkins import QueueDemandSensor, ScaleAgentsOperator
 
+POOLS = "jenkins/pools.yaml"
+
 with DAG(
     "jenkins_autoscale",
     # The sensor sets the pace. The interval only keeps a failing run from repeating at full speed.
@@ -23,21 +25,18 @@ with DAG(
     max_active_runs=1,
     doc_md=__doc__,
     tags=["mlfleet", "jenkins"],
-    params={
-        "dry_run": Param(False, type="boolean", description="Show the plan and change nothing."),
-        "pools": Param("jenkins/pools.yaml", type="string", description="The pools file, relative to include/."),
-    },
+    params={"dry_run": Param(False, type="boolean", description="Show the plan and change nothing.")},
 ):
     wait_for_work = QueueDemandSensor(
         task_id="wait_for_work",
-        pools="{{ params.pools }}",
-        max_wait="{{ 3600 if dag_run.run_type == 'scheduled' and not params.dry_run else 0 }}",
+        pools=POOLS,
+        succeed_after="{{ 3600 if dag_run.run_type == 'scheduled' and not params.dry_run else 0 }}",
         timeout=timedelta(minutes=65),
         deferrable=True,
     )
     scale_agents = ScaleAgentsOperator(
         task_id="scale_agents",
-        pools="{{ params.pools }}",
+        pools=POOLS,
         dry_run="{{ params.dry_run }}",
         deferrable=True,
     )

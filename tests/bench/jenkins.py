@@ -36,12 +36,11 @@ def compare_policies():
 
 
 def time_a_decision():
-    from tests.jenkins.world import FLEET, START, World, gpu_pool
-
     from mlfleet.jenkins import labels
     from mlfleet.jenkins.ledger import Ledger
     from mlfleet.jenkins.model import Instance, Item, Node, Snapshot
     from mlfleet.jenkins.plan import plan_round
+    from tests.jenkins.world import FLEET, START, World, gpu_pool
 
     config = World({f"p{n}": gpu_pool(labels=[f"l{n}", "linux"], max_agents=500) for n in range(10)}).config
     agents = [(f"p{n % 10}", f"p{n % 10}-{n}") for n in range(1000)]

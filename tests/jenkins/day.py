@@ -8,9 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from tests.jenkins.world import FLEET, START, Crash, World, finish
-
 from mlfleet.sandbox.jenkins.model import Computer
+from tests.jenkins.world import FLEET, START, Crash, World, finish
 
 DAY = 86400
 POOLS = {

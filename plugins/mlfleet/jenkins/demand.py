@@ -38,7 +38,8 @@ def read_demand(config: Pools, queue: Sequence[Item], nodes: Sequence[Node], *, 
     alike: dict[tuple[str | None, str | None], list[Item]] = defaultdict(list)
     for item in queue:
         alike[item.why, item.job_label].append(item)
-    demand, problems = Demand(), defaultdict(list)
+    demand = Demand()
+    problems: dict[str, list[str]] = defaultdict(list)
     for (message, job_label), items in alike.items():
         verdict = judge.verdict(message, job_label)
         demand.needs_placeholders |= verdict.unsure and not revealed

@@ -95,7 +95,7 @@ class RoundGoal(_FleetGoal[Snapshot | None]):
         outcome = Outcome(Counter(self.memory.launched), list(self.memory.retired))
         deadline = self.terms.deadline.timestamp() if self.terms.deadline else None
         try:
-            await scaler.carry_out(plan, action.names, outcome, deadline)
+            finished = await scaler.carry_out(plan, action.names, outcome, deadline)
         except FleetError as error:
             outcome.errors.append(error)
             raise
@@ -104,7 +104,7 @@ class RoundGoal(_FleetGoal[Snapshot | None]):
             result = self._result(plan, outcome)
             plan.ledger.last_round = LastRound(at=scaler.clock(), **result)
             await scaler.store.save(plan.ledger)
-        if outcome.errors or deadline is None or scaler.clock() < deadline:
+        if finished or outcome.errors:
             self.notes |= {"result": result, "errors": [error.to_json() for error in outcome.errors]}
         return None
 
@@ -169,11 +169,11 @@ class _Note:
 class DemandGoal(_FleetGoal[_Look]):
     """Watch until a round would do something. It keeps the agents' clocks, and changes nothing else."""
 
-    max_wait: float | None = None
+    succeed_after: float | None = None
 
     async def observe(self) -> _Look:
         snapshot = await (await self._scaler()).look()
-        return _Look(snapshot, bool(self.max_wait) and await self._run_is_queued())
+        return _Look(snapshot, bool(self.succeed_after) and await self._run_is_queued())
 
     def decide(self, look: _Look, now: datetime) -> Step:
         plan = plan_round(self.config, look.snapshot, now.timestamp())
@@ -181,8 +181,8 @@ class DemandGoal(_FleetGoal[_Look]):
             return Done(f"There is work for a round: {'; '.join(work[:5])}", {"work": work})
         if look.run_is_queued:
             return Done("Making way for a queued run of this DAG", {"work": []})
-        if self.max_wait is not None and (now - self.terms.started_at).total_seconds() >= self.max_wait:
-            return Done(f"Nothing to do within {self.max_wait:g} s", {"work": []})
+        if self.succeed_after is not None and (now - self.terms.started_at).total_seconds() >= self.succeed_after:
+            return Done(f"Nothing to do within {self.succeed_after:g} s", {"work": []})
         if self.terms.overdue(now):
             return Fail(TimedOut("There was nothing to launch, retire or clear up within the timeout"))
         wait = Wait(". ".join(["Nothing to launch, retire or clear up", *plan.warnings[:10]]))

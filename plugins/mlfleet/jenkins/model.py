@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from mlfleet.core.identity import TAG_PREFIX, fingerprint
 from mlfleet.jenkins.ledger import Ledger
@@ -82,7 +83,7 @@ class Fleet:
     deployment: str
     controller: str
 
-    @property
+    @cached_property
     def id(self) -> str:
         return fingerprint([self.deployment, self.controller])
 

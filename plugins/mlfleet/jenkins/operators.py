@@ -64,11 +64,11 @@ class QueueDemandSensor(ReconcileSensor):
 
     It changes nothing in Jenkins or EC2. Give it the same pools and connections as the operator.
 
-    :param max_wait: succeed after this long even with nothing to do, or sooner if another run of the DAG is
+    :param succeed_after: succeed after this long even with nothing to do, or sooner if another run of the DAG is
         queued behind this one. With 0 it looks once. (templated)
     """
 
-    template_fields: Sequence[str] = (*_FLEET_FIELDS, "max_wait")
+    template_fields: Sequence[str] = (*_FLEET_FIELDS, "succeed_after")
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class QueueDemandSensor(ReconcileSensor):
         jenkins_conn_id: str = DEFAULT_CONN_ID,
         aws_conn_id: str | None = "aws_default",
         region_name: str | None = None,
-        max_wait: Duration | None = None,
+        succeed_after: Duration | None = None,
         poke_interval: Any = 10,
         **kwargs: Any,
     ) -> None:
@@ -86,13 +86,13 @@ class QueueDemandSensor(ReconcileSensor):
         self.jenkins_conn_id = jenkins_conn_id
         self.aws_conn_id = aws_conn_id
         self.region_name = region_name
-        self.max_wait = max_wait
+        self.succeed_after = succeed_after
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
         from mlfleet.jenkins.goals import DemandGoal
 
-        max_wait = optional_seconds("max_wait", self.max_wait, allow_zero=True)
-        return DemandGoal(terms=terms, max_wait=max_wait, **_fleet(self))
+        succeed_after = optional_seconds("succeed_after", self.succeed_after, allow_zero=True)
+        return DemandGoal(terms=terms, succeed_after=succeed_after, **_fleet(self))
 
 
 def _fleet(task: ScaleAgentsOperator | QueueDemandSensor) -> dict[str, Any]:

@@ -154,8 +154,7 @@ def _assign(demand: Demand, plans: Mapping[str, PoolPlan], now: float) -> None:
     choices = {names: [plans[name] for name in names] for names in demand.waiting}
     for _, since, names in builds:
         able = choices[names]
-        chosen = next((plan for plan in able if plan.unclaimed), None)
-        chosen = chosen or next((plan for plan in able if len(plan.wanted) < plan.room), able[0])
+        chosen = _choose(able) if len(able) > 1 else able[0]
         if max(now - since, 0) < chosen.pool.min_queue_age:
             chosen.too_young += 1
             continue
@@ -167,6 +166,13 @@ def _assign(demand: Demand, plans: Mapping[str, PoolPlan], now: float) -> None:
             chosen.unclaimed = chosen.pool.executors - 1
         else:
             chosen.unmet += 1
+
+
+def _choose(able: list[PoolPlan]) -> PoolPlan:
+    for plan in able:
+        if plan.unclaimed:
+            return plan
+    return next((plan for plan in able if len(plan.wanted) < plan.room), able[0])
 
 
 def _keep_warm(plan: PoolPlan) -> None:

@@ -68,8 +68,11 @@ class Scaler:
 
     async def carry_out(
         self, plan: Plan, names: Sequence[str], outcome: Outcome, deadline: float | None = None
-    ) -> None:
-        """Retire, then launch until the ``deadline``. ``plan.ledger`` is kept up to date for the caller to save."""
+    ) -> bool:
+        """Retire, then launch. Say whether all was tried before the ``deadline``.
+
+        ``plan.ledger`` is kept up to date, for the caller to save.
+        """
         await self._retire(plan.retirements, plan.ledger, outcome)
         for name in plan.stale_placeholders:
             await self.controller.delete_node(name)
@@ -77,12 +80,13 @@ class Scaler:
         sold_out: dict[str, dict[LaunchOption, str]] = {launch.pool: {} for launch in plan.launches}
         for launch, name in zip(plan.launches, names, strict=True):
             if deadline is not None and self.clock() >= deadline:
-                return
+                return False
             if launch.pool in sold_out:
                 if launch.node is None:
                     await self._create_node(launch.pool, name, plan.ledger)
                 if not await self._launch(launch, name, plan.ledger, sold_out[launch.pool], outcome):
                     del sold_out[launch.pool]
+        return True
 
     async def withdraw(self, names: Collection[str]) -> None:
         """Delete those of the named nodes for which no machine was started."""

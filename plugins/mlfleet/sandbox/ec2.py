@@ -6,7 +6,7 @@ import base64
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from xml.etree import ElementTree
 
 from defusedxml.ElementTree import fromstring
@@ -79,7 +79,7 @@ class Ec2Layer:
         if response.status == 200:
             self._replies[token, subnet] = form, response
             for found in fromstring(response.body).iterfind("{*}instancesSet/{*}item/{*}instanceId"):
-                self.launched[str(found.text)] = made = Launched(**vars(wanted) | {"id": found.text})
+                self.launched[str(found.text)] = made = replace(wanted, id=str(found.text))
                 for listener in self.on_launch:
                     listener(made)
         return response

@@ -1,0 +1,19 @@
+from pathlib import Path
+
+from mlfleet.sandbox.jenkins import traffic
+
+DAG_FILE = Path(__file__).parents[2] / "dags/jenkins_autoscale.py"
+
+
+def test_the_shipped_dag_and_pools_serve_the_sandboxs_builds(jenkins, ec2, airflow_home):
+    ec2.aws.client("ec2").delete_launch_template(LaunchTemplateName="gpu-agent")
+    traffic.seed(jenkins, ec2)
+    with jenkins.model() as model:
+        for build in model.queue:
+            build.buildable_at -= 60
+    home = airflow_home(ec2.aws.connections() | jenkins.connections())
+    done = home.cli("dags", "test", "jenkins_autoscale", "--dagfile-path", str(DAG_FILE))
+    assert "Launched 8 and retired 0" in done.stdout
+    with jenkins.model() as model:
+        assert (model.queue, len(ec2.running)) == ([], 8)
+        assert not [name for name in model.computers if model.secret(name) in done.stdout]

@@ -1,0 +1,246 @@
+"""The operator and the sensor, over HTTP."""
+
+import base64
+import json
+import logging
+import math
+import threading
+
+import pytest
+from airflow.sdk import Variable
+from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout
+
+from mlfleet.core.errors import NoCapacity, TimedOut
+from mlfleet.core.shared import run_sync
+from mlfleet.jenkins import QueueDemandSensor, ScaleAgentsOperator, inventory
+from mlfleet.sandbox.faults import Fault, Rule
+from mlfleet.sandbox.jenkins.model import Computer
+from mlfleet.sandbox.processes import wait_until
+from tests.jenkins.world import gpu_pool
+
+
+def pools(**changes):
+    return {"pools": {"gpu": gpu_pool(**{"min_queue_age": 0} | changes)}}
+
+
+@pytest.fixture
+def scale(jenkins, airflow):
+    def task(config=None, **options):
+        options = {"pools": config or pools(), "poll_interval": 0.05} | options
+        return airflow.task(lambda: ScaleAgentsOperator(task_id="scale", **options))
+
+    return task
+
+
+@pytest.fixture
+def sense(jenkins, airflow):
+    def task(config=None, **options):
+        options = {"pools": config or pools(), "poke_interval": 0.1} | options
+        return airflow.task(lambda: QueueDemandSensor(task_id="sense", **options))
+
+    return task
+
+
+def submit(jenkins, count, label="gpu", **options):
+    with jenkins.model() as model:
+        return [model.submit(f"job-{number}", label, 600, **options) for number in range(count)]
+
+
+def skip_ahead(jenkins, seconds):
+    with jenkins.model() as model:
+        present = model.now
+        model.advance(present + seconds)
+        model.now = present
+
+
+def agents(jenkins):
+    with jenkins.model() as model:
+        return sorted(name for name, each in model.computers.items() if "[mlfleet agent" in each.description)
+
+
+def writes(jenkins, ec2):
+    changes = [call for call in ec2.aws.faults.calls if call.operation != "ec2.DescribeInstances"]
+    return changes + [call for call in jenkins.faults.calls if call.method == "POST"]
+
+
+def test_from_no_agents_to_finished_builds_and_back(jenkins, ec2, airflow, scale, caplog):
+    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.DEBUG, "botocore.endpoint")
+    odd = 'a&b <c> "d"'
+    config = pools(labels=["gpu", odd], idle_timeout=0, executors=2)
+    builds = submit(jenkins, 2) + submit(jenkins, 1, odd)
+    first = scale(config, deferrable=True)
+    assert first.run() == {"launch": {"gpu": 2}, "retire": [], "reasons": ["gpu: launch 2: 3 waiting"]}
+    assert "pool  waiting  starting  idle  busy  draining  other  max  launch  retire" in caplog.text
+
+    view = run_sync(inventory.fleet(config))
+    assert [agent.state for agent in view.pools[0].agents] == ["busy", "busy"]
+    assert view.last_round.launch == {"gpu": 2}
+    with jenkins.model() as model:
+        hidden = [jenkins.token, *map(model.secret, names := agents(jenkins))]
+    hidden += [base64.b64encode(each.user_data.encode()).decode() for each in ec2.running]
+    assert "Making request" in caplog.text
+    kept = json.dumps([first.xcom, first.store, first.result, airflow.variables]) + caplog.text
+    assert not [secret for secret in hidden if secret in kept]
+
+    skip_ahead(jenkins, 600)
+    assert sorted(scale(config).run()["retire"]) == names
+    assert ([build.ending for build in builds], agents(jenkins), ec2.running) == (["finished"] * 3, [], [])
+
+
+def test_a_quiet_round_reads_three_times_and_notices_a_blind_user(jenkins, ec2, scale):
+    jenkins.denied = {"Job/Read"}
+    assert "Job/Read" in scale().run()["reasons"][-1]
+    assert (jenkins.faults.count(), writes(jenkins, ec2)) == (3, [])
+
+
+def test_a_dry_run_returns_the_plan_and_changes_nothing(jenkins, ec2, airflow, scale):
+    submit(jenkins, 3, freestyle=True)
+    result = scale(dry_run="True").run()
+    assert (list(result), result["launch"], result["retire"]) == (["launch", "retire", "reasons"], {"gpu": 3}, [])
+    assert (writes(jenkins, ec2), airflow.variables) == ([], {})
+
+
+def test_the_template_version_a_token_and_fallbacks_reach_ec2(jenkins, ec2, scale, connect):
+    client = ec2.aws.client("ec2")
+    template = ec2.add_template("versioned")
+    data = {"ImageId": "ami-12c6146b", "KeyName": "second"}
+    client.create_launch_template_version(LaunchTemplateId=template, LaunchTemplateData=data)
+    subnets = [subnet["SubnetId"] for subnet in client.describe_subnets()["Subnets"][:2]]
+    full = "InsufficientInstanceCapacity"
+    ec2.refuse = lambda it: "MaxSpotInstanceCountExceeded" if it.spot else full if it.subnet == subnets[0] else None
+    connect(
+        {
+            "jenkins_default": {
+                "conn_type": "jenkins",
+                "host": jenkins.url,
+                "login": "autoscaler",
+                "password": jenkins.password,
+            }
+        }
+    )
+    submit(jenkins, 1)
+    launch = {"subnets": subnets, "instance_types": ["g5.xlarge"], "market": "spot-then-on-demand", "os": "windows"}
+    scale(pools(launch_template=template, launch_template_version=2, **launch)).run()
+    [made] = ec2.running
+    [instance] = client.describe_instances(InstanceIds=[made.id])["Reservations"][0]["Instances"]
+    assert (instance["KeyName"], instance["InstanceType"], instance["SubnetId"]) == ("second", "g5.xlarge", subnets[1])
+    assert instance["ClientToken"] == f"{agents(jenkins)[0]}-3"
+    assert made.user_data.startswith("<powershell>")
+
+
+def test_a_stockout_fails_the_task_and_leaves_no_node(jenkins, ec2, scale):
+    ec2.refuse = lambda _: "InsufficientInstanceCapacity"
+    submit(jenkins, 2)
+    with pytest.raises(NoCapacity, match=r"gpu: .*InsufficientInstanceCapacity"):
+        scale().run()
+    assert agents(jenkins) == []
+
+
+def test_a_missing_template_fails_the_task_after_the_other_pools_are_served(jenkins, ec2, scale):
+    config = pools()
+    config["pools"]["cpu"] = gpu_pool(labels=["cpu"], launch_template="typo", min_queue_age=0)
+    submit(jenkins, 1, "cpu"), submit(jenkins, 1)
+    with pytest.raises(AirflowFailException, match="cpu: cannot launch from launch_template 'typo'"):
+        (task := scale(config)).run()
+    assert (task.xcom["outcome"]["details"]["launch"], len(agents(jenkins))) == ({"gpu": 1}, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"token": "rotated"}, "401: the login or API token is wrong"),
+        ({"behind_login": True}, "a login page"),
+        ({"denied": {"Overall/Read"}}, "403: .* Overall/Read permission"),
+        ({"denied": {"Agent/Create"}}, "403: .* Agent/Create permission"),
+        ({"denied": {"Agent/Connect"}}, "403: .* Agent/Connect permission"),
+    ],
+)
+def test_a_refusal_says_which_it_is_and_leaves_nothing(jenkins, ec2, scale, change, message):
+    submit(jenkins, 1)
+    vars(jenkins).update(change)
+    with pytest.raises(AirflowFailException, match=message):
+        scale().run()
+    with jenkins.model() as model:
+        assert (list(model.computers), ec2.launched) == (["Built-In Node"], {})
+
+
+@pytest.mark.parametrize("options", [{"config": pools(max_agents="many")}, {"dry_run": "maybe"}])
+def test_wrong_arguments_are_refused_before_any_call(jenkins, scale, options):
+    with pytest.raises(AirflowFailException, match=r"max_agents|dry_run"):
+        scale(**options).run()
+    assert jenkins.faults.count() == 0
+
+
+def test_lost_replies_and_a_lagging_listing_start_nothing_twice(jenkins, ec2, scale):
+    jenkins.boot_seconds, ec2.aws.faults.visibility_lag = 3600, 3600
+    with jenkins.model() as model:
+        model.add(Computer("unrelated"))
+    submit(jenkins, 3)
+    jenkins.faults.inject(Fault.ERROR, "ListQueue")
+    jenkins.faults.inject(Fault.LOSE_REPLY, "CreateNode")
+    ec2.aws.faults.inject(Fault.LOSE_REPLY, "ec2.RunInstances", skip=1)
+    assert scale(deferrable=True).run()["launch"] == {"gpu": 3}
+    assert (len(agents(jenkins)), len(ec2.launched)) == (3, 3)
+
+
+def test_a_retry_finishes_what_a_dead_worker_began(jenkins, ec2, scale):
+    jenkins.boot_seconds, ec2.aws.faults.visibility_lag = 3600, 3600
+    submit(jenkins, 2)
+    task = scale(retries=1)
+    ec2.aws.faults.add(Rule("ec2.RunInstances", after=lambda _: task.crash()))
+    task.start().wait("crashed").run()
+    assert (len(agents(jenkins)), len(ec2.launched)) == (2, 2)
+
+
+def test_marking_the_task_failed_withdraws_only_what_has_no_machine(jenkins, ec2, scale):
+    builds, stuck = submit(jenkins, 2), threading.Event()
+    ec2.aws.faults.add(Rule("ec2.RunInstances", Fault.THROTTLE, skip=1, times=math.inf, before=lambda _: stuck.set()))
+    task = scale().start()
+    assert stuck.wait(60)
+    task.mark("failed")
+    assert (agents(jenkins), len(ec2.running), builds[0].ending) == ([builds[0].node], 1, None)
+
+
+def test_a_failed_read_fails_the_round_and_is_never_an_empty_fleet(jenkins, ec2, scale):
+    jenkins.faults.inject(Fault.ERROR, "ListNodes", times=math.inf, status=503)
+    with pytest.raises(TimedOut, match="503"):
+        scale(pools(warm_agents=1), timeout=0.01).run()
+    assert writes(jenkins, ec2) == []
+
+
+def test_the_sensor_waits_deferred_for_demand_and_then_for_an_idle_agent(jenkins, ec2, scale, sense):
+    config = pools(idle_timeout=0.5)
+    task = sense(config, deferrable=True).start().wait("deferred")
+    submit(jenkins, 1)
+    assert task.wait("success").result["work"]
+    assert writes(jenkins, ec2) == []
+    scale(config).run()
+    task = sense(config, deferrable=True).start().wait("deferred")
+    skip_ahead(jenkins, 600)
+    assert "it has been idle" in task.wait("success").result["work"][0]
+    assert (task.deferrals, scale(config).run()["retire"] != []) == (1, True)
+
+
+def test_the_sensor_reports_a_build_that_no_pool_serves_and_makes_way_for_a_queued_run(jenkins, airflow, sense):
+    with jenkins.model() as model:
+        model.add(Computer("unrelated"))
+    submit(jenkins, 1, "tpu")
+    task = sense(succeed_after="3600").start()
+    wait_until(lambda: "no pool serves the label 'tpu'" in task.xcom.get("status", ""), "the warning")
+    airflow.queued_runs = 1
+    assert task.wait("success").result == {"work": []}
+
+
+def test_a_quiet_jenkins_times_the_sensor_out(sense):
+    with pytest.raises(AirflowSensorTimeout):
+        sense(timeout=0).run()
+
+
+def test_a_ledger_that_airflow_fails_to_return_is_not_taken_for_an_empty_one(jenkins, airflow, scale, monkeypatch):
+    scale().run()
+    stored = dict(airflow.variables)
+    monkeypatch.setattr(Variable, "get", lambda key, default: default)
+    with pytest.raises(TimedOut, match="did not return it"):
+        scale(timeout=0.01).run()
+    assert airflow.variables == stored
