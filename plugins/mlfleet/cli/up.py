@@ -25,9 +25,10 @@ def run(args: argparse.Namespace) -> int:
     with Workspace(Path.cwd(), "up") as workspace:
         print("Starting the sandbox and Airflow on 127.0.0.1. This takes about half a minute.", flush=True)
         workspace.start_sandbox(fleets=True)
-        airflow = workspace.start_airflow({}, port=port)
+        airflow = workspace.start_airflow({"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false"}, port=port)
         workspace.write_env_file(workspace.folder.parent / "env")
         try:
+            # This waits for each to be parsed, so that the first page a user sees has them.
             for dag_id in _PIPELINE_DAGS:
                 if (workspace.dags / f"{dag_id}.py").exists():
                     airflow.unpause(dag_id)

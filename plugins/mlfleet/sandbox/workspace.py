@@ -7,6 +7,7 @@ import os
 import shlex
 import shutil
 import signal
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -55,6 +56,9 @@ class Workspace:
             os.environ["AIRFLOW_HOME"] = str(self.folder / "launcher")
             os.environ["AIRFLOW__LOGGING__LOGGING_LEVEL"] = "WARNING"
             os.environ["AIRFLOW__MLFLEET__INCLUDE_FOLDER"] = str(self.include)
+            # Each task is a new process. With no bytecode kept, each would compile Airflow's imports anew.
+            os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+            sys.dont_write_bytecode = False
             self._stack = stack.pop_all()
         return self
 

@@ -61,6 +61,7 @@ class Sandbox:
             self._start_training()
             if self._fleets:
                 self._start_slurm()
+                self._start_jenkins()
         except BaseException:
             self._stack.close()
             raise
@@ -122,3 +123,13 @@ class Sandbox:
         self.slurm = self._start(Slurmrestd(",".join(nodes), demand=",".join(nodes[:2]), realtime=True))
         self.compute.on_start.append(self.slurm.cluster.register)
         self.compute.on_stop.append(self.slurm.cluster.halt)
+
+    def _start_jenkins(self) -> None:
+        if not (self.include / "jenkins" / "pools.yaml").exists():
+            return
+        from mlfleet.sandbox.ec2 import Ec2Layer
+        from mlfleet.sandbox.jenkins import JenkinsStandIn, traffic
+
+        self.ec2 = Ec2Layer(self.aws)
+        self.jenkins = self._start(JenkinsStandIn(self.ec2))
+        traffic.seed(self.jenkins, self.ec2)

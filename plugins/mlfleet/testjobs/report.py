@@ -75,7 +75,7 @@ def timeline(results: Sequence[Result]) -> tuple[datetime | None, list[list[Bar]
         seconds = (end - start).total_seconds()
         return Bar(kind, seconds, 100 * (start - origin).total_seconds() / span, 100 * seconds / span)
 
-    ticks = [(second, 100 * second / span) for second in range(0, math.ceil(span * 0.95), step)]
+    ticks = [(second, 100 * second / span) for second in range(0, math.ceil(span * 0.92), step)]
     return origin.astimezone(UTC), [[bar(*stretch) for stretch in row] for row in stretches], ticks
 
 

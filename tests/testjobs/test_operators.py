@@ -1,0 +1,70 @@
+"""The report task on what Airflow can leave behind: marks, and XComs that outlive a clear."""
+
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+from airflow.sdk import BaseOperator
+from airflow.sdk.exceptions import AirflowFailException
+
+from mlfleet.core.aws import Aws
+from mlfleet.core.shared import run_sync
+from mlfleet.sandbox.faults import Fault
+from mlfleet.testjobs import PlanTestsOperator, ReportOperator, s3
+from mlfleet.testjobs.verdicts import Expectation, judge
+from tests.testjobs.samples import DONE, matrix, training
+
+
+@pytest.fixture
+def run(aws, airflow):
+    """Plan one test, leave its tasks as given, and return the report task once it has ended."""
+    aws.client("s3").create_bucket(Bucket="artifacts")
+
+    def leave(task_id, state, index=0, **xcom):
+        task = airflow.task(lambda: BaseOperator(task_id=task_id), run_id="run", map_index=index)
+        task.state = state
+        task.xcom.update(xcom)
+
+    def run(verdict_state, document=None):
+        plan = airflow.task(lambda: PlanTestsOperator(task_id="plan", matrix=document or matrix()), run_id="run")
+        if groups := plan.start().wait().result:
+            plan.xcom["return_value"] = groups
+            passed = judge(Expectation.model_validate(groups[0]["test"]), DONE, training(), [])
+            leave("reshard", "success", -1)
+            leave("test.ticket", "success")
+            leave("test.train", "success")
+            leave("test.verdict", verdict_state, return_value=passed.model_dump(mode="json"))
+        return airflow.task(lambda: ReportOperator(task_id="report"), run_id="run").start().wait()
+
+    return run
+
+
+def test_the_report_outlasts_a_passing_outage(aws, run):
+    aws.faults.inject(Fault.ERROR, "s3.PutObject")
+    report = run("success")
+    assert (report.state, report.result["summary"]) == ("success", "1 passed")
+    assert parse_qs(urlsplit(report.operator.links["signed"]).query)["X-Amz-Algorithm"] == ["AWS4-HMAC-SHA256"]
+    assert report.operator.links["console"] == ""
+
+
+@pytest.mark.parametrize("state", ["failed", "skipped", "upstream_failed", None])
+def test_a_pass_from_before_a_clear_or_a_mark_does_not_count(aws, run, state):
+    report = run(state)
+    assert isinstance(report.error, AirflowFailException)
+    result = report.xcom["return_value"]
+    assert result["summary"] == "1 infrastructure failed"
+    assert b"The run failed" in aws.client("s3").get_object(**s3.address(result["html_uri"]))["Body"].read()
+
+
+def test_a_refused_plan_fails_the_run_and_writes_nothing(aws, run):
+    report = run("success", matrix(tests=[]))
+    assert "the plan did not succeed: matrix: tests: there are 0" in str(report.error)
+    assert aws.faults.count() == 0
+
+
+def test_real_s3_gets_a_console_link(airflow, connect, monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")  # Links are made without sending anything.
+    connect(
+        {"real": {"conn_type": "aws", "login": "dummy", "password": "dummy", "extra": {"region_name": "eu-west-1"}}}
+    )
+    link = run_sync(s3.console_link(Aws(conn_id="real"), "s3://bucket/a b/report.html"))
+    assert link == "https://console.aws.amazon.com/s3/object/bucket?prefix=a%20b/report.html"
