@@ -1,7 +1,18 @@
+from functools import cache
+
+import botocore.session
 import pytest
-from tests.pool.scene import BUCKET, Jobs, Scene
 
 from mlfleet.core import lease
+from tests.pool.scene import BUCKET, Jobs, Scene
+
+_one_loader = cache(botocore.session.create_loader)
+
+
+@pytest.fixture(autouse=True)
+def models_read_once(monkeypatch):
+    """Each simulated visit to a worker builds a client. Parsing S3's model anew would be most of the tests' time."""
+    monkeypatch.setattr(botocore.session, "create_loader", _one_loader)
 
 
 @pytest.fixture

@@ -106,6 +106,16 @@ class Scene:
             BaseHTTPRequestHandler, "date_time_string", lambda _: formatdate(time.time() + self.ahead, usegmt=True)
         )
 
+    def until(self, check):
+        return wait_until(check, "the pool")
+
+    def write_log(self, group, stream, messages):
+        logs, place = self.aws.client("logs"), {"logGroupName": group, "logStreamName": stream}
+        logs.create_log_group(logGroupName=group)
+        logs.create_log_stream(**place)
+        now = int(time.time() * 1000)
+        logs.put_log_events(**place, logEvents=[{"timestamp": now, "message": message} for message in messages])
+
     def put(self, key, body="{}"):
         self.s3.put_object(Bucket=BUCKET, Key=key, Body=body)
 

@@ -4,7 +4,6 @@ import re
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
-from tests.pool.scene import BUCKET, CPU, GPU, LEDGER, POOL, ref
 
 from mlfleet.core import metrics, runtime
 from mlfleet.core.errors import NoCapacity
@@ -12,6 +11,7 @@ from mlfleet.core.shared import run_sync
 from mlfleet.pool import SetPoolLimitOperator, upkeep
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
+from tests.pool.scene import BUCKET, CPU, GPU, LEDGER, POOL, ref
 
 
 def name_of(task):

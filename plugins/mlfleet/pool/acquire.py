@@ -88,7 +88,8 @@ class AcquireGoal(Goal[Seen]):
             if problem not in self.notes.setdefault("problems", []):
                 self.notes["problems"].append(problem)
                 task_log.warning("%s", problem)
-        ended = not place.live and (self.memory.joined or place.tombstone is not None)
+        # A join whose reply was lost may have been granted and have lapsed since. It must not be sent again then.
+        ended = not place.live and (self.notes.get("sent") == self.ticket.name or not place.gone or self.memory.joined)
         self._last = Seen(place, await tickets.fate(place) if ended else None)
         return self._last
 
@@ -107,7 +108,7 @@ class AcquireGoal(Goal[Seen]):
             return Act(f"Taking up the grant of ticket {name}", Action.CONFIRM)
         if place.queued:
             return self._decide_queued(place, now)
-        if not place.gone or self.memory.joined:
+        if snapshot.fate or self.memory.joined or not place.gone:
             return self._decide_ended(snapshot, now)
         if self.ticket.instances > place.view.ledger.limit:
             return Fail(over_limit(self.ticket.instances, self.ticket.pool, place.view.ledger.limit))
@@ -116,7 +117,7 @@ class AcquireGoal(Goal[Seen]):
     async def act(self, action: Any) -> Wait | None:
         ticket, pool = self.ticket, pool_at(self.ticket)
         if action is Action.JOIN:
-            deadline = self.terms.deadline
+            self.notes["sent"], deadline = ticket.name, self.terms.deadline
             await pool.queue.join(ticket, (deadline - self.terms.started_at).total_seconds() if deadline else None)
             self.memory = self.memory.but(joined=True)
         elif action is Action.CONFIRM:
@@ -161,7 +162,8 @@ class AcquireGoal(Goal[Seen]):
             return Fail(self._timed_out(now))
         if seen.fate == Reason.OVER_LIMIT:
             return Fail(over_limit(ticket.instances, ticket.pool, seen.place.view.ledger.limit))
-        if seen.fate == Reason.LAPSED:
+        # With a status it had been granted, and this task stalled for the whole lease before it could say so.
+        if seen.fate == Reason.LAPSED or isinstance(seen.fate, Status):
             return Act(f"Replacing ticket {ticket.name}: its grant lapsed before this task saw it", Action.DISCARD)
         how = "superseded by a newer one" if seen.fate == Reason.DUPLICATE else "cancelled by someone else"
         return Fail(NoCapacity(f"Ticket {ticket.name} was {how}", retryable=False, details=self._details(now)))

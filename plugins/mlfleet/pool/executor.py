@@ -75,12 +75,12 @@ async def update(
     return now_has
 
 
-async def patiently(work: Callable[[], Awaitable[T]]) -> T:
+async def patiently(work: Callable[[], Awaitable[T]], seconds: float = _PATIENCE_SECONDS) -> T:
     """Ride out passing errors where there is no task's loop to do it."""
     retrying = AsyncRetrying(
         retry=retry_if_exception_type(TryAgain),
         wait=wait_random_exponential(0.2, max=10),
-        stop=stop_after_delay(_PATIENCE_SECONDS),
+        stop=stop_after_delay(seconds),
         reraise=True,
     )
 

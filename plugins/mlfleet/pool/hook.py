@@ -83,8 +83,11 @@ class Pool:
         """Say whether a holder's job runs or may be about to. Raises if that cannot be learned."""
         if holder.job is None or holder.claimed_at is None:
             return False
-        live = await lease.remote_jobs(holder.job).is_live(holder.job)
+        live = await lease.remote_jobs(holder.job).is_live(self._reachable(holder.job))
         return now <= holder.claimed_at + CREATE_GRACE if live is None else live
+
+    async def stop_job(self, job: lease.JobRef) -> None:
+        await lease.remote_jobs(job).stop(self._reachable(job))
 
     async def close(
         self, entry: Entry, ending: Ending, *, idle: Holder | None, force: bool = False
@@ -121,6 +124,12 @@ class Pool:
         if entry.foreign:
             await self.ledger.change(partial(_mark_tidy, entry.name))
         return status
+
+    def _reachable(self, job: lease.JobRef) -> lease.JobRef:
+        if self.bucket.aws.conn_id is None and job.place.get("conn_id"):
+            # Outside Airflow there are no connections. The job's system checks that the account is the right one.
+            return job.model_copy(update={"place": job.place | {"conn_id": None}})
+        return job
 
     async def _admit(self, present: Collection[str], ledger: Ledger, now: datetime) -> View:
         entries, problems = await self.queue.read()

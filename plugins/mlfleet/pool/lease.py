@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -10,7 +11,7 @@ from mlfleet.core import lease
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.lease import JobRef, Lease
 from mlfleet.pool import tickets
-from mlfleet.pool.hook import over_limit, pool_at
+from mlfleet.pool.hook import CREATE_GRACE, over_limit, pool_at
 from mlfleet.pool.model import Ending, Holder, Ledger, Reason, Status, Ticket
 from mlfleet.pool.queue import request_key
 from mlfleet.pool.tickets import Look, Place
@@ -93,9 +94,13 @@ class TicketLease:
             )
             return True
 
-        if recorded := await pool.ledger.change(edit):
-            await pool.mirror.show_running(ticket.entry)
-        return recorded
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        if not await pool.ledger.change(edit):
+            return False
+        await pool.mirror.show_running(ticket.entry)
+        # Others wait only so long for the job to appear, so a claim that was slow is made again.
+        return clock() - began < CREATE_GRACE.total_seconds() / 2
 
     async def _exchange(self, ticket: Ticket, seen: Holder | None, successor: Ticket) -> None:
         limit = (await pool_at(successor).ledger.read()).ledger.limit

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr
 
-from mlfleet.core import lease, runtime
+from mlfleet.core import lease
 from mlfleet.core.errors import TimedOut
 from mlfleet.core.goal import Goal, task_log
 from mlfleet.core.lease import JobRef
@@ -106,12 +106,15 @@ class ReleaseGoal(Goal[Seen]):
     async def _status(self) -> Status:
         if self.status:
             return self.status
-        return Status.RUNTIME_ERROR if self.memory.stopped or await self._upstream_failed() else Status.COMPLETED
+        failed = self.memory.stopped or (self.upstream and await self._upstream_failed())
+        return Status.RUNTIME_ERROR if failed else Status.COMPLETED
 
     async def _upstream_failed(self) -> bool:
+        from mlfleet.core import runtime  # Late: the rest of this goal runs without Airflow.
+
         owner = self.terms.owner
         try:
-            states = await runtime.task_states(owner.dag_id, owner.run_id, self.upstream) if self.upstream else {}
+            states = await runtime.task_states(owner.dag_id, owner.run_id, self.upstream)
         except Exception as error:
             task_log.warning(
                 "Cannot tell how the upstream tasks ended, so the ticket is not called completed: %r", error

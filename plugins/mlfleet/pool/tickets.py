@@ -158,7 +158,7 @@ async def end_entry(
         forgotten = holder is not None and tombstone.held is None
         return Ended(status=status, moved=forgotten or tombstone.ending.successor is not None)
     if holder and holder.job and job_is_live:
-        await lease.remote_jobs(holder.job).stop(holder.job)
+        await pool.stop_job(holder.job)
         return Ended(job=holder.job)
     return Ended(moved=True)
 

@@ -1,0 +1,83 @@
+"""What the pool costs in S3 requests."""
+
+import asyncio
+from collections import Counter
+
+from mlfleet.core.goal import utcnow
+from mlfleet.core.identity import Owner
+from mlfleet.core.shared import run_sync
+from mlfleet.pool import tickets
+from mlfleet.pool.hook import pool_at
+from mlfleet.pool.model import Ticket, ticket_name
+from mlfleet.pool.tickets import Look
+from tests.pool.scene import ref
+
+POLL = {"s3.GetObject": 1, "s3.ListObjectsV2": 2}
+
+
+def ticket(number):
+    owner = Owner(deployment="d", dag_id="dag", task_id="t", run_id="r", map_index=number)
+    name = ticket_name(owner, 0, now := utcnow())
+    return Ticket(**ref().model_dump(), name=name, instances=1, owner=owner, requested_at=now)
+
+
+async def joined(count):
+    waiters = [ticket(number) for number in range(count)]
+    for each in waiters:
+        await pool_at(each).queue.join(each)
+    return waiters
+
+
+async def counted(aws, work):
+    aws.faults.calls.clear()
+    results = await asyncio.gather(*work, return_exceptions=True)
+    return results, Counter(call.operation for call in aws.faults.calls)
+
+
+def test_all_waiters_of_a_process_share_one_read_and_one_pass(scene, aws):
+    async def check():
+        waiters = await joined(100)
+        await pool_at(ref()).bucket.require_conditional_writes()
+        places, calls = await counted(aws, [tickets.locate(each, Look.WAIT) for each in waiters])
+        assert calls == POLL | {"s3.PutObject": 1}
+        assert [place.queued for place in places] == [False] * 4 + [True] * 96
+        for how in (Look.WAIT, Look.WATCH):
+            assert (await counted(aws, [tickets.locate(each, how) for each in waiters]))[1] == POLL
+
+    run_sync(check())
+
+
+def test_changes_that_arrive_together_share_a_write_and_not_a_failure(scene, aws):
+    async def check():
+        *held, queued = await joined(5)
+        await pool_at(ref()).grant()
+        results, calls = await counted(aws, [tickets.extend(each) for each in (queued, *held)])
+        assert calls["s3.PutObject"] == 1
+        assert [type(result).__name__ for result in results] == ["LeaseLost"] + ["Holder"] * 4
+
+    run_sync(check())
+
+
+def test_a_cancelled_waiter_does_not_take_the_pass_with_it(scene, aws):
+    async def check():
+        first, second = [asyncio.create_task(tickets.locate(each, Look.WAIT)) for each in await joined(2)]
+        aws.faults.calls.clear()
+        while not aws.faults.calls:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+        first.cancel()
+        assert (await second).holder
+
+    run_sync(check())
+
+
+def test_a_tickets_life_costs_fifteen_requests_beside_polls(scene, aws, jobs, monkeypatch):
+    # On a busy machine the release's read could grow old enough to be made again.
+    monkeypatch.setattr("mlfleet.pool.ledger._FRESH_SECONDS", 60)
+    aws.faults.calls.clear()
+    held = scene.acquire()
+    scene.claim(held)
+    jobs.live["job"] = False
+    scene.release(held)
+    targets = [call.target for call in aws.faults.calls]
+    polls, probes = sum("prefix=request_tickets" in each for each in targets), sum("probe" in each for each in targets)
+    assert (polls, probes, len(targets) - 3 * polls - probes) == (3, 2, 15), targets
