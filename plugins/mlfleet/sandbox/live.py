@@ -41,11 +41,11 @@ class LiveAirflow:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def start(self) -> None:
-        """Start whichever components are not running, and wait until all are healthy."""
-        for name, arguments in COMPONENTS.items():
+    def start(self, *names: str) -> None:
+        """Start the named components, or all that are not running, and wait until they are healthy."""
+        for name in names or COMPONENTS:
             if name not in self.children:
-                self.launch(name, arguments)
+                self.launch(name, COMPONENTS[name])
         wait_until(self._healthy, "Airflow to start", _START_SECONDS, interval=0.5)
         login = self.http.post("/auth/token", json={"username": USER, "password": self.home.password})
         self.http.headers["Authorization"] = f"Bearer {login.raise_for_status().json()['access_token']}"
@@ -98,7 +98,8 @@ class LiveAirflow:
             health = self.http.get("/api/v2/monitor/health").json()
         except (httpx.TransportError, ValueError):
             return False
-        return all(health[part]["status"] == "healthy" for part in ("scheduler", "triggerer", "dag_processor"))
+        parts = self.children.keys() & COMPONENTS.keys() - {"api-server"}
+        return all(health[part.replace("-", "_")]["status"] == "healthy" for part in parts)
 
 
 class Run:
