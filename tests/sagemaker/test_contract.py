@@ -93,11 +93,19 @@ def test_a_clear_adopts_the_same_request_under_any_prefix(sagemaker, running, ma
     assert writes(sagemaker) == [CREATE]
 
 
-def test_a_clear_ends_a_changed_request_before_starting_the_new(sagemaker, running, make):
+@pytest.mark.parametrize(
+    ("deferrable", "change"),
+    [
+        (False, {"config": config(HyperParameters={"epochs": 2})}),
+        (True, {"region_name": "us-east-1"}),
+        (True, {"wait_for_completion": False}),
+    ],
+)
+def test_a_clear_ends_a_changed_request_before_starting_the_new(sagemaker, running, make, change):
     task, _ = running()
     at_create = []
     sagemaker.faults.add(Rule(CREATE, before=lambda _: at_create.extend(sagemaker.states())))
-    task.clear(make(config=config(HyperParameters={"epochs": 2})))
+    task.clear(make(**change))
     wait_until(lambda: len(sagemaker.jobs) == 2, "the new job")
     assert writes(sagemaker) == [CREATE, STOP, CREATE]
     assert at_create == ["Stopped"]

@@ -124,11 +124,13 @@ class TrainingJobOperator(ReconcileOperator):
         fail_on_rules = flag("fail_on_rules", self.fail_on_rules)
         detached = not flag("wait_for_completion", self.wait_for_completion)
         timeout = optional_seconds("timeout", self.timeout)
+        # Not the name, which is often made anew from the clock each time the DAG is parsed. Being detached
+        # counts, since the janitor would end an adopted job that is not tagged so.
+        identity = [training.request, operations.model_dump(), aws.conn_id, aws.region_name, detached]
         goal = TrainingGoal(
             terms=terms,
             aws=aws,
-            # Not the name, which is often made anew from the clock each time the DAG is parsed.
-            request_hash=fingerprint([training.request, operations.model_dump(), aws.conn_id, aws.region_name]),
+            request_hash=fingerprint(identity),
             request=json.dumps(training.request),
             prefix=training.prefix,
             origin=training.origin,

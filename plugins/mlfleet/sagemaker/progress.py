@@ -20,9 +20,9 @@ LOG_GROUP = "/aws/sagemaker/TrainingJobs"
 
 #: CloudWatch allows each of the two calls 10 a second in its smaller regions.
 _LOG_RATE = 10.0
-_LINES_PER_PAGE = 1000
-_LINES_BETWEEN_YIELDS = 50
-_PAGES_PER_ROUND = 5
+#: A page is logged in one go, since a cancellation half-way would repeat it. So it must not stall the event loop.
+_LINES_PER_PAGE = 400
+_PAGES_PER_ROUND = 10
 _DRAIN_SECONDS = 20.0
 
 
@@ -97,10 +97,8 @@ class LogTail:
         query = {"logStreamName": stream, "startFromHead": True, "limit": _LINES_PER_PAGE}
         reply = await self._call("GetLogEvents", query | ({"nextToken": cursor} if cursor else {}), aside)
         host = stream.removeprefix(self._prefix).rpartition("-")[0]
-        for number, event in enumerate(reply.get("events", []), 1):
+        for event in reply.get("events", []):
             task_log.info("[%s] %s", host, hide(event["message"].rstrip(), self._secrets))
-            if number % _LINES_BETWEEN_YIELDS == 0:
-                await asyncio.sleep(0)
         if reply.get("nextForwardToken", cursor) == cursor:
             return False
         self._cursors[stream] = reply["nextForwardToken"]
