@@ -5,6 +5,14 @@ import pytest
 
 from mlfleet.sandbox.processes import wait_until
 
+SLOW_SCRIPT = """
+import os, pathlib, sys, time
+while not os.path.exists(sys.argv[-1]):
+    time.sleep(0.2)
+print("accuracy=1 loss=0")
+pathlib.Path(os.environ["SM_OUTPUT_DATA_DIR"], "junit.xml").write_text("<testsuite><testcase/></testsuite>")
+"""
+
 
 def verdicts(run):
     return {test["name"]: test["verdict"] for test in run.xcom("report")["tests"]}
@@ -15,9 +23,10 @@ def test_a_run_with_missing_verdicts_fails_and_gives_everything_back(
     sandbox, live_airflow, dags, settings, matrix_with, held, tmp_path
 ):
     (tmp_path / "slow").mkdir()
-    (tmp_path / "slow" / "train.py").write_text("import time; time.sleep(900)")
+    (tmp_path / "slow" / "train.py").write_text(SLOW_SCRIPT)
     # Each needs the whole pool, so one trains while the other queues. Quarantine must not excuse the mark.
     slow = {"script": str(tmp_path / "slow" / "train.py"), "instances": 2, "quarantine": True}
+    slow["hyperparameters"] = {"until": str(tmp_path / "go")}
     with live_airflow(sandbox.connections(), dags, settings) as live:
         marked = live.trigger("training_tests", matrix_with({"name": "a"} | slow, {"name": "b"} | slow))
         wait_until(lambda: sandbox.sagemaker.states() == ["InProgress"], "a job to start", 600)
@@ -43,4 +52,12 @@ def test_a_run_with_missing_verdicts_fails_and_gives_everything_back(
         assert verdicts(marked) == dict.fromkeys("ab", "infrastructure failed")
         assert sandbox.sagemaker.states() == ["Stopped"]
         wait_until(lambda: not held(), "the pool to empty")
+
+        # Clearing one test's train task takes a new ticket for it, and leaves the other as it was.
+        (tmp_path / "go").touch()
+        clear = {"dry_run": False, "only_failed": False, "include_downstream": True, "task_ids": [["test.train", 0]]}
+        live.api("POST", "/dags/training_tests/clearTaskInstances", clear | {"dag_run_id": marked.run_id})
+        assert marked.wait() == "failed"
+        assert verdicts(marked) == {"a": "passed", "b": "infrastructure failed"}
+        assert (sandbox.sagemaker.states(), held()) == (["Stopped", "Completed"], [])
         assert len(live.runs("training_tests")) == 2, "unpausing started a nightly run"

@@ -92,6 +92,10 @@ def test_the_form_picks_tests(asked, picked):
     assert "".join(test.name for test in loaded.pick(asked)) == picked
 
 
+def test_an_accent_matches_however_it_is_encoded():
+    assert len(load_matrix(matrix({"name": "cafe\u0301"}))[0].pick(["caf\u00e9"])) == 1
+
+
 def test_a_mistyped_pick_is_an_error_rather_than_an_empty_run():
     with pytest.raises(WrongRequest, match="no test 'liner'; did you mean 'linear'"):
         make_plan(SHIPPED, ["liner"], OWNER)

@@ -56,9 +56,7 @@ class Workspace:
             os.environ["AIRFLOW_HOME"] = str(self.folder / "launcher")
             os.environ["AIRFLOW__LOGGING__LOGGING_LEVEL"] = "WARNING"
             os.environ["AIRFLOW__MLFLEET__INCLUDE_FOLDER"] = str(self.include)
-            # Each task is a new process. With no bytecode kept, each would compile Airflow's imports anew.
-            os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-            sys.dont_write_bytecode = False
+            sys.dont_write_bytecode = False  # As for its children: the next start is then seconds shorter.
             self._stack = stack.pop_all()
         return self
 

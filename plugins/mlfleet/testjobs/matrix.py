@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
@@ -36,12 +37,17 @@ def _text(value: Any) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
+def _name(value: Any) -> Any:
+    # An accent typed in the form must match the same accent as macOS saved it.
+    return unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else value
+
+
 def _hyperparameter(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1, max_length=2048)]
-Name = Annotated[str, BeforeValidator(_text), Field(min_length=1, max_length=100)]
+Name = Annotated[str, BeforeValidator(_name), Field(min_length=1, max_length=100)]
 S3Uri = Annotated[
     Text, _shaped(f"s3://{_BUCKET}(/.*)?", "SageMaker reads and writes only S3, so give s3://bucket/prefix")
 ]
@@ -161,7 +167,7 @@ class Matrix(UserModel):
         known = [test.name for test in self.tests]
         if isinstance(names, str):
             names = [names] if names in known else re.split(r"[,\n]", names)
-        wanted = {text for name in names or () if (text := str(name).strip())}
+        wanted = {text for name in names or () if (text := _name(str(name)))}
         for name in sorted(wanted.difference(known)):
             nearest = difflib.get_close_matches(name[:100], known, n=1)
             hint = f"did you mean {nearest[0]!r}?" if nearest else f"it has {', '.join(known[:20])}"
