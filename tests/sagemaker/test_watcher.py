@@ -80,6 +80,19 @@ def test_a_listing_that_did_not_pay_is_not_tried_at_the_next_poll(sagemaker):
     assert poll(sagemaker, keys, times=2)[1] == [(5, 10), (0, 10)]
 
 
+def test_waits_that_arrived_in_batches_too_small_to_list_are_listed_together(sagemaker):
+    keys = add(sagemaker, 40)
+    add(sagemaker, 600, "theirs")
+
+    async def arrive_then_poll():
+        for batch in (*(keys[start : start + 10] for start in range(0, 40, 10)), keys):
+            sagemaker.faults.calls.clear()
+            await asyncio.gather(*(watcher.look(Aws(), *key) for key in batch))
+
+    run_sync(arrive_then_poll())
+    assert (sagemaker.faults.count(LIST), sagemaker.faults.count(DESCRIBE)) == (7, 0)
+
+
 def test_empty_pages_do_not_end_a_listing_that_pays(sagemaker):
     keys = add(sagemaker, 200)
     add(sagemaker, 300, "theirs")

@@ -158,7 +158,7 @@ class TrainingJobOperator(ReconcileOperator):
         self._description = result["Training"]
         return result
 
-    def get_openlineage_facets_on_complete(self, task_instance: Any) -> OperatorLineage[Any]:
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> OperatorLineage[Any, Any]:
         """Report the channels as inputs and the model as output."""
         from airflow.providers.common.compat.openlineage.facet import Dataset
         from airflow.providers.openlineage.extractors import OperatorLineage

@@ -39,21 +39,27 @@ class JobSource:
     def __init__(self, aws: Aws) -> None:
         self._aws = aws
         self._too_far: set[Key] = set()
+        #: The most jobs that have failed together to repay the pages down to them.
+        self._too_few = 0
         self._remeasure_at = 0.0
 
     async def read(self, key: Key) -> TrainingJob | None:
         return await hook.describe(self._aws, key[0])
 
     async def survey(self, keys: Sequence[Key]) -> Mapping[Key, TrainingJob | None]:
-        if time.monotonic() >= self._remeasure_at:
-            self._too_far, self._remeasure_at = set(), time.monotonic() + _REMEASURE_SECONDS
+        # A triggerer takes on its waits in small batches. What no batch could repay, all of them may.
+        outgrown = sum(key in self._too_far for key in keys) >= 2 * self._too_few > 0
+        if outgrown or time.monotonic() >= self._remeasure_at:
+            self._too_far, self._too_few, self._remeasure_at = set(), 0, time.monotonic() + _REMEASURE_SECONDS
         wanted = {key[0]: key for key in keys if key not in self._too_far}
         if len(wanted) < _PAGE_COST:
             return {}
         found, worth_listing = await self._page_through(wanted)
         reach = min((key[1] for key in list(found)[:worth_listing]), default=None)
         # A newer job that is merely missing from the listing stays in: it will show.
-        self._too_far.update(key for key in wanted.values() if reach is None or key[1] < reach)
+        too_far = [key for key in wanted.values() if reach is None or key[1] < reach]
+        self._too_far.update(too_far)
+        self._too_few = max(self._too_few, len(too_far))
         return {key: job for key, job in found.items() if job.status in LIVE_STATUSES}
 
     async def _page_through(self, wanted: Mapping[str, Key]) -> tuple[dict[Key, TrainingJob], int]:
