@@ -1,12 +1,13 @@
 """The Jenkins autoscaler: a simulated day beside a model of the prior policy, and the cost of a round."""
 
+import gc
 import logging
 import os
 import statistics
-import tempfile
 import time
 
-from mlfleet.sandbox.environment import connection_variables, offline
+from mlfleet.sandbox.environment import connection_variables
+from tests.bench._setup import go_offline, table
 
 SEEDS = (1, 2, 3)
 
@@ -16,23 +17,20 @@ def compare_policies():
 
     rows = {
         "model of the prior policy, every 300 s": (lambda world: run_every(world, 300, prior_round), {}),
-        "ours as shipped, defaults (idle 600 s)": (run_on_demand, {}),
-        "ours as shipped, idle 120 s, age 10 s": (run_on_demand, {"idle_timeout": 120, "min_queue_age": 10}),
-        "ours as shipped, idle 60 s, age 0 s": (run_on_demand, {"idle_timeout": 60, "min_queue_age": 0}),
+        "ours woken by the sensor, defaults (idle 600 s)": (run_on_demand, {}),
+        "ours woken by the sensor, idle 120 s, age 10 s": (run_on_demand, {"idle_timeout": 120, "min_queue_age": 10}),
+        "ours woken by the sensor, idle 60 s, age 0 s": (run_on_demand, {"idle_timeout": 60, "min_queue_age": 0}),
         "ours every 300 s, idle 0 s": (lambda world: run_every(world, 300), {"idle_timeout": 0}),
         "ours every 300 s, defaults": (lambda world: run_every(world, 300), {}),
         "model of the prior policy, every 60 s": (lambda world: run_every(world, 60, prior_round), {}),
         "ours every 60 s, idle 0 s": (lambda world: run_every(world, 60), {"idle_timeout": 0}),
     }
-    print(f"A simulated bursty day with plain labels, mean of seeds {SEEDS}. Idle minutes include booting.")
-    print(f"{'':40}{'builds':>8}{'p95 wait s':>12}{'agent-min':>11}{'idle min':>10}{'lost':>6}")
+    lines = []
     for name, (run, settings) in rows.items():
         days = [vars(run(bursty_day(seed, **settings))) for seed in SEEDS]
-        mean = {key: statistics.mean(day[key] for day in days) for key in days[0]}
-        print(
-            f"{name:40}{mean['builds']:8.0f}{mean['p95_wait']:12.0f}{mean['agent_minutes']:11.0f}"
-            f"{mean['idle_minutes']:10.0f}{mean['killed'] + mean['unfinished']:6.0f}"
-        )
+        lines.append([name, *(round(statistics.mean(day[key] for day in days)) for key in days[0])])
+    print(f"\nA simulated bursty day with plain labels, mean of seeds {SEEDS}. Idle minutes include booting.")
+    table(["Policy", "Builds", "Unfinished", "Killed", "p95 wait (s)", "Agent-minutes", "Idle minutes"], lines)
 
 
 def time_a_decision():
@@ -50,6 +48,7 @@ def time_a_decision():
     queue = [Item(f"build {n}", whys[n % 500], START - n) for n in range(10_000)]
     snapshot = Snapshot(FLEET, "session", nodes, queue, instances, Ledger())
     times = []
+    gc.collect()  # Otherwise the first run pays for collecting what importing Airflow left.
     for _ in range(15):
         labels.parse.cache_clear()
         began = time.process_time()
@@ -72,18 +71,15 @@ def count_reads():
     with AwsStandIn() as aws, JenkinsStandIn() as jenkins, Simulator() as airflow:
         os.environ.update(connection_variables(aws.connections() | jenkins.connections()))
         airflow.task(lambda: ScaleAgentsOperator(task_id="scale", pools=pools)).run()
-        print(f"A round that changes nothing reads Jenkins {jenkins.faults.count()} times (target 3 at most)")
+        print(f"\nA round that changes nothing reads Jenkins {jenkins.faults.count()} times (target 3 at most)")
 
 
 def main():
-    with tempfile.TemporaryDirectory() as home:
-        environment = offline(os.environ) | {"AIRFLOW_HOME": home}
-        os.environ.clear()
-        os.environ.update(environment)
-        logging.disable(logging.WARNING)
-        compare_policies()
-        time_a_decision()
-        count_reads()
+    go_offline()
+    logging.disable(logging.WARNING)
+    time_a_decision()
+    compare_policies()
+    count_reads()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
 from pathlib import Path
 
+from airflow.sdk import DAG
+from airflow.serialization.serialized_objects import DagSerialization
+
+from mlfleet.jenkins import ScaleAgentsOperator
 from mlfleet.sandbox.jenkins import traffic
 
 DAG_FILE = Path(__file__).parents[2] / "dags/jenkins_autoscale.py"
@@ -17,3 +21,11 @@ def test_the_shipped_dag_and_pools_serve_the_sandboxs_builds(jenkins, ec2, airfl
     with jenkins.model() as model:
         assert (model.queue, len(ec2.running)) == ([], 8)
         assert not [name for name in model.computers if model.secret(name) in done.stdout]
+
+
+def test_the_operator_can_be_mapped_over_controllers():
+    with DAG("mapped") as dag:
+        ScaleAgentsOperator.partial(task_id="scale", dry_run="{{ params.dry }}").expand(jenkins_conn_id=["a", "b"])
+    mapped = dag.get_task("scale")
+    assert DagSerialization.to_dict(dag)["dag"]["tasks"]
+    assert mapped.unmap({"jenkins_conn_id": "b"}).plan_only == "{{ params.dry }}"
