@@ -207,6 +207,12 @@ def test_leftover_groups_go_and_those_in_use_stay(lab):
     assert list(lab.gce.vms()) == ["lab-flex-1"]
 
 
+def test_an_empty_group_stays_while_a_resume_of_its_nodeset_is_live(lab):
+    lab.group("lab-flex-empty")
+    claim(lab, ["lab-flex-0"])
+    assert changes(lab.sync().run()) == []
+
+
 def test_a_flex_vms_end_of_life_is_reserved_from_its_creation_and_not_from_its_request(lab, monkeypatch):
     reservations, connect = {"an_administrators": None}, controller.connect
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -11,7 +11,7 @@ from mlfleet.slurm import claims
 from mlfleet.slurm.cluster import Cluster, Nodeset
 from mlfleet.slurm.controller import POWER_FLAGS, Controller, Job, Node, NodeChange
 from mlfleet.slurm.controller.rest import RestController
-from mlfleet.slurm.google import GoogleHook, Policy, Reservation, Tpu, Vm
+from mlfleet.slurm.google import GoogleHook, Group, Policy, Reservation, Tpu, Vm
 from mlfleet.slurm.suspend_plan import is_preserved, is_released, plan_removal
 from mlfleet.slurm.sync_changes import Change, Update, Verb
 from mlfleet.slurm.sync_lifetimes import EndOfLife, limited_by_job, plan_ends
@@ -95,15 +95,10 @@ def plan_sync(cluster: Cluster, survey: Survey, parts: Collection[str], now: dat
     old = now - ORPHAN_AGE
     reason = "its node is powered down"
     plan.changes += plan_removal(cluster, machines, orphans, released=released, made_before=old, reason=reason).changes
-    planned = {change.target.name for change in plan.changes}
     if any(isinstance(nodeset, Nodeset) and nodeset.uses_groups for nodeset in nodesets.values()):
-        plan.changes += [
-            Change(Verb.DELETE, group, (), "it holds no nodes")
-            for group in machines.groups
-            if not group.nodes and group.name not in planned and _older(group.created_at, old)
-            # A resume may not have read yet why its request failed.
-            if not any(request.open or skipped.intersection(request.nodes) for request in group.requests)
-        ]
+        planned = {change.target.name for change in plan.changes}
+        empty = [group for group in _abandoned_groups(cluster, survey, old) if group.name not in planned]
+        plan.changes += [Change(Verb.DELETE, group, (), "it holds no nodes") for group in empty]
     if survey.slurm_reservations is not None and limited_by_job(cluster) <= nodesets.keys():
         plan.reserve, plan.unreserve = plan_ends(cluster, machines, survey.slurm_reservations, now)
     if POLICIES in parts:
@@ -149,6 +144,16 @@ def _plan_nodes(plan: Plan, cluster: Cluster, survey: Survey, judged: dict[str, 
             plan.resume.add(name)
     plan.updates += [Update(change, tuple(nodes), reason) for (change, reason), nodes in updates.items()]
     plan.changes += changes.values()
+
+
+def _abandoned_groups(cluster: Cluster, survey: Survey, made_before: datetime) -> Iterator[Group]:
+    resuming = tuple(f"{cluster.name}-{nodeset}-" for nodeset in cluster.by_nodeset(survey.unsettled))
+    for group in survey.machines.groups:
+        # A live resume may still have to send its request, or to read why that failed.
+        awaited = not group.requests and group.name.startswith(resuming)
+        awaited |= any(request.open or survey.unsettled.intersection(request.nodes) for request in group.requests)
+        if not group.nodes and not awaited and _older(group.created_at, made_before):
+            yield group
 
 
 def _missing_address(node: Node, machine: Vm | Tpu | None) -> str:
