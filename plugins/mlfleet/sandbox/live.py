@@ -47,6 +47,8 @@ class LiveAirflow:
             if name not in self.children:
                 self.launch(name, COMPONENTS[name])
         wait_until(self._healthy, "Airflow to start", _START_SECONDS, interval=0.5)
+        # The first request builds the execution API, which can outlast a task's patience on a busy machine.
+        self.http.get("/execution/health", timeout=_START_SECONDS)
         login = self.http.post("/auth/token", json={"username": USER, "password": self.home.password})
         self.http.headers["Authorization"] = f"Bearer {login.raise_for_status().json()['access_token']}"
 
