@@ -173,6 +173,19 @@ def test_a_dead_waiters_grant_lapses(scene):
     assert scene.keys("dead_letter_queue/") == [f"{name_of(dead)}-lapsed.json"]
 
 
+def test_a_waiter_that_stalls_past_its_lease_queues_again(scene, airflow):
+    def stall(_):
+        scene.let_pass(hours=1)
+        scene.sweep()
+        scene.sweep()
+
+    # Its `preparing` key is written, and the deletion of its request then fails after a long time.
+    scene.aws.faults.add(Rule("s3.DeleteObject", Fault.ERROR, before=stall))
+    ticket = scene.acquire(4)
+    assert scene.held() == {ticket["name"]: 4}
+    assert sorted(key.rpartition("-")[2] for key in scene.keys()) == ["preparing.json", "runtimeError.json"]
+
+
 def test_a_cancelled_waiter_fails_and_says_so(scene):
     scene.acquire(4)
     task = scene.queue(retries=3)

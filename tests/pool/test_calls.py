@@ -80,4 +80,4 @@ def test_a_tickets_life_costs_fifteen_requests_beside_polls(scene, aws, jobs, mo
     scene.release(held)
     targets = [call.target for call in aws.faults.calls]
     polls, probes = sum("prefix=request_tickets" in each for each in targets), sum("probe" in each for each in targets)
-    assert (polls, probes, len(targets) - 3 * polls - probes) == (3, 2, 15), targets
+    assert (polls, probes, len(targets) - 3 * polls - probes) == (3, 2, 15)

@@ -6,6 +6,7 @@ import pytest
 from mlfleet.cli import main
 from mlfleet.core.aws import Aws
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.lease import JobRef, open_lease
 from mlfleet.core.shared import run_sync
 from mlfleet.pool import upkeep
 from tests.pool.scene import BUCKET, CPU, GPU, LEDGER, POOL
@@ -100,6 +101,20 @@ def test_only_force_frees_a_job_that_cannot_be_asked_about(scene, jobs, command)
     assert scene.held()
     command("cancel", ticket["name"], "--force")
     assert scene.held() == {}
+
+
+def test_outside_airflow_a_job_is_reached_without_its_connection(scene, jobs, command, monkeypatch):
+    ticket, asked = scene.acquire(), []
+    job = JobRef(system="test", name="job", place={"conn_id": "aws_default", "account": "1"})
+    run_sync(open_lease(ticket).claim(job, GPU, 1))
+
+    async def is_live(job):
+        asked.append(job.place)
+        return False
+
+    monkeypatch.setattr(jobs, "is_live", is_live)
+    command("cancel", ticket["name"])
+    assert asked == [{"conn_id": None, "account": "1"}]
 
 
 def test_cancel_takes_an_old_request_by_its_key(scene, command):

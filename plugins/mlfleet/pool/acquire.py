@@ -83,7 +83,10 @@ class AcquireGoal(Goal[Seen]):
     async def observe(self) -> Seen:
         if self._last and self._last.confirmed:
             return self._last
-        place = await tickets.locate(self.ticket, Look.WAIT)
+        if self.memory.inherited:
+            place = await tickets.locate(self.ticket, Look.WAIT)
+        else:  # No job has seen it yet, so there is no exchange to follow.
+            place = Place(self.ticket, await pool_at(self.ticket).waiters.read(self.ticket.name))
         for problem in place.view.problems[:10]:
             if problem not in self.notes.setdefault("problems", []):
                 self.notes["problems"].append(problem)

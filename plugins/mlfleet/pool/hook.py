@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 
@@ -141,24 +141,24 @@ class Pool:
 
     async def _follow_up(self, view: View, ask_jobs: bool) -> bool:
         """Do what a pass leaves to be done outside the ledger. Say whether that freed instances."""
-        chores: list[partial[Awaitable[bool]]] = []
-        for holder in view.ledger.holders.values():
+        chores: dict[str, Callable[[], Awaitable[bool]]] = {}
+        for name, holder in view.ledger.holders.items():
             if holder.entry.foreign:
-                chores.append(partial(self._follow_executor, holder, view))
+                chores[name] = partial(self._follow_executor, holder, view)
             elif ask_jobs and holder.job and (holder.closing or holder.expired(view.now)):
-                chores.append(partial(self._follow_job, holder, view.now))
+                chores[name] = partial(self._follow_job, holder, view.now)
         for name, tombstone in view.ledger.ended.items():
             untidy = name in view.listed or (tombstone.entry.foreign and not tombstone.tidy)
             # Only a release comes with a report that is worth waiting for.
             if untidy and (tombstone.ending.reason is not Reason.RELEASED or view.now > tombstone.at + TIDY_GRACE):
-                chores.append(partial(self._bury, tombstone))
+                chores[name] = partial(self._bury, tombstone)
         freed = False
-        for chore in chores:
+        for name, chore in chores.items():
             try:
                 freed |= await chore()
             except Exception as error:
                 # One ticket's trouble must not fail the others' waits. Its instances stay held.
-                log.warning("Ticket %s is left as it is for now: %r", chore.args[0].entry.name, error)
+                log.warning("Ticket %s is left as it is for now: %r", name, error)
         return freed
 
     async def _bury(self, tombstone: Tombstone) -> bool:
