@@ -109,6 +109,7 @@ def _client(api: str, connection: Connection) -> httpx.AsyncClient:
         base_url=f"{endpoint}/compute/{version}/" if api == "compute" else f"{endpoint}/v2/",
         auth=_Credentials(connection.conn_id, _credentials_of(connection)),
         timeout=_TIMEOUT,
+        verify=endpoint.startswith("https"),  # Loading the certificates takes a tenth of a second.
     )
 
 

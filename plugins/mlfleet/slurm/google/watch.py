@@ -70,7 +70,7 @@ class OperationSource:
             return Operation(key, done=True)
 
     async def survey(self, keys: Sequence[str]) -> Mapping[str, Operation]:
-        running = {}
+        running: dict[str, Operation] = {}
         for collection, waiting in Counter(key.rpartition("/")[0] for key in keys).items():
             if waiting > 1:
                 wanted = '(operationType = "bulkInsert") AND (status != "DONE")'

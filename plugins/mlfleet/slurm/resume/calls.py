@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from mlfleet.core.errors import FleetError, TryAgain
+from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
 from mlfleet.core.goal import task_log, utcnow
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.cluster import TpuNodeset
@@ -81,9 +81,7 @@ class Sender:
     async def _vm_failures(self, operation: Operation) -> list[Failure]:
         try:
             causes = await self.google.vm_causes(operation)
-        except FleetError as error:
-            if isinstance(error, TryAgain):
-                raise
+        except WrongRequest as error:
             task_log.warning("The cause for each VM could not be read: %s", error)
             return []
         by_code: dict[str, list[str]] = {}
@@ -109,28 +107,29 @@ class Sender:
 
 async def withdraw_group(google: GoogleHook, group: Group) -> set[str]:
     """Take a group out of the queue, and delete it if it has no VM. Return the nodes that will now get none."""
-    for request in group.requests:
-        if request.state == "ACCEPTED":
-            try:
-                await google.cancel_resize(group, request)
-            except FleetError as error:
-                if isinstance(error, TryAgain):
-                    raise
-                task_log.warning("Could not cancel the resize request of %s: %s", group.name, error)
-    for pause in _CANCEL_LOOKS:
-        await asyncio.sleep(pause)
-        if (latest := await google.refreshed(group)) is None:
-            return set(group.queued)
-        if not latest.queued:
-            break
-    else:
-        raise TryAgain(f"The resize request of {group.name} has not been cancelled yet")
+    if (latest := await _leave_queue(google, group)) is None:
+        return set(group.queued)
     # It may have been filled at the last moment, and deleting a group deletes its VMs.
     if latest.members or any(request.state == "SUCCEEDED" for request in latest.requests):
         return set(group.queued - latest.members)
     with suppress(InUse):  # Sync deletes an empty group later.
         await google.delete_group(latest)
     return set(group.queued)
+
+
+async def _leave_queue(google: GoogleHook, group: Group) -> Group | None:
+    refusal = None
+    try:
+        for request in group.requests:
+            if request.state == "ACCEPTED":
+                await google.cancel_resize(group, request)
+    except WrongRequest as error:
+        refusal = error  # No matter, if that is because it has just left the queue by itself.
+    for pause in _CANCEL_LOOKS:
+        await asyncio.sleep(pause)
+        if (latest := await google.refreshed(group)) is None or not latest.queued:
+            return latest
+    raise refusal or TryAgain(f"The resize request of {group.name} has not been cancelled yet")
 
 
 async def withdraw_all(site: Site, resume: str) -> set[str]:

@@ -96,9 +96,6 @@ class Decision:
 
     def _fail(self) -> Step | None:
         failed = {node: verdict for node, verdict in self.verdicts.items() if isinstance(verdict, Failed)}
-        for request in self._candidates(Kind.TPU):
-            if cause := self.snapshot.planner.misfit(request):
-                failed |= dict.fromkeys(request.nodes, Failed(cause))
         if not failed:
             return None
         new = _grouped(failed)
@@ -110,7 +107,7 @@ class Decision:
         creating = (each for each in self.snapshot.requests if self._counts(each) and self._under_way(each))
         room = MAX_IN_CREATION - sum(len(request.nodes) for request in creating)
         chosen: dict[Wave, list[str]] = {}
-        for request in self._candidates(*Kind):
+        for request in self._candidates():
             size = len(request.nodes) if self._counts(request) else 0
             if size <= room:
                 room -= size
@@ -165,13 +162,12 @@ class Decision:
             return Fail(error)
         return Done(f"Started {len(started)} of {len(started) + sum(map(len, failed.values()))} nodes", outcome)
 
-    def _candidates(self, *kinds: Kind) -> list[Request]:
+    def _candidates(self) -> list[Request]:
         ready: dict[Wave, list[str]] = {}
         for node, verdict in self.verdicts.items():
             if isinstance(verdict, Ready):
                 ready.setdefault(verdict.wave, []).append(node)
-        planned = (each for wave, nodes in ready.items() for each in self.snapshot.planner.plan(nodes, wave))
-        return [request for request in planned if request.kind in kinds]
+        return [each for wave, nodes in ready.items() for each in self.snapshot.planner.plan(nodes, wave)]
 
     def _counts(self, request: Request) -> bool:
         return request.kind is Kind.BULK and not is_flex(self.snapshot.planner.cluster.nodesets[request.nodeset])
@@ -201,8 +197,9 @@ class Decision:
             return False
         if self.overdue and group.queued:
             return True
-        planned = (each for each in self.snapshot.requests if self.bodies.group_name(each) == group.name)
-        return not any(node in self.verdicts for each in (*group.requests, *planned) for node in each.nodes)
+        flex = (each for each in self.snapshot.requests if each.kind is Kind.FLEX)
+        nodes = {node for each in flex if self.bodies.group_name(each) == group.name for node in each.nodes}
+        return nodes.union(*(each.nodes for each in group.requests)).isdisjoint(self.verdicts)
 
 
 def brief(nodes: Iterable[str]) -> str:

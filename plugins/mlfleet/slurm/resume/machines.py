@@ -49,6 +49,12 @@ class Machine:
     thing: Vm | Tpu | Group
 
     @property
+    def works(self) -> bool:
+        """It is this cluster's and it runs, whoever asked for it and whenever."""
+        running = isinstance(self.thing, Vm) and self.thing.status == "RUNNING"
+        return self.standing is Standing.UP or (running and self.standing is not Standing.FOREIGN)
+
+    @property
     def obstacle(self) -> Cause | None:
         """Why the node cannot be ours to start, if it cannot."""
         if self.standing is Standing.HELD:

@@ -86,7 +86,7 @@ def exclusive_jobs(cluster: Cluster, data: ResumeData, known: Mapping[int, Job])
     exclusive = []
     for job_id, nodes, partition in named or [(job.job_id, hostlist.compress(job.nodes), None) for job in booting]:
         job = known.get(job_id)
-        if _is_exclusive(cluster, partition or (job and job.partition), nodes):
+        if _is_exclusive(cluster, partition or (job.partition if job else None), nodes):
             limit = job.time_limit.total_seconds() if job and job.time_limit else None
             exclusive.append(ExclusiveJob(job_id=job_id, nodes=nodes, time_limit=limit))
     return exclusive

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from mlfleet.core.errors import TryAgain
 from mlfleet.slurm import hostlist
-from mlfleet.slurm.cluster import Nodeset
+from mlfleet.slurm.cluster import Nodeset, TpuNodeset
 from mlfleet.slurm.controller import Node
 from mlfleet.slurm.google import Cause
 from mlfleet.slurm.google.errors import real_cause
@@ -43,8 +43,6 @@ class Failed:
 class Waiting:
     #: Completes "Waiting for ...".
     what: str
-    #: Its request is running and cannot be withdrawn.
-    in_flight: bool = False
     #: It has not been asked for yet, so the rest of its job should not be either.
     blocked: bool = False
 
@@ -69,7 +67,7 @@ class Obstructed:
 Verdict = Up | Failed | Waiting | Ready | Unsent | Obstructed
 
 PREPARING = Waiting("a placement policy or group")
-_IN_FLIGHT = Waiting("machines to be created", in_flight=True)
+_IN_FLIGHT = Waiting("machines to be created")
 _FIRST_WAVE = Ready(Wave())
 
 
@@ -96,6 +94,7 @@ class Judge:
 
     def verdicts(self) -> dict[str, Verdict]:
         verdicts = {node: self._verdict(node) for node in self._snapshot.pending}
+        verdicts |= self._partial_tpus(verdicts)
         by_job: dict[int, list[str]] = {}
         for node, verdict in verdicts.items():
             if (job := self._snapshot.planner.job_of.get(node)) and not (isinstance(verdict, Failed) and verdict.quiet):
@@ -103,6 +102,17 @@ class Judge:
         for nodes in by_job.values():
             verdicts |= _all_or_nothing({node: verdicts[node] for node in nodes})
         return verdicts
+
+    def _partial_tpus(self, verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
+        planner, revised = self._snapshot.planner, dict[str, Verdict]()
+        workers = (node for node in verdicts if isinstance(self._cluster.nodeset_of(node), TpuNodeset))
+        for nodes in self._cluster.by_nodeset(workers).values():
+            more_to_come = any(_is_blocked(verdicts[node]) for node in nodes)
+            for request in planner.plan((node for node in nodes if isinstance(verdicts[node], Ready)), Wave()):
+                if cause := planner.misfit(request):
+                    verdict = Waiting("the rest of their TPU", blocked=True) if more_to_come else Failed(cause)
+                    revised |= dict.fromkeys(request.nodes, verdict)
+        return revised
 
     def _verdict(self, node: str) -> Verdict:
         snapshot = self._snapshot
@@ -121,7 +131,7 @@ class Judge:
             return Failed(Cause.of(error), quiet=not state.wanted)
         machine = self._machines.get(node)
         if not state.wanted:  # It has booted, or never was powered down.
-            return Up() if machine and machine.standing is not Standing.FOREIGN else Failed(NOT_WANTED, quiet=True)
+            return Up() if machine and machine.works else Failed(NOT_WANTED, quiet=True)
         return self._by_machine(node, machine) or self._by_request(node, request) or self._afresh(node, machine)
 
     def _by_machine(self, node: str, machine: Machine | None) -> Verdict | None:
@@ -225,6 +235,10 @@ def released_after(cause: Cause) -> Cause:
     return Cause(code=RELEASED, message=f"its job's other nodes failed with {cause.code}")
 
 
+def _is_blocked(verdict: Verdict) -> bool:
+    return isinstance(verdict, Obstructed) or (isinstance(verdict, Waiting) and verdict.blocked)
+
+
 def _given_up(node: Node) -> bool:
     return not node.wanted and node.has("DOWN", "POWER_DOWN", "POWERING_DOWN", "POWERED_DOWN")
 
@@ -232,8 +246,7 @@ def _given_up(node: Node) -> bool:
 def _all_or_nothing(verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
     """Revise the verdicts of one exclusive job's nodes, which start or fail together."""
     failed = next((verdict for verdict in verdicts.values() if isinstance(verdict, Failed)), None)
-    waits = [verdict for verdict in verdicts.values() if isinstance(verdict, Waiting)]
-    if failed and any(wait.in_flight for wait in waits):
+    if failed and _IN_FLIGHT in verdicts.values():
         # A node that is powered down before its VM exists would leave that VM behind.
         return dict.fromkeys(verdicts, _IN_FLIGHT)
     if failed:
@@ -241,8 +254,7 @@ def _all_or_nothing(verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
         return {node: verdict if isinstance(verdict, Failed) else released for node, verdict in verdicts.items()}
     if all(isinstance(verdict, Up) for verdict in verdicts.values()):
         return verdicts
-    blocked = any(wait.blocked for wait in waits) or any(isinstance(each, Obstructed) for each in verdicts.values())
-    held = (Up, Ready) if blocked else Up
+    held = (Up, Ready) if any(map(_is_blocked, verdicts.values())) else Up
     return {
         node: Waiting("the rest of their job") if isinstance(each, held) else each for node, each in verdicts.items()
     }
