@@ -40,6 +40,14 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.fixture(autouse=True)
+def forget_secrets():
+    """Airflow's masker keeps one pattern of every secret seen, which would slow each test more than the last."""
+    yield
+    if masker := sys.modules.get("airflow.sdk._shared.secrets_masker"):
+        masker.reset_secrets_masker()
+
+
 @pytest.fixture
 def connect(monkeypatch):
     """Make connections, as a stand-in's ``connections()`` returns them, known to Airflow."""
