@@ -6,11 +6,13 @@ import shutil
 import statistics
 import subprocess
 import time
+from itertools import islice
 
 from tests.bench._setup import ROOT, go_offline, table
 
-#: Nodes in a resume, and how often it is measured.
-SIZES = ((1, 7), (5000, 3))
+#: Each row's name, its nodes, and how often it is measured. Airflow's first task is slow to start.
+CASES = (("the first after a start", 1, 1), ("1 node", 1, 5), ("5,000 nodes", 5000, 1))
+NODES = sum(size * repeats for _, size, repeats in CASES)
 TARGET_SECONDS = 5
 
 CLUSTER = {
@@ -20,7 +22,7 @@ CLUSTER = {
         "cpu": {
             "instance_template": "projects/lab-project/global/instanceTemplates/cpu",
             "subnetwork": "projects/lab-project/regions/us-central1/subnetworks/default",
-            "node_count_dynamic_max": 5000,
+            "node_count_dynamic_max": NODES,
             "zone_policy_allow": ["us-central1-a"],
         }
     },
@@ -29,23 +31,15 @@ CLUSTER = {
 
 
 def measure(folder, airflow, slurm, compute, nodes):
-    """Resume the nodes and suspend them again. Returns the seconds to the program's exit and to the bulkInsert."""
-
-    def call(program, dag_id):
-        env = {"SLURM_CONF": str(folder / "slurm.conf"), "SLURM_RESUME_FILE": str(folder / "resume.json")}
-        subprocess.run([folder / program, nodes], env=env, cwd=folder, check=True, capture_output=True)
-        exited = time.monotonic()
-        assert airflow.runs(dag_id)[-1].wait() == "success"
-        return exited
-
+    """Resume the nodes for a job. Returns the seconds to the program's exit and to the bulkInsert."""
     job_id = slurm.cluster.submit(nodes)
     (folder / "resume.json").write_text(json.dumps(slurm.cluster.resume_data(job_id)))
+    env = {"SLURM_CONF": str(folder / "slurm.conf"), "SLURM_RESUME_FILE": str(folder / "resume.json")}
     began = time.monotonic()
-    exited = call("mlfleet-resume", "slurm_resume")
-    [insert] = [each for each in compute.faults.calls if each.at > began and each.operation.endswith("bulkInsert")]
-    slurm.cluster.finish(job_id)
-    slurm.cluster.set_state(nodes, "IDLE+CLOUD+POWERED_DOWN")
-    call("mlfleet-suspend", "slurm_suspend")
+    subprocess.run([folder / "mlfleet-resume", nodes], env=env, cwd=folder, check=True, capture_output=True)
+    exited = time.monotonic()
+    assert airflow.runs("slurm_resume")[-1].wait() == "success"
+    [insert] = [call for call in compute.faults.calls if call.at > began and call.operation.endswith("bulkInsert")]
     return exited - began, insert.at - began
 
 
@@ -55,30 +49,31 @@ def main():
     from mlfleet.sandbox.compute import ComputeStandIn
     from mlfleet.sandbox.live import LiveAirflow
     from mlfleet.sandbox.slurmrestd import Slurmrestd
+    from mlfleet.slurm.hostlist import compress
     from tests.slurm.controller import power
 
     (folder / "dags").mkdir()
-    for name in ("slurm_resume.py", "slurm_suspend.py"):
-        shutil.copy(ROOT / "dags" / name, folder / "dags")
+    shutil.copy(ROOT / "dags/slurm_resume.py", folder / "dags")
     (folder / "cluster.json").write_text(json.dumps(CLUSTER))
     power.install(folder)
     rows = []
-    with Slurmrestd("lab-cpu-[0-4999]") as slurm, ComputeStandIn() as compute:
+    with Slurmrestd(f"lab-cpu-[0-{NODES - 1}]") as slurm, ComputeStandIn() as compute:
         compute.seed(CLUSTER)
         home = AirflowHome(folder / "airflow", folder / "dags", slurm.connections() | compute.connections())
-        params = "".join(f"[{role}]\ncluster = {folder / 'cluster.json'}\n" for role in ("resume", "suspend"))
+        params = f"[resume]\ncluster = {folder / 'cluster.json'}\n"
         power.configure(folder, params, url=home.url, username=USER, password=home.password)
         with LiveAirflow(home) as airflow:
-            for dag_id in ("slurm_resume", "slurm_suspend"):
-                airflow.unpause(dag_id)
-            for size, repeats in SIZES:
-                samples = [measure(folder, airflow, slurm, compute, f"lab-cpu-[0-{size - 1}]") for _ in range(repeats)]
+            airflow.unpause("slurm_resume")
+            unused = iter(slurm.cluster.nodes)
+            for name, size, repeats in CASES:
+                hostlists = [compress(islice(unused, size)) for _ in range(repeats)]
+                samples = [measure(folder, airflow, slurm, compute, nodes) for nodes in hostlists]
                 exits, inserts = zip(*samples, strict=True)
                 figures = (statistics.median(exits), min(inserts), statistics.median(inserts), max(inserts))
                 verdict = "met" if statistics.median(inserts) < TARGET_SECONDS else "missed"
-                rows.append((size, repeats, *(f"{seconds:.2f}" for seconds in figures), verdict))
+                rows.append((name, repeats, *(f"{seconds:.2f}" for seconds in figures), verdict))
     print(f"Seconds from the power program's start, on {os.cpu_count()} cores at load {os.getloadavg()[0]:.1f}")
-    header = ("nodes", "runs", "program exits", "bulkInsert: least", "median", "most", f"under {TARGET_SECONDS} s")
+    header = ("resume", "runs", "program exits", "bulkInsert: least", "median", "most", f"under {TARGET_SECONDS} s")
     table(header, rows)
 
 

@@ -18,11 +18,12 @@ USER = "slurm"
 #: The API versions that each release serves.
 RELEASES = {"22.05.8": (36, 37, 38), "23.11.10": (39, 40), "24.11.5": (40, 41, 42), "25.11.0": (41, 42, 43, 44)}
 
-_ROUTE = re.compile(r"/slurm/v0\.0\.(\d+)/(ping|nodes|node|jobs|job)(?:/([^/]*))?/?")
+_ROUTE = re.compile(r"/slurm/v0\.0\.(\d+)/(ping|nodes|node|jobs|job|reservations)(?:/([^/]*))?/?")
 _OPERATIONS = {
     ("GET", "ping"): "Ping",
     ("GET", "nodes"): "GetNodes",
     ("GET", "jobs"): "GetJobs",
+    ("GET", "reservations"): "GetReservations",
     ("POST", "nodes"): "UpdateNodes",
     ("POST", "node"): "UpdateNodes",
     ("POST", "job"): "UpdateJob",
@@ -99,6 +100,8 @@ class Slurmrestd(StandIn):
             return self._reply({"nodes": [_node(node, version) for node in self.cluster.nodes.values()]})
         if operation == "GetJobs":
             return self._reply({"jobs": [_job(job, version) for job in self.cluster.jobs.values()]})
+        if operation == "GetReservations":
+            return self._reply({"reservations": []})
         if operation == "UpdateJob":
             return self._update_job(int(target), request.json())
         return self._update_nodes(target, request.json())
@@ -110,7 +113,7 @@ class Slurmrestd(StandIn):
         state = "POWER_DOWN_FORCE" if words == {"POWER_DOWN", "POWERED_DOWN"} else "+".join(sorted(words))
         if "POWER_DOWN_FORCE" in words:
             return self._reply({}, (9207, "Data parser unable to parse invalid flag"))
-        error = self.cluster.update(names, state, body.get("reason"), body.get("comment"))
+        error = self.cluster.update(names, state, body.get("reason"))
         for field in ("address", "hostname"):
             if field in body and not error:
                 for name, value in zip(names, expand(body[field]), strict=True):
@@ -143,7 +146,6 @@ def _node(node: ClusterNode, version: int) -> dict[str, Any]:
         "name": node.name,
         "address": node.address,
         "hostname": node.hostname,
-        "comment": node.comment,
         "reason": node.reason,
         "reason_changed_at": _number(node.reason_at, version),
         "boot_time": _number(node.boot_time, version),

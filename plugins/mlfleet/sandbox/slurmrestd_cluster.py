@@ -31,7 +31,6 @@ class ClusterNode:
     reason_at: float = 0
     address: str = ""
     hostname: str = ""
-    comment: str = ""
     boot_time: float = 0
     last_busy: float = 0
     #: When the power state last changed, on the cluster's clock.
@@ -164,17 +163,13 @@ class Cluster:
                 node.flags.add("NOT_RESPONDING")
 
     @_locked
-    def update(
-        self, names: list[str], state: str | None, reason: str | None = None, comment: str | None = None
-    ) -> tuple[int, str] | None:
+    def update(self, names: list[str], state: str | None, reason: str | None = None) -> tuple[int, str] | None:
         """Do what an update request does, and return Slurm's error. An error stops no other node."""
         error, lost = None, set()
         for name in names:
             if (node := self.nodes.get(name)) is None:
                 error = INVALID_NODE_NAME
                 continue
-            if comment is not None:
-                node.comment = comment
             if reason:
                 node.reason, node.reason_at = reason, time.time()
             if state in ("DOWN", "POWER_DOWN_FORCE") or (state == "POWER_DOWN" and "POWERING_UP" in node.flags):

@@ -179,6 +179,7 @@ class Lab:
             "SelectType": "select/cons_tres",
             "SlurmdParameters": "config_overrides",
             "SlurmctldParameters": "idle_on_node_suspend",
+            "SchedulerParameters": "sched_interval=2,batch_sched_delay=0",
             "ReturnToService": 2,
             "MessageTimeout": 10,
             **dict.fromkeys(("ResumeProgram", "SuspendProgram", "ResumeFailProgram"), power_program),

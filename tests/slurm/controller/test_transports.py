@@ -144,22 +144,19 @@ async def test_a_node_powers_up_and_is_forced_down(site, slurm):
 async def test_text_stays_text(site, slurm, text):
     name, other = site.take(2)
     await slurm.update_nodes([name], NodeChange.DOWN, text)
-    await slurm.comment_nodes([name], text)
     job_id = site.submit([other])
     await slurm.comment(job_id, text)
     node = (await slurm.nodes())[name]
-    assert (node.reason, node.comment, (await slurm.jobs())[job_id].admin_comment) == (text, text, text)
+    assert (node.reason, (await slurm.jobs())[job_id].admin_comment) == (text, text)
     assert node.state == {"DOWN", "CLOUD", "POWERED_DOWN"}
     assert not (site.lab and (site.lab.folder / "ran").exists())
 
 
-async def test_a_comment_is_one_line_and_can_be_cleared(site, slurm):
-    names = site.take(2)
-    await slurm.comment_nodes(names, "one\n\x1b[2Jtwo\0" + "x" * 5000)
-    await slurm.comment_nodes(names[1:], "")
-    first, second = (node for name, node in (await slurm.nodes()).items() if name in names)
-    assert (first.comment[:12], len(first.comment), second.comment) == ("one [2Jtwo x", 1000, "")
-    assert first.state == {"IDLE", "CLOUD", "POWERED_DOWN"}
+async def test_a_reason_is_cut_to_one_printable_line(site, slurm):
+    [name] = site.take(1)
+    await slurm.update_nodes([name], NodeChange.DRAIN, "one\n\x1b[2Jtwo\0" + "x" * 5000)
+    node = (await slurm.nodes())[name]
+    assert (node.reason[:12], len(node.reason), node.has("DRAIN")) == ("one [2Jtwo x", 1000, True)
 
 
 async def test_a_refusal_does_not_hold_up_the_other_nodes(site, slurm):
@@ -191,6 +188,7 @@ async def test_each_node_gets_its_own_address(site, slurm):
 
 async def test_a_reservation_is_made_moved_and_deleted(site, slurm):
     names, soon = site.take(1), datetime.now(UTC) + timedelta(hours=1)
+    assert await slurm.reservations() == set()
     if site.rest:
         with pytest.raises(Unsupported, match="local or ssh"):
             await slurm.reserve("end-of-life", names, soon, timedelta(minutes=10))

@@ -33,7 +33,6 @@ class Node:
     last_busy: datetime | None = None
     address: str = ""
     hostname: str = ""
-    comment: str = ""
 
     def has(self, *any_of: str) -> bool:
         return not self.state.isdisjoint(any_of)

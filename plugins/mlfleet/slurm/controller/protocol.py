@@ -36,9 +36,6 @@ class Controller(Protocol):
     async def update_nodes(self, names: Iterable[str], change: NodeChange, reason: str = "") -> None:
         """Change any number of nodes in one call. DOWN and DRAIN need a reason. Raises ``Refused``."""
 
-    async def comment_nodes(self, names: Iterable[str], text: str) -> None:
-        """Set the comment of any number of nodes in one call; "" clears it. Raises ``Refused``."""
-
     async def set_addresses(self, addresses: Mapping[str, str]) -> None:
         """Tell Slurm each node's IP address. The node's name becomes its host name. Raises ``Refused``."""
 

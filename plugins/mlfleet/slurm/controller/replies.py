@@ -92,7 +92,6 @@ def nodes(body: bytes, where: str) -> dict[str, Node]:
                 last_busy=_time(entry.get("last_busy")),
                 address=entry.get("address") or "",
                 hostname=entry.get("hostname") or "",
-                comment=entry.get("comment") or "",
             )
     return found
 

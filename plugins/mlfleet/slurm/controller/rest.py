@@ -84,9 +84,6 @@ class RestController:
         text = checked_reason(change, replies.one_line(reason))
         await self._update_all(names, {"state": state, "reason": text} if text else {"state": state})
 
-    async def comment_nodes(self, names: Iterable[str], text: str) -> None:
-        await self._update_all(names, {"comment": replies.one_line(text)})
-
     async def set_addresses(self, addresses: Mapping[str, str]) -> None:
         await self._update_each({name: {"address": [ip], "hostname": [name]} for name, ip in addresses.items()})
 

@@ -56,9 +56,6 @@ class ScontrolController:
         # scontrol strips one pair of double quotes from a reason, so it gets a pair to strip.
         await self._update_all(names, f"state={change}", *([f'reason="{text}"'] if text else []))
 
-    async def comment_nodes(self, names: Iterable[str], text: str) -> None:
-        await self._update_all(names, f"comment={replies.one_line(text)}")
-
     async def set_addresses(self, addresses: Mapping[str, str]) -> None:
         names = list(addresses)
         for start in range(0, len(names), _ADDRESSES_PER_CALL):
