@@ -1,0 +1,191 @@
+"""One sweep: survey, stop the jobs, wait for them to end, free the tickets, report."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from mlfleet.core.errors import FleetError, TryAgain
+from mlfleet.core.goal import Goal, task_log, utcnow
+from mlfleet.core.steps import Act, Done, Fail, Step, Wait
+from mlfleet.janitor import jobs, records, tickets
+from mlfleet.janitor.places import Places
+from mlfleet.janitor.plan import Case, Item, Sighting, Standing, judge, plan
+from mlfleet.janitor.report import Kind, Outcome, Report
+from mlfleet.janitor.survey import Survey, attempt, describe
+from mlfleet.janitor.tickets import Freeing
+
+_PROBLEMS_QUOTED = 5
+
+
+class Sweep(BaseModel):
+    """How far a sweep has got. It travels in the notes: one that is lost is only begun again."""
+
+    report: Report
+    cases: list[Case] = Field(default_factory=list)
+    advanced: bool = False
+    finished: bool = False
+
+    @property
+    def pending(self) -> list[Case]:
+        return [case for case in self.cases if case.outcome.pending]
+
+
+class Action(Enum):
+    ADVANCE = auto()
+    FINISH = auto()
+
+
+Look = tuple[Survey, dict[str, Sighting]]
+
+
+class JanitorGoal(Goal[Look | Sweep]):
+    places: Places
+    deployment: str
+    grace: timedelta = timedelta(minutes=10)
+    cap: int = 50
+    dry_run: bool = False
+    report_only: bool = False
+
+    async def observe(self) -> Look | Sweep:
+        if "sweep" in self.notes:
+            return Sweep.model_validate(self.notes["sweep"])
+        survey = Survey(self.deployment)
+        await survey.take(self.places)
+        load = partial(records.load_sightings, self.terms.owner)
+        return survey, await attempt(load, "read the grace periods", survey.problems) or {}
+
+    def decide(self, snapshot: Look | Sweep, now: datetime) -> Step:
+        if not isinstance(snapshot, Sweep):
+            return self._plan(*snapshot, now)
+        # A survey that used up the time must not mean that nothing is ever stopped.
+        if snapshot.pending and not (snapshot.advanced and self.terms.overdue(now)):
+            return Act("Ending what is abandoned", Action.ADVANCE)
+        if not snapshot.finished:
+            return Act("Writing the report", Action.FINISH)
+        report = snapshot.report
+        if report.problems:
+            quoted = "\n".join(report.problems[:_PROBLEMS_QUOTED])
+            message = f"The sweep is incomplete. {report.summary}\n{quoted}"
+            return Fail(FleetError(message, details=report.model_dump(mode="json")))
+        return Done(report.summary, report.model_dump(mode="json"))
+
+    async def act(self, action: Any) -> Wait | None:
+        if isinstance(action, Action):
+            sweep = Sweep.model_validate(self.notes["sweep"])
+            await (self._advance(sweep) if action is Action.ADVANCE else self._finish(sweep))
+        else:
+            sweep, sightings = action
+            if sightings is not None:
+                save = partial(records.save_sightings, self.terms.owner, sightings)
+                await attempt(save, "store the grace periods", sweep.report.problems)
+        self.notes["sweep"] = sweep.model_dump(mode="json")
+        if action is Action.ADVANCE and sweep.pending:
+            return Wait("Waiting for the abandoned work to end")
+        return None
+
+    @property
+    def _hands_off(self) -> bool:
+        return self.dry_run or self.report_only
+
+    def _plan(self, survey: Survey, before: dict[str, Sighting], now: datetime) -> Step:
+        items = [(item, survey.run_of(item)) for item in survey.items.values()]
+        cases, sightings = plan(items, before, now=now, grace=self.grace, cap=self.cap, unread=survey.unread)
+        report = Report(
+            at=now,
+            deployment=self.deployment,
+            by=self.terms.owner,
+            dry_run=self._hands_off,
+            report_only=self.report_only,
+            checked=len(items),
+            problems=survey.problems,
+        )
+        sweep = Sweep(report=report, cases=cases)
+        for case in sweep.pending if self._hands_off else ():
+            case.outcome = Outcome.WOULD_END
+        reason = "Only reporting, since [mlfleet] deployment is not set" if self.report_only else "Planning the sweep"
+        return Act(reason, (sweep, None if self.dry_run or sightings == before else sightings))
+
+    async def _advance(self, sweep: Sweep) -> None:
+        sweep.advanced = True
+        await asyncio.gather(*(_try(case, _end_job, sweep) for case in sweep.pending if not _is_ticket(case)))
+        await asyncio.gather(*(_try(case, _free_ticket, sweep) for case in sweep.pending if _is_ticket(case)))
+
+    async def _finish(self, sweep: Sweep) -> None:
+        report = sweep.report
+        for case in sweep.pending:
+            _fail(case, case.trouble or "it had not ended by the sweep's deadline", report)
+        for place in self.places.pools:
+            passes = partial(tickets.run_passes, place, dry_run=self._hands_off)
+            expire = partial(tickets.expire, place, dry_run=self._hands_off)
+            report.upkeep += await attempt(passes, f"run the granting passes in {place.label}", report.problems) or []
+            report.expired += await attempt(expire, f"expire finished tickets in {place.label}", report.problems) or 0
+        report.findings = [case.finding for case in sorted(sweep.cases, key=lambda it: list(Outcome).index(it.outcome))]
+        for finding in report.findings:
+            task_log.info("%s", finding)
+        await attempt(partial(records.save_report, report), "store the report", report.problems)
+        sweep.finished = True
+
+
+async def _try(case: Case, step: Callable[[Case, Sweep], Any], sweep: Sweep) -> None:
+    try:
+        await step(case, sweep)
+    except TryAgain as error:
+        case.trouble = str(error)
+    except Exception as error:
+        _fail(case, describe(error), sweep.report)
+    else:
+        case.trouble = ""
+
+
+async def _end_job(case: Case, sweep: Sweep) -> None:
+    job = case.item
+    if case.outcome is Outcome.DUE:
+        if not await jobs.is_live(job):
+            if case.trouble:  # Our stop may have taken effect, and lost its reply.
+                case.outcome = Outcome.ENDED
+            else:
+                case.outcome, case.reason = Outcome.SPARED, "it had ended already"
+            return
+        if not await _has_cause(case, job, utcnow()):
+            return
+        task_log.warning("Stopping %s in %s: %s", job.name, job.where, case.reason)
+        await jobs.stop(job)
+        case.outcome = Outcome.STOPPING
+    if not await jobs.is_live(job):
+        case.outcome = Outcome.ENDED
+
+
+async def _free_ticket(case: Case, sweep: Sweep) -> None:
+    if any(other.item.key == case.item.carries for other in sweep.pending):
+        return
+    freeing = await tickets.free(case.item, partial(_has_cause, case))
+    if freeing is Freeing.DONE:
+        task_log.warning("Freed ticket %s in %s: %s", case.item.name, case.item.where, case.reason)
+        case.outcome = Outcome.ENDED
+    elif freeing is Freeing.NOT_YET:
+        case.outcome, case.reason = Outcome.HELD, f"{case.reason}, but it is in use"
+
+
+async def _has_cause(case: Case, item: Item, now: datetime) -> bool:
+    """Ask Airflow once more, at the last moment: the task may have been cleared since the survey."""
+    standing, reason = judge(item, await records.read_run(item.owner.dag_id, item.owner.run_id), now)
+    # A lease that was renewed meanwhile leaves an orphan whose grace period has not been served.
+    if standing is Standing.IN_USE or (standing is Standing.ORPHANED and item.due_at != case.item.due_at):
+        case.outcome, case.reason = Outcome.SPARED, reason if standing is Standing.IN_USE else "its lease was renewed"
+    return case.outcome is not Outcome.SPARED
+
+
+def _is_ticket(case: Case) -> bool:
+    return case.item.kind is Kind.TICKET
+
+
+def _fail(case: Case, why: str, report: Report) -> None:
+    case.outcome, case.reason = Outcome.FAILED, f"{case.reason}; {why}"
+    report.problems.append(f"Could not end {case.item.name} in {case.item.where}: {why}")

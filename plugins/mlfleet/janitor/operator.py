@@ -1,0 +1,69 @@
+"""The janitor's operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from airflow.sdk import Context
+from pydantic import Field
+
+from mlfleet.core import config, settings
+from mlfleet.core.arguments import Duration, flag, seconds
+from mlfleet.core.goal import Goal, Terms
+from mlfleet.core.operator import ReconcileOperator
+from mlfleet.janitor.places import DEFAULT_FILE, Places
+
+
+class _Cap(config.UserModel):
+    cap: int = Field(ge=0)
+
+
+class JanitorOperator(ReconcileOperator):
+    """Stop this deployment's jobs whose task has ended or vanished, then free the tickets that nobody will.
+
+    It does nothing where it cannot learn a task's state, and only reports until ``[mlfleet] deployment`` is
+    set. A place that cannot be reached fails the task, after the others have been swept.
+
+    :param places: where to sweep, as a mapping or the path of a YAML or JSON file.
+    :param grace: how long after a sweep first saw an orphan a sweep may end it.
+    :param cap: the most jobs and tickets that one sweep ends.
+    :param dry_run: report what would be ended, and end nothing.
+    :param timeout: how long to wait for stopped jobs to end.
+    """
+
+    template_fields: Sequence[str] = ("places", "grace", "cap", "plan_only", "timeout", "poll_interval")
+
+    def __init__(
+        self,
+        *,
+        places: config.Source = DEFAULT_FILE,
+        grace: Duration = 600,
+        cap: int | str = 50,
+        dry_run: bool | str = False,
+        timeout: Duration | None = 600,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(timeout=timeout, **kwargs)
+        self.places = places
+        self.grace = grace
+        self.cap = cap
+        self.plan_only = dry_run  # BaseOperator has a method named dry_run.
+
+    def default_poll_interval(self, timeout: float | None) -> float:
+        return 10.0
+
+    def goal(self, terms: Terms, context: Context) -> Goal[Any]:
+        from mlfleet.janitor.goal import JanitorGoal  # Late: a DAG file need not load three systems.
+
+        return JanitorGoal(
+            terms=terms,
+            places=config.load(Places, self.places, "places"),
+            deployment=settings.deployment(),
+            grace=timedelta(seconds=seconds("grace", self.grace, allow_zero=True)),
+            cap=config.validate(_Cap, {"cap": self.cap}, self.task_id).cap,
+            dry_run=flag("dry_run", self.plan_only),
+            # Every Airflow without a name marks its work alike, and another one's tasks would look vanished.
+            report_only=settings.deployment() == settings.DEFAULT_DEPLOYMENT,
+        )

@@ -1,0 +1,152 @@
+"""What is abandoned, and what this sweep ends. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import Enum, auto
+
+from pydantic import BaseModel, ConfigDict
+
+from mlfleet.core.identity import Owner
+from mlfleet.core.runtime import ENDED_STATES, state_key
+from mlfleet.janitor.places import Cluster, Region
+from mlfleet.janitor.report import Finding, Kind, Outcome
+from mlfleet.pool.model import PoolRef
+
+#: A teardown can still be at work in a run that is already marked failed.
+_AT_WORK = frozenset({"queued", "running", "deferred", "restarting"})
+
+
+class Item(BaseModel):
+    """A live job or ticket of this deployment."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: Kind
+    #: The same through whichever connection it was found.
+    key: str
+    name: str
+    where: str
+    owner: Owner
+    region: Region | None = None
+    cluster: Cluster | None = None
+    pool: PoolRef | None = None
+    detached: bool = False
+    #: A job's deadline, or the end of a ticket's lease.
+    due_at: datetime | None = None
+    #: The key of the live job that is on a ticket.
+    carries: str | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """A DAG run as Airflow tells it. One that was deleted has no tasks; a cleared task's state is None."""
+
+    tasks: Mapping[str, str | None]
+    active: bool = False
+
+
+class Standing(Enum):
+    IN_USE = auto()
+    UNKNOWN = auto()
+    #: Its task or run is over, which starts the grace period.
+    ORPHANED = auto()
+    #: Its own time is up.
+    OVERDUE = auto()
+
+
+class Case(BaseModel):
+    """An item that is not in use, and how far dealing with it has got."""
+
+    item: Item
+    outcome: Outcome
+    reason: str
+    #: Why the latest attempt at it failed.
+    trouble: str = ""
+
+    @property
+    def finding(self) -> Finding:
+        fields = self.item.model_dump(include={"kind", "name", "where", "owner"})
+        return Finding(**fields, outcome=self.outcome, reason=self.reason)
+
+
+class Sighting(BaseModel):
+    """When an item was first seen orphaned. Airflow does not tell a task when another one ended."""
+
+    where: str
+    at: datetime
+
+
+def judge(item: Item, run: Run | None, now: datetime) -> tuple[Standing, str]:
+    """Say where an item stands, and why. ``run`` is None if Airflow could not be asked."""
+    if run is None:
+        return Standing.UNKNOWN, "the state of its task could not be read"
+    return _judge_ticket(item, run, now) if item.kind is Kind.TICKET else _judge_job(item, run, now)
+
+
+def _judge_job(job: Item, run: Run, now: datetime) -> tuple[Standing, str]:
+    exists, state = state_key(job.owner) in run.tasks, run.tasks.get(state_key(job.owner))
+    if exists and state not in ENDED_STATES:
+        return Standing.IN_USE, f"its task is {state or 'cleared'}"
+    if not job.detached:
+        return Standing.ORPHANED, f"its task has ended ({state})" if exists else "its task no longer exists"
+    if job.due_at and now >= job.due_at:
+        return Standing.OVERDUE, f"it is detached, and its deadline passed at {_clock(job.due_at)}"
+    return Standing.IN_USE, "it is detached, and within its deadline"
+
+
+def _judge_ticket(ticket: Item, run: Run, now: datetime) -> tuple[Standing, str]:
+    if ticket.due_at and now > ticket.due_at:
+        return Standing.OVERDUE, f"its lease lapsed at {_clock(ticket.due_at)}"
+    # The task that acquired a ticket has succeeded long before the ticket is done with.
+    if run.active or not _AT_WORK.isdisjoint(run.tasks.values()):
+        return Standing.IN_USE, "its run is under way"
+    return Standing.ORPHANED, "its run has ended" if run.tasks else "its run no longer exists"
+
+
+def plan(
+    items: Iterable[tuple[Item, Run | None]],
+    sightings: Mapping[str, Sighting],
+    *,
+    now: datetime,
+    grace: timedelta,
+    cap: int,
+    unread: Collection[str] = (),
+) -> tuple[list[Case], dict[str, Sighting]]:
+    """Return the cases, jobs before tickets, and the sightings to keep for the next sweep.
+
+    :param unread: the places that could not be listed, whose grace periods must not start over.
+    """
+    kept = {key: sighting for key, sighting in sightings.items() if sighting.where in unread}
+    cases, ending = [], set[str]()
+
+    def order(pair: tuple[Item, Run | None]) -> tuple[bool, datetime, str]:
+        item = pair[0]
+        return item.kind is Kind.TICKET, sightings[item.key].at if item.key in sightings else now, item.key
+
+    for item, run in sorted(items, key=order):
+        standing, reason = judge(item, run, now)
+        kept.pop(item.key, None)
+        if standing is Standing.IN_USE:
+            continue
+        if standing is Standing.ORPHANED or item.key in sightings:
+            kept[item.key] = sightings.get(item.key) or Sighting(where=item.where, at=now)
+        outcome = Outcome.DUE
+        if standing is Standing.UNKNOWN:
+            outcome = Outcome.UNKNOWN
+        elif standing is Standing.ORPHANED and now < (until := kept[item.key].at + grace):
+            outcome, reason = Outcome.IN_GRACE, f"{reason}; it is left until {_clock(until)}"
+        elif item.carries and item.carries not in ending:
+            outcome, reason = Outcome.HELD, f"{reason}, but its job is still live"
+        elif len(ending) >= cap:
+            outcome, reason = Outcome.OVER_CAP, f"{reason}; this sweep has reached its cap of {cap}"
+        else:
+            ending.add(item.key)
+        cases.append(Case(item=item, outcome=outcome, reason=reason))
+    return cases, kept
+
+
+def _clock(time: datetime) -> str:
+    return time.isoformat(sep=" ", timespec="seconds")

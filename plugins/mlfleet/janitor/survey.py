@@ -1,0 +1,103 @@
+"""One look at every place. What cannot be read becomes a problem, and the rest goes on."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+
+from mlfleet.core.errors import FleetError, TryAgain
+from mlfleet.core.goal import utcnow
+from mlfleet.janitor import jobs, records, tickets
+from mlfleet.janitor.places import Places, PoolBucket
+from mlfleet.janitor.plan import Item, Run, Standing, judge
+from mlfleet.janitor.report import Kind
+
+T = TypeVar("T")
+
+#: Few and short: while one system is waited for, the orphans of the others keep running.
+_ATTEMPTS = 5
+_BACKOFF_SECONDS = 1.0
+_PATIENCE_SECONDS = 180.0
+
+
+async def attempt(work: Callable[[], Awaitable[T]], what: str, problems: list[str]) -> T | None:
+    """Return the work's result. If it keeps failing, add to ``problems`` and return None."""
+    retrying = AsyncRetrying(
+        retry=retry_if_exception_type(TryAgain),
+        wait=wait_random_exponential(_BACKOFF_SECONDS),
+        stop=stop_after_attempt(_ATTEMPTS),
+        reraise=True,
+    )
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            return await retrying(work)
+    except TimeoutError:
+        problems.append(f"Could not {what}: no answer within {_PATIENCE_SECONDS:.0f} s")
+    except Exception as error:
+        problems.append(f"Could not {what}: {describe(error)}")
+    return None
+
+
+def describe(error: Exception) -> str:
+    return str(error) if isinstance(error, FleetError) else repr(error)
+
+
+@dataclass
+class Survey:
+    deployment: str
+    items: dict[str, Item] = field(default_factory=dict)
+    #: By DAG and run id. None where Airflow could not be asked.
+    runs: dict[tuple[str, str], Run | None] = field(default_factory=dict)
+    unread: set[str] = field(default_factory=set)
+    problems: list[str] = field(default_factory=list)
+
+    def run_of(self, item: Item) -> Run | None:
+        return self.runs[item.owner.dag_id, item.owner.run_id]
+
+    async def take(self, places: Places) -> None:
+        await asyncio.gather(
+            *(self._list(each.label, partial(jobs.training_jobs, each)) for each in places.sagemaker),
+            *(self._list(each.label, partial(jobs.dsort_jobs, each)) for each in places.dsort),
+            *(self._list(each.label, partial(self._tickets, each)) for each in places.pools),
+        )
+        # States come after the listings. The other way round, a task that began in between would look gone.
+        await self._read_runs()
+        await asyncio.gather(*(self._follow(item) for item in list(self.items.values()) if item.kind is Kind.TICKET))
+        await self._read_runs()
+
+    async def _list(self, where: str, read: Callable[[], Awaitable[list[Item]]]) -> None:
+        if (found := await attempt(read, f"sweep {where}", self.problems)) is None:
+            self.unread.add(where)
+        self._add(found or ())
+
+    async def _tickets(self, place: PoolBucket) -> list[Item]:
+        found, problems = await tickets.live_tickets(place)
+        self.problems += problems
+        return found
+
+    async def _follow(self, ticket: Item) -> None:
+        if judge(ticket, self.run_of(ticket), utcnow())[0] in (Standing.ORPHANED, Standing.OVERDUE):
+            what = f"ask about the job on ticket {ticket.name}"
+            found = await attempt(partial(tickets.with_its_job, ticket), what, self.problems)
+            del self.items[ticket.key]
+            self._add(found or ())
+            if found is None:
+                self.unread.add(ticket.where)
+
+    async def _read_runs(self) -> None:
+        async def read(dag_id: str, run_id: str) -> None:
+            what = f"read the state of run {run_id} of {dag_id}"
+            self.runs[dag_id, run_id] = await attempt(partial(records.read_run, dag_id, run_id), what, self.problems)
+
+        wanted = {(item.owner.dag_id, item.owner.run_id) for item in self.items.values()}
+        await asyncio.gather(*(read(*ids) for ids in sorted(wanted - self.runs.keys())))
+
+    def _add(self, found: Iterable[Item]) -> None:
+        for item in found:
+            if item.owner.deployment == self.deployment:
+                self.items.setdefault(item.key, item)

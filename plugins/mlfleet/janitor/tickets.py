@@ -1,0 +1,96 @@
+"""Finding and freeing tickets. A job is never stopped for its ticket's sake: it is judged by its own mark."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from datetime import datetime, timedelta
+from enum import Enum, auto
+
+from mlfleet.janitor import jobs
+from mlfleet.janitor.places import PoolBucket, Region
+from mlfleet.janitor.plan import Item
+from mlfleet.janitor.report import Kind
+from mlfleet.pool import inventory, upkeep
+from mlfleet.pool.hook import pool_at
+from mlfleet.pool.model import Ending, Ledger, Reason, Tombstone
+
+
+class Freeing(Enum):
+    DONE = auto()
+    #: Its job is live, or it changed while we looked.
+    NOT_YET = auto()
+    NO_CAUSE = auto()
+
+
+async def live_tickets(place: PoolBucket) -> tuple[list[Item], list[str]]:
+    """Return the tickets that have an owner, and what is wrong with each pool that cannot be read."""
+    pools = await inventory.list_pools(place.aws, place.bucket)
+    found = [
+        Item(
+            kind=Kind.TICKET,
+            key=ticket.name,
+            name=ticket.name,
+            where=place.label,
+            owner=ticket.owner,
+            pool=pool.ref,
+            due_at=ticket.lease_ends_at,
+        )
+        for pool in pools
+        for ticket in (*pool.holders, *pool.waiting)
+        if ticket.owner
+    ]
+    return found, [problem for pool in pools if pool.limit is None for problem in pool.problems]
+
+
+async def with_its_job(ticket: Item) -> list[Item]:
+    """Return a ticket that knows whether its job is live, and that job, which Search may not show."""
+    assert ticket.pool
+    pool = pool_at(ticket.pool)
+    version = await pool.ledger.read()
+    holder = version.ledger.holders.get(ticket.name)
+    if not (holder and holder.job and await pool.job_is_live(holder, version.now)):
+        return [ticket]
+    place = holder.job.place
+    region = Region(aws_conn_id=place.get("conn_id") or "", region_name=place.get("region_name"))
+    job = await jobs.training_job(region, holder.job.name)
+    return [ticket.model_copy(update={"carries": job.key if job else holder.job.name}), *([job] if job else [])]
+
+
+async def free(ticket: Item, has_cause: Callable[[Item, datetime], Awaitable[bool]]) -> Freeing:
+    """End a ticket that carries no live job.
+
+    :param has_cause: asked last of all, with the ticket as it is now and the store's time.
+    """
+    assert ticket.pool
+    pool = pool_at(ticket.pool)
+    view = await pool.look()
+    holder, tombstone = view.ledger.holders.get(ticket.name), view.ledger.ended.get(ticket.name)
+    entry = holder.entry if holder else next((each for each in view.waiting if each.name == ticket.name), None)
+    if entry:
+        if holder and await pool.job_is_live(holder, view.now):
+            return Freeing.NOT_YET
+        if not await has_cause(ticket.model_copy(update={"due_at": holder and holder.expires_at}), view.now):
+            return Freeing.NO_CAUSE
+        ending = Ending(reason=Reason.LAPSED if holder and holder.expired(view.now) else Reason.CANCELLED)
+
+        def edit(ledger: Ledger, now: datetime) -> Tombstone | None:
+            # A renewal or a claim since the look means that someone is using it after all.
+            return ledger.end(entry, ending, now) if ledger.holders.get(entry.name) == holder else None
+
+        if (tombstone := await pool.ledger.change(edit)) is None:
+            return Freeing.NOT_YET
+    if tombstone:
+        await pool.tidy(tombstone)
+    return Freeing.DONE
+
+
+async def expire(place: PoolBucket, *, dry_run: bool) -> int:
+    if not place.expire_finished:
+        return 0
+    keep = timedelta(days=place.keep_finished_days)
+    return len(await upkeep.expire_finished(place.aws, place.bucket, keep=keep, dry_run=dry_run))
+
+
+async def run_passes(place: PoolBucket, *, dry_run: bool) -> list[str]:
+    refs = await inventory.pool_refs(place.aws, place.bucket) if place.granting_pass else []
+    return [f"{ref.pool}: {change}" for ref in refs for change in await upkeep.sweep(ref, dry_run=dry_run)]

@@ -1,0 +1,227 @@
+import json
+import math
+import time
+from datetime import UTC, datetime, timedelta
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler
+
+import pytest
+from airflow.sdk.exceptions import AirflowFailException
+
+from mlfleet.janitor.report import REPORT_VARIABLE, Report
+from mlfleet.pool import ReleaseTicketOperator
+from mlfleet.sandbox.faults import Fault, Rule
+from mlfleet.sandbox.sagemaker import Phase
+from tests.dsort import shards
+from tests.janitor.yard import BUCKET, PLACES, janitor, outcomes
+from tests.sagemaker.samples import STOP, TAGS, shows
+
+ONLY_TRAINING = {"sagemaker": [{}]}
+
+
+@pytest.fixture
+def let_pass(monkeypatch):
+    """Move the clocks of the janitor and of the store."""
+
+    def let_pass(**duration):
+        ahead = timedelta(**duration)
+        for module in ("core.loop", "janitor.goal", "janitor.survey", "pool.upkeep"):
+            monkeypatch.setattr(f"mlfleet.{module}.utcnow", lambda: datetime.now(UTC) + ahead)
+        monkeypatch.setattr(
+            BaseHTTPRequestHandler,
+            "date_time_string",
+            lambda _: formatdate(time.time() + ahead.total_seconds(), usegmt=True),
+        )
+
+    return let_pass
+
+
+def abandon_everything(yard):
+    yard.abandon_training(ticket=yard.acquire())
+    yard.abandon_reshard()
+
+
+def test_the_work_is_stopped_first_and_its_ticket_freed_once_it_has_ended(yard, deferrable):
+    abandon_everything(yard)
+    yard.sagemaker.stop_script = [Phase("Stopping")]
+    task = yard.sweeper(deferrable=deferrable).start()
+    shows(task, "Waiting for the abandoned work")
+    assert (yard.sagemaker.states(), yard.cluster.states(), len(yard.held())) == (["Stopping"], ["aborted"], 1)
+    yard.sagemaker.move(*yard.sagemaker.jobs, "Stopped")
+    report = task.wait("success").result
+    assert outcomes(report) == [("dsort_job", "ended"), ("ticket", "ended"), ("training_job", "ended")]
+    assert {each["reason"] for each in report["findings"]} == {"its task has ended (failed)", "its run has ended"}
+    assert (yard.held(), yard.keys("mlfleet/queue/"), yard.aws.faults.count(STOP)) == ({}, [], 1)
+    assert json.loads(yard.airflow.variables[REPORT_VARIABLE]) == report
+    assert outcomes(yard.sweep()) == []
+
+
+@pytest.mark.parametrize("why", ["dry_run", "no_deployment"])
+def test_a_report_alone_changes_nothing(yard, monkeypatch, why):
+    if why == "no_deployment":
+        monkeypatch.delenv("AIRFLOW__MLFLEET__DEPLOYMENT")
+    abandon_everything(yard)
+    seen = len(yard.aws.faults.calls)
+    report = yard.sweep(dry_run=str(why == "dry_run"))
+    assert [outcome for _, outcome in outcomes(report)] == ["would_end"] * 3
+    assert (report["dry_run"], report["report_only"]) == (True, why == "no_deployment")
+    assert not [call for call in yard.aws.faults.calls[seen:] if call.method in ("PUT", "DELETE")]
+    assert (yard.sagemaker.states(), yard.cluster.states()) == (["InProgress"], ["running"])
+
+
+def test_what_is_not_ours_is_left(yard, monkeypatch, let_pass):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "theirs")
+        abandon_everything(yard)
+        yard.acquire("other", lease=60)
+    yard.sagemaker.add_job("unmarked")
+    shards.start(yard.cluster)
+    let_pass(hours=1)
+    report = yard.sweep()
+    assert (report["checked"], report["findings"]) == (0, [])
+    assert (yard.sagemaker.states(), yard.cluster.states(), len(yard.held())) == (
+        ["InProgress"] * 2,
+        ["running"] * 2,
+        2,
+    )
+
+
+def test_the_work_of_a_task_that_will_go_on_is_left(yard):
+    yard.abandon_training("up_for_retry", ticket=yard.acquire())
+    yard.abandon_reshard(state=None)
+    yard.airflow.queued_runs = 1
+    report = yard.sweep()
+    assert (report["checked"], report["findings"]) == (3, [])
+
+
+def test_a_vanished_task_is_not_an_unreadable_one(yard):
+    yard.plant("job")
+    yard.acquire()
+    yard.airflow.unreachable = True
+    details = yard.sweeper().start().wait("failed").xcom["outcome"]["details"]
+    assert outcomes(details) == [("ticket", "unknown"), ("training_job", "unknown")]
+    assert (yard.sagemaker.states(), len(yard.held())) == (["InProgress"], 1)
+    yard.airflow.unreachable = False
+    assert "its task no longer exists" in [each["reason"] for each in yard.sweep()["findings"]]
+    assert (yard.sagemaker.states(), yard.held()) == (["Stopped"], {})
+
+
+def test_the_grace_period_spans_sweeps_and_a_dry_run_does_not_start_it(yard, let_pass):
+    yard.plant("job")
+    options = {"places": ONLY_TRAINING, "grace": 600, "timeout": None}
+    yard.sweep(dry_run=True, **options)
+    let_pass(minutes=11)
+    assert outcomes(yard.sweep(**options)) == [("training_job", "in_grace")]
+    let_pass(minutes=22)
+    assert outcomes(yard.sweep(**options)) == [("training_job", "ended")]
+
+
+def test_the_cap_leaves_the_rest_for_the_next_sweep(yard):
+    for name in "abc":
+        yard.plant(name)
+    yard.sweep(places=ONLY_TRAINING, cap="2")
+    assert yard.sagemaker.states() == ["Stopped", "Stopped", "InProgress"]
+
+
+def test_a_detached_job_keeps_its_ticket_and_runs_until_its_deadline(yard, let_pass):
+    train = yard.trainer(ticket=yard.acquire(), wait_for_completion=False, timeout=900)
+    yard.airflow.task(train, run_id="run").run()
+    assert outcomes(yard.sweep()) == [("ticket", "held")]
+    assert (yard.sagemaker.states(), len(yard.held())) == (["InProgress"], 1)
+    let_pass(minutes=16)
+    yard.sweep(timeout=None)
+    assert (yard.sagemaker.states(), yard.held()) == (["Stopped"], {})
+
+
+def test_a_task_that_is_cleared_during_the_sweep_keeps_its_job(yard):
+    task = yard.abandon_training()
+    yard.aws.faults.add(Rule(TAGS, before=lambda _: setattr(task, "state", None)))
+    assert outcomes(yard.sweep()) == [("training_job", "spared")]
+    assert yard.aws.faults.count(STOP) == 0
+
+
+def test_a_job_that_search_still_lists_after_its_end_is_not_stopped(yard):
+    yard.plant("job")
+    yard.aws.faults.add(Rule("sagemaker.Search", after=lambda _: yard.sagemaker.move("job", "Completed")))
+    assert outcomes(yard.sweep()) == [("training_job", "spared")]
+    assert yard.aws.faults.count(STOP) == 0
+
+
+def test_a_job_that_search_does_not_list_yet_is_found_through_its_ticket(yard):
+    yard.abandon_training(ticket=yard.acquire())
+    yard.sagemaker.search_lag = math.inf
+    yard.sweep()
+    assert (yard.sagemaker.states(), yard.held()) == (["Stopped"], {})
+
+
+def test_one_system_being_away_fails_the_task_after_the_others_are_swept(yard):
+    abandon_everything(yard)
+    yard.cluster.faults.inject(Fault.ERROR, times=math.inf)
+    task = yard.sweeper().start().wait("failed")
+    assert "Could not sweep AIStore (aistore_default)" in str(task.error)
+    assert (yard.sagemaker.states(), yard.held(), yard.cluster.states()) == (["Stopped"], {}, ["running"])
+    assert Report.model_validate_json(yard.airflow.variables[REPORT_VARIABLE]).problems
+
+
+def test_a_job_that_will_not_end_fails_the_task_and_keeps_its_ticket(yard, let_pass):
+    yard.abandon_training(ticket=yard.acquire())
+    yard.sagemaker.stop_script = [Phase("Stopping")]
+    task = yard.sweeper().start()
+    shows(task, "Waiting for the abandoned work")
+    let_pass(minutes=11)
+    assert outcomes(task.wait("failed").xcom["outcome"]["details"]) == [
+        ("ticket", "failed"),
+        ("training_job", "failed"),
+    ]
+    assert len(yard.held()) == 1
+
+
+def test_a_waiting_ticket_of_an_ended_run_leaves_the_queue(yard):
+    yard.acquire("busy", instances=4)
+    yard.airflow.tasks[0].state = "running"
+    yard.abandon(yard.acquirer(), "Place")
+    assert outcomes(yard.sweep()) == [("ticket", "ended")]
+    assert len(yard.keys("mlfleet/queue/")) == len(yard.held()) == 1
+
+
+def test_a_lapsed_ticket_is_freed_while_its_run_goes_on(yard, let_pass):
+    yard.acquire(lease=60)
+    yard.airflow.queued_runs = 1
+    let_pass(minutes=2)
+    (finding,) = yard.sweep(grace=600)["findings"]
+    assert (finding["outcome"], finding["reason"][:16], yard.held()) == ("ended", "its lease lapsed", {})
+
+
+def test_old_finished_tickets_expire_unless_told_not_to(yard, let_pass):
+    ticket = yard.acquire()
+    yard.airflow.task(lambda: ReleaseTicketOperator(task_id="release", ticket=ticket)).run()
+    assert yard.sweep()["expired"] == 0
+    let_pass(days=31)
+    assert yard.sweep(timeout=None, places={"pools": [{"bucket": BUCKET, "expire_finished": False}]})["expired"] == 0
+    assert yard.sweep(timeout=None, dry_run=True)["expired"] == len(yard.keys("resource_pool/")) == 1
+    assert (yard.sweep(timeout=None)["expired"], yard.keys("resource_pool/")) == (1, [])
+
+
+def test_a_granting_pass_is_run_when_asked_for(yard, monkeypatch, let_pass):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "theirs")
+        name = yard.acquire(lease=60)["name"]
+    let_pass(minutes=2)
+    report = yard.sweep(places={"pools": [{"bucket": BUCKET, "granting_pass": True}]})
+    assert (report["upkeep"], yard.held()) == ([f"ml.m5.large-training: free {name}"], {})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"places": {"dsort": None}}, "nothing to sweep"),
+        ({"places": {"pool": []}}, "did you mean 'pools'"),
+        ({"places": PLACES | {"pools": [{"bucket": "s3://x"}]}}, r"pools\[0\].bucket: give a bucket's name"),
+        ({"cap": -1}, "cap: must be greater"),
+        ({"grace": "soon"}, "grace: 'soon' is not a duration"),
+        ({"dry_run": "Flase"}, "neither true nor false"),
+    ],
+)
+def test_wrong_input_is_refused(airflow, options, message):
+    with pytest.raises(AirflowFailException, match=message):
+        airflow.task(janitor(retries=1, **options)).run()
