@@ -32,11 +32,14 @@ class Workspace:
 
     It takes over this process's environment and signals. Its state is under ``.sandbox/<name>/`` and starts
     empty, since the stand-ins forget everything when they stop.
+
+    :param needs_project: refuse a folder that lacks ``dags/`` or ``include/``.
     """
 
     sandbox: Sandbox
 
-    def __init__(self, root: Path, name: str) -> None:
+    def __init__(self, root: Path, name: str, *, needs_project: bool = True) -> None:
+        self._needs_project = needs_project
         self.dags = root.absolute() / "dags"
         self.include = root.absolute() / "include"
         self.folder = root.absolute() / ".sandbox" / name
@@ -45,7 +48,7 @@ class Workspace:
 
     def __enter__(self) -> Self:
         for folder in (self.dags, self.include):
-            if not folder.is_dir():
+            if self._needs_project and not folder.is_dir():
                 raise WrongRequest(f"There is no {folder}; run this in a folder that has dags/ and include/")
         with ExitStack() as stack:
             stack.enter_context(_exit_on_signals())
