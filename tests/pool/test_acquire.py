@@ -183,7 +183,8 @@ def test_a_waiter_that_stalls_past_its_lease_queues_again(scene, airflow):
     scene.aws.faults.add(Rule("s3.DeleteObject", Fault.ERROR, before=stall))
     ticket = scene.acquire(4)
     assert scene.held() == {ticket["name"]: 4}
-    assert sorted(key.rpartition("-")[2] for key in scene.keys()) == ["preparing.json", "runtimeError.json"]
+    keys = scene.keys()
+    assert sorted(key.rpartition("-")[2] for key in keys) == ["preparing.json", "runtimeError.json"]
 
 
 def test_a_cancelled_waiter_fails_and_says_so(scene):

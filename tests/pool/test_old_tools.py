@@ -14,7 +14,7 @@ from moto.s3.models import s3_backends
 from mlfleet.core import operator
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.shared import run_sync
-from mlfleet.pool import TicketSensor, inventory, update_pool
+from mlfleet.pool import TicketSensor, inventory, update_pool, upkeep
 from mlfleet.pool.hook import pool_at
 from mlfleet.pool.queue import pool_of_image
 from mlfleet.sandbox.faults import Fault, Rule
@@ -179,6 +179,16 @@ def test_old_and_new_tickets_share_one_queue_and_an_old_executors_key_is_a_relea
     scene.put(f"{POOL}{NAME}#3-completed.json", '{"LOGS": "theirs"}')
     waiter.wait("success")
     assert scene.read(f"{POOL}{NAME}#3-completed.json") == {"LOGS": "theirs"}
+
+
+def test_a_grant_that_is_cancelled_before_its_key_is_written_stays_cancelled(scene):
+    scene.old_request(NAME)
+    # After the two probes and the ledger comes the `preparing` key.
+    scene.aws.faults.add(Rule("s3.PutObject", skip=3, before=lambda _: run_sync(upkeep.end_ticket(ref(), NAME))))
+    grant()
+    scene.sweep()
+    scene.sweep()
+    assert (scene.keys(), scene.held()) == ([f"{NAME}#3-runtimeError.json"], {})
 
 
 def test_an_old_executor_that_never_starts_or_never_ends_lapses(scene):

@@ -112,7 +112,8 @@ class Pool:
         if ending.successor:
             await self._hand_over(entry, ending.successor)
         keys = await self.mirror.keys(entry.name)
-        if keys or (tombstone.held and ending.reason in (Reason.RELEASED, Reason.EXCHANGED)):
+        # A slow pass may be about to write `preparing` for a foreign holder. Only a final status outranks that.
+        if keys or (tombstone.held and (entry.foreign or ending.reason in (Reason.RELEASED, Reason.EXCHANGED))):
             status = await self.mirror.advance(entry, ending.status, keys=keys, logs=logs)
         elif ending.reason is not Reason.WITHDRAWN:
             reason = Reason.CANCELLED if ending.reason is Reason.RELEASED else ending.reason
