@@ -22,6 +22,7 @@ _EXPRESSION = re.compile(r"(?:[^\s,\[\]]++|\[[^\[\]]*+\]?|\])++")
 _BRACKET = re.compile(r"\[([^\[\]]*)\]")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _MAX_DIGITS = 18
+_TOO_MANY = f"it names more than {MAX_NAMES:,} hosts; send them in parts"
 
 
 class BadHostlist(WrongRequest, ValueError):
@@ -49,11 +50,13 @@ def expand(hostlist: str | Iterable[str]) -> list[str]:
     text = _joined(hostlist)
     planned: list[tuple[list[str], list[list[_Range]]]] = []
     total = 0
+    if text.count(",") > MAX_NAMES:
+        raise _bad(text, _TOO_MANY)
     for match in _EXPRESSION.finditer(text):
         literals, brackets = _parse(match.group())
         total += math.prod(sum(map(len, ranges)) for ranges in brackets)
         if total > MAX_NAMES:
-            raise _bad(text, f"it names more than {MAX_NAMES:,} hosts; send them in parts")
+            raise _bad(text, _TOO_MANY)
         planned.append((literals, brackets))
     names: list[str] = []
     for literals, brackets in planned:
@@ -98,17 +101,11 @@ def _parse(expression: str) -> tuple[list[str], list[list[_Range]]]:
     pieces = _BRACKET.split(expression, MAX_NAME_LENGTH + 1)
     literals, brackets = pieces[::2], pieces[1::2]
     _check_name("0".join(literals), expression)
-    ranges = [[_range(item, expression) for item in _items(bracket, expression)] for bracket in brackets]
+    ranges = [[_range(item, expression) for item in bracket.split(",")] for bracket in brackets]
     digits = sum(max(max(each.width, len(str(each.last))) for each in bracket) for bracket in ranges)
     if sum(map(len, literals)) + digits > MAX_NAME_LENGTH:
         raise _bad(expression, f"a name has at most {MAX_NAME_LENGTH} characters")
     return literals, ranges
-
-
-def _items(bracket: str, expression: str) -> list[str]:
-    if bracket.count(",") >= MAX_NAMES:
-        raise _bad(expression, f"it names more than {MAX_NAMES:,} hosts; send them in parts")
-    return bracket.split(",")
 
 
 def _range(item: str, expression: str) -> _Range:

@@ -98,6 +98,7 @@ def test_no_range_passes_slurms_limit():
         ("n[1-999999999999999999]", "Slurm's limit"),
         ("a[1-65536]b[1-65536]c[1-65536]", "more than 262,144 hosts"),
         pytest.param("n[1-65536]," * 1000, "more than 262,144 hosts", id="many ranges"),
+        pytest.param("n1," * 300_000, "more than 262,144 hosts", id="many names"),
         pytest.param("n[" + "9" * 5000 + "]", "not a number", id="a long number"),
         pytest.param("n" + "[1]" * 100_000, "at most 255", id="many brackets"),
         pytest.param("[" * 1_000_000, "at most 255", id="open brackets"),
