@@ -38,14 +38,15 @@ class Channel(Generic[ClientT]):
         self._client: ClientT | None = None
         self._version = ""
         self._fresh_until = 0.0
-        self._opening = asyncio.Lock()
+        self._opening: asyncio.Task[None] | None = None
         self._open: list[AsyncExitStack] = []
 
     async def client(self) -> ClientT:
         if self._client is None or time.monotonic() >= self._fresh_until:
-            async with self._opening:
-                if self._client is None or time.monotonic() >= self._fresh_until:
-                    await self._refresh()
+            if self._opening is None or self._opening.done():
+                self._opening = spawn(self._refresh())
+            # Shielded: a task that is killed meanwhile needs this very client to send its stop.
+            await asyncio.shield(self._opening)
         assert self._client is not None
         return self._client
 
@@ -56,6 +57,8 @@ class Channel(Generic[ClientT]):
         return await self.client()
 
     async def aclose(self) -> None:
+        if self._opening:
+            await asyncio.wait([self._opening])
         while self._open:
             await self._open.pop().aclose()
 
