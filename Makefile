@@ -39,3 +39,7 @@ bench: install
 requirements: install
 	$(BIN)/uv pip compile --quiet --system-certs pyproject.toml --extra dev --python-version 3.11 \
 		--no-header --no-annotate --output-file requirements.txt
+
+# No prerequisites: secrets that a database already depends on must never be made anew.
+.env:
+	umask 077 && $(PYTHON) deploy/make_env.py > .env.new && mv .env.new .env

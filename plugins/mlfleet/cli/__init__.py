@@ -14,6 +14,7 @@ from mlfleet.core.errors import FleetError
 COMMANDS = {
     "demo": "run the test-job pipeline once against the sandbox",
     "up": "start the sandbox and an Airflow with its UI",
+    "sandbox": "start only the sandbox, and point an existing Airflow's connections at it",
     "pool": "show or change a ticket pool",
     "doctor": "check the files in include/ and the connections",
     "drill": "crash and kill tasks in the sandbox, and count what leaks",

@@ -64,6 +64,9 @@ class StandIn(ABC):
     Requests are served in parallel threads; a subclass guards its state with ``self.lock``.
     """
 
+    #: Where every stand-in listens. Only ``mlfleet sandbox --host`` changes it.
+    host = HOST
+
     def __init__(self, *, tls: ssl.SSLContext | None = None) -> None:
         self.faults = Faults()
         self.lock = threading.RLock()
@@ -95,7 +98,7 @@ class StandIn(ABC):
 
     @property
     def url(self) -> str:
-        return f"{'https' if self._tls else 'http'}://{HOST}:{self.port}"
+        return f"{'https' if self._tls else 'http'}://{self.host}:{self.port}"
 
     def start(self) -> None:
         self._server = _Server(self, self._tls)
@@ -143,7 +146,7 @@ class _Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
     def __init__(self, stand_in: StandIn, tls: ssl.SSLContext | None) -> None:
-        super().__init__((HOST, 0), _Handler)
+        super().__init__((stand_in.host, 0), _Handler)
         self.stand_in = stand_in
         self.open_sockets: set[socket.socket] = set()
         if tls:

@@ -1,0 +1,15 @@
+"""The system programs that some tests need. ``.ci/run`` installs them."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def program(name):
+    """Return a program's path, or skip the test."""
+    folders = [ROOT / ".tools" / name / "bin", os.environ["PATH"], *sorted(Path("/usr/lib/postgresql").glob("*/bin"))]
+    return shutil.which(name, path=os.pathsep.join(map(str, folders))) or pytest.skip(f"{name} is not installed")
