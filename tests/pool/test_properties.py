@@ -190,7 +190,8 @@ class Pool(RuleBasedStateMachine):
                 self.chore(upkeep.sweep, ref(instance_type))
             self.drain(lambda: all(chore.done() for chore in self.chores))
             busy = any(ledger["holders"] or ledger["ended"] for ledger in record.ledgers.values())
-            if not busy and not world.keys("mlfleet/queue/") and all(each.task.done() for each in self.clients):
+            queued = world.keys("mlfleet/queue/") + world.keys("request_tickets/pr")
+            if not busy and not queued and all(each.task.done() for each in self.clients):
                 break
             until = world.seconds + 100
             self.drain(lambda until=until: world.seconds >= until or all(each.task.done() for each in self.clients))
