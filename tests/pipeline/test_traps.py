@@ -30,6 +30,7 @@ def test_a_run_with_missing_verdicts_fails_and_gives_everything_back(
     with live_airflow(sandbox.connections(), dags, settings) as live:
         marked = live.trigger("training_tests", matrix_with({"name": "a"} | slow, {"name": "b"} | slow))
         wait_until(lambda: sandbox.sagemaker.states() == ["InProgress"], "a job to start", 600)
+        marked.wait_for("test.train", "deferred", map_index=int(next(iter(sandbox.sagemaker.jobs)).startswith("b")))
         starved = live.trigger("training_tests", matrix_with({"name": "starved", "queue_timeout": 1}))
 
         assert starved.wait() == "failed"

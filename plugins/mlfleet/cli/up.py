@@ -9,6 +9,8 @@ from pathlib import Path
 
 from mlfleet.core.errors import FleetError, WrongRequest
 from mlfleet.sandbox.airflow_home import USER
+from mlfleet.sandbox.live import LiveAirflow
+from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.server import HOST
 from mlfleet.sandbox.workspace import Workspace
 
@@ -28,10 +30,9 @@ def run(args: argparse.Namespace) -> int:
         airflow = workspace.start_airflow({"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false"}, port=port)
         workspace.write_env_file(workspace.folder.parent / "env")
         try:
-            # This waits for each to be parsed, so that the first page a user sees has them.
-            for dag_id in _PIPELINE_DAGS:
-                if (workspace.dags / f"{dag_id}.py").exists():
-                    airflow.unpause(dag_id)
+            # So that the first page a user sees has them.
+            wanted = {dag_id for dag_id in _PIPELINE_DAGS if (workspace.dags / f"{dag_id}.py").exists()}
+            wait_until(lambda: _parsed(airflow, wanted), "the DAGs to be parsed", 600, interval=1)
             print(
                 f"\n  Airflow   {airflow.home.url}\n  Login     {USER}\n  Password  {airflow.home.password}\n\n"
                 "To run 'airflow tasks test' against the sandbox, in another terminal:\n\n"
@@ -43,6 +44,13 @@ def run(args: argparse.Namespace) -> int:
                 airflow.check_running()
         except (RuntimeError, TimeoutError) as error:
             raise FleetError(str(error)) from error
+
+
+def _parsed(airflow: LiveAirflow, dag_ids: set[str]) -> bool:
+    """Say whether each DAG is there, or has an import error for the UI to show."""
+    airflow.check_running()
+    broken = {Path(error["filename"]).stem for error in airflow.api("GET", "/importErrors")["import_errors"]}
+    return all(airflow.http.get(f"/api/v2/dags/{dag_id}").is_success for dag_id in dag_ids - broken)
 
 
 def _choose_port(asked: int | None) -> int | None:
