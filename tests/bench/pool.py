@@ -36,7 +36,7 @@ def crowded(folder, env):
 
 def uncontended(folder):
     """Each ticket has an event loop of its own, as on a worker, so nothing is shared or remembered."""
-    plan = crowd.Plan(str(folder / "alone"), tickets=ALONE, processes=1, kills=0, job_seconds=0.01)
+    plan = crowd.Plan(str(folder / "alone"), tickets=ALONE, processes=1, kills=0, lease=600)
     for name in ("jobs", "done"):
         Path(plan.folder, name).mkdir(parents=True)
     jobs = crowd.install(plan)
@@ -56,7 +56,7 @@ def uncontended(folder):
 
 async def handovers(folder):
     """The releaser has its own thread and event loop, so the waiter learns of the release only from the store."""
-    plan = crowd.Plan(str(folder), tickets=0, processes=1, kills=0, poll=1.0, lease=60)
+    plan = crowd.Plan(str(folder), tickets=0, processes=1, kills=0, poll=1.0, lease=600)
     ticket, waits, chance = await crowd.acquire(plan, 0, plan.limit), [], random.Random(0)
     for number in range(1, HANDOVERS + 1):
         waiter = asyncio.create_task(crowd.acquire(plan, number, plan.limit))
