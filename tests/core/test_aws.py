@@ -43,6 +43,15 @@ def test_a_lost_reply_is_not_resent(aws):
     assert aws.faults.count() == 1
 
 
+def test_the_sdks_debug_log_shows_neither_request_nor_reply(aws, caplog):
+    for sdk in ("botocore", "aiobotocore"):
+        caplog.set_level("DEBUG", sdk)
+    run_sync(Aws().call("logs", "CreateLogGroup", {"logGroupName": "hunter2"}))
+    assert "hunter2" in str(run_sync(Aws().call("logs", "DescribeLogGroups", {})))
+    assert "botocore" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
 def test_rotated_credentials_are_picked_up(aws, connect):
     async def rotate_between_calls():
         await Aws().call("s3", "ListBuckets", {})

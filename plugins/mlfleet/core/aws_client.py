@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import aiohttp
@@ -46,6 +48,17 @@ _DEFAULTS = {"connect_timeout": 10, "read_timeout": 60, "max_pool_connections": 
 # The SDK must not resend behind our back: the loop looks first, and the pacer has to see each throttle.
 _NO_RETRIES = {"retries": {"total_max_attempts": 1}}
 
+# At the debug level the SDK logs requests and replies whole, with a job's environment or an agent's secret in them.
+_sending = ContextVar("sending", default=False)
+for _logger in (
+    "botocore.endpoint",
+    "botocore.parsers",
+    "botocore.auth",
+    "aiobotocore.endpoint",
+    "aiobotocore.parsers",
+):
+    logging.getLogger(_logger).addFilter(lambda record: record.levelno > logging.DEBUG or not _sending.get())
+
 
 class AwsClient:
     """One service of one account."""
@@ -63,10 +76,13 @@ class AwsClient:
             raise _translate(self._service, error) from None
 
     async def send(self, operation: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        sending = _sending.set(True)
         try:
             return await self._send(xform_name(operation), params)
         except (exceptions.ClientError, exceptions.BotoCoreError, *_NO_REPLY) as error:
             raise _translate(f"{self._service}.{operation}", error) from None
+        finally:
+            _sending.reset(sending)
 
     async def aclose(self) -> None:
         await self._channel.aclose()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,9 +25,6 @@ _NO_CAPACITY = {
     "Unsupported",
 }
 _SPOT = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "one-time"}}
-
-# At the debug level the SDK logs each request whole, and user data holds an agent's secret.
-logging.getLogger("botocore.endpoint").addFilter(lambda record: "'UserData'" not in record.getMessage())
 
 
 class Machines:

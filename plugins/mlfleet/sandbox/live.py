@@ -62,7 +62,11 @@ class LiveAirflow:
         end([self.children.pop(name) for name in names or list(self.children)], grace=grace)
 
     def api(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
-        response = self.http.request(method, f"/api/v2{path}", json=body, params=query)
+        for _ in range(3):
+            response = self.http.request(method, f"/api/v2{path}", json=body, params=query)
+            # On a busy machine SQLite's lock can time out, and then the request has had no effect.
+            if not (response.is_server_error and "Database error" in response.text):
+                break
         if response.is_error:
             raise RuntimeError(f"{method} {path} answered {response.status_code}: {response.text[:1000]}")
         return response.json() if response.content else None

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 
 from mlfleet.sandbox.ec2 import Ec2Layer, Launched
 from mlfleet.sandbox.jenkins.model import BUILT_IN, USER_CAUSE, Cause, Computer, ControllerModel, computer_json
-from mlfleet.sandbox.server import HOST, Request, Response, StandIn
+from mlfleet.sandbox.server import Request, Response, StandIn
 
 USER = "autoscaler"
 
@@ -67,7 +67,7 @@ class JenkinsStandIn(StandIn):
             self._model.dispatch()
 
     def connections(self) -> dict[str, dict[str, Any]]:
-        address = {"host": HOST, "port": self.port, "extra": {"use_https": self.url.startswith("https")}}
+        address = {"host": self.host, "port": self.port, "extra": {"use_https": self.url.startswith("https")}}
         return {"jenkins_default": {"conn_type": "jenkins", "login": USER, "password": self.token, **address}}
 
     def operation(self, request: Request) -> str:
