@@ -43,6 +43,7 @@ class AirflowHome:
         settings = {
             "CORE__DAGS_FOLDER": str(dags.absolute()),
             "CORE__LOAD_EXAMPLES": "false",
+            "CORE__TEST_CONNECTION": "Enabled",
             "CORE__PARALLELISM": "4",
             "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
             "CORE__FERNET_KEY": base64.urlsafe_b64encode(secrets.token_bytes(32)).decode(),
