@@ -6,7 +6,7 @@ writes one report. Open it from the **report** task's links.
 - Each test takes a **ticket**, **trains**, gets a **verdict** and **releases** the ticket once its job has ended.
 - A verdict is *passed*, *test failed*, *infrastructure failed* or *no capacity*. Only the last two are retried.
 - The run fails if a test outside quarantine did not pass, or if any test was cut short.
-- To run one test again, clear its **train** task with its downstream tasks.
+- To run one test again, clear its **ticket** task with its downstream tasks.
 """
 
 from __future__ import annotations
@@ -95,12 +95,13 @@ with DAG(
             timeout=train_timeout,
             poll_interval=planned["poll_interval"],
         )
-        verdict = VerdictOperator(task_id="verdict", test=test, trigger_rule=TriggerRule.ALL_DONE)
-        release = ReleaseTicketOperator(task_id="release", ticket=held, report=junit_uri).as_teardown(setups=ticket)
-        # Marking the run fails every test's ticket task if one is still queuing. Those that hold must still release.
-        release.trigger_rule = TriggerRule.ALL_DONE
+        verdict = VerdictOperator(task_id="verdict", test=test, trigger_rule=TriggerRule.ALL_DONE_MIN_ONE_SUCCESS)
+        # The ticket is not declared as this teardown's setup. Airflow marks and clears a mapped setup for every
+        # test at once, which would skip the release of a held ticket, or take tickets that nothing releases.
+        release = ReleaseTicketOperator(task_id="release", ticket=held, report=junit_uri).as_teardown()
 
         reshard >> ticket >> train >> verdict >> release >> report
+        ticket >> verdict  # So that a failed job is judged, and a test that got no ticket is left to the report.
         verdict >> report  # Otherwise a verdict in quarantine would decide the run's state.
 
     one_test.expand_kwargs(planned)

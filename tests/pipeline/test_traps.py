@@ -54,9 +54,9 @@ def test_a_run_with_missing_verdicts_fails_and_gives_everything_back(
         assert sandbox.sagemaker.states() == ["Stopped"]
         wait_until(lambda: not held(), "the pool to empty")
 
-        # Clearing one test's train task takes a new ticket for it, and leaves the other as it was.
+        # Clearing one test runs it again, and must take no ticket for the other.
         (tmp_path / "go").touch()
-        clear = {"dry_run": False, "only_failed": False, "include_downstream": True, "task_ids": [["test.train", 0]]}
+        clear = {"dry_run": False, "only_failed": False, "include_downstream": True, "task_ids": [["test.ticket", 0]]}
         live.api("POST", "/dags/training_tests/clearTaskInstances", clear | {"dag_run_id": marked.run_id})
         assert marked.wait() == "failed"
         assert verdicts(marked) == {"a": "passed", "b": "infrastructure failed"}
