@@ -9,7 +9,7 @@ import time
 from typing import Any
 from urllib.parse import unquote
 
-from mlfleet.sandbox.server import HOST, Request, Response, StandIn
+from mlfleet.sandbox.server import Request, Response, StandIn
 from mlfleet.sandbox.slurmrestd_cluster import Cluster, ClusterJob, ClusterNode
 from mlfleet.slurm.hostlist import compress, expand
 
@@ -63,7 +63,7 @@ class Slurmrestd(StandIn):
         self._advanced_at = time.monotonic() if realtime else None
 
     def connections(self) -> dict[str, dict[str, Any]]:
-        address = {"schema": self.url.partition(":")[0], "host": HOST, "port": self.port}
+        address = {"schema": self.url.partition(":")[0], "host": self.host, "port": self.port}
         login = {"login": USER, "password": self.token}
         return {"slurm_default": {"conn_type": "slurm", **address, **login, "extra": {"transport": "rest"}}}
 

@@ -14,6 +14,7 @@ import pytest
 from mlfleet.sandbox.airflow_home import USER
 from mlfleet.sandbox.compute import ComputeStandIn
 from mlfleet.sandbox.processes import wait_until
+from mlfleet.slurm import power_program
 from tests.slurm.controller import power
 from tests.slurm.controller.lab import Lab, require_slurm
 
@@ -113,3 +114,19 @@ def test_sbatch_boots_nodes_runs_the_job_and_leaves_nothing_running(site):
         site.lab.wait_for(name, "IDLE", "POWERED_DOWN")
         assert site.compute.created.count(name) == 1
     assert site.compute.violations == []
+
+
+def test_a_real_airflow_takes_a_resend_once_and_shows_a_paused_dag(site):
+    settings = power_program.Settings()
+    settings.path = str(site.lab.folder / "mlfleet.conf")
+    settings.load()
+    client = power_program.Airflow(settings)
+    site.airflow.api("PATCH", "/dags/slurm_suspend", {"is_paused": True})
+    try:
+        for _ in range(2):
+            client.start("slurm_suspend", "sent-twice", {"nodes": "none", "dry_run": True})
+        with pytest.raises(power_program.Failed, match="is paused"):
+            client.check("slurm_suspend")
+    finally:
+        site.airflow.unpause("slurm_suspend")
+    assert len(runs_for(site, "slurm_suspend", "none")) == 1
