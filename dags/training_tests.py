@@ -95,13 +95,12 @@ with DAG(
             timeout=train_timeout,
             poll_interval=planned["poll_interval"],
         )
-        verdict = VerdictOperator(task_id="verdict", test=test, trigger_rule=TriggerRule.ALL_DONE_MIN_ONE_SUCCESS)
+        verdict = VerdictOperator(task_id="verdict", test=test, trigger_rule=TriggerRule.ALL_DONE)
         # The ticket is not declared as this teardown's setup. Airflow marks and clears a mapped setup for every
         # test at once, which would skip the release of a held ticket, or take tickets that nothing releases.
         release = ReleaseTicketOperator(task_id="release", ticket=held, report=junit_uri).as_teardown()
 
         reshard >> ticket >> train >> verdict >> release >> report
-        ticket >> verdict  # So that a failed job is judged, and a test that got no ticket is left to the report.
         verdict >> report  # Otherwise a verdict in quarantine would decide the run's state.
 
     one_test.expand_kwargs(planned)

@@ -35,7 +35,7 @@ def test_a_run_with_missing_verdicts_fails_and_gives_everything_back(
 
         assert starved.wait() == "failed"
         assert starved.task("test.ticket", 0)["try_number"] == 3
-        assert starved.task("test.verdict", 0)["state"] == "upstream_failed"
+        assert starved.task("test.train", 0)["state"] == "upstream_failed"
         assert verdicts(starved) == {"starved": "no capacity"}
         links = live.api("GET", f"{starved.path}/taskInstances/report/links")["extra_links"]
         page = httpx.get(links["Report"], trust_env=False)

@@ -1,5 +1,6 @@
 """The report task on what Airflow can leave behind: marks, and XComs that outlive a clear."""
 
+from functools import partial
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -9,9 +10,9 @@ from airflow.sdk.exceptions import AirflowFailException
 from mlfleet.core.aws import Aws
 from mlfleet.core.shared import run_sync
 from mlfleet.sandbox.faults import Fault
-from mlfleet.testjobs import PlanTestsOperator, ReportOperator, s3
+from mlfleet.testjobs import PlanTestsOperator, ReportOperator, VerdictOperator, s3
 from mlfleet.testjobs.verdicts import Expectation, judge
-from tests.testjobs.samples import DONE, matrix, training
+from tests.testjobs.samples import DONE, expectation, failure, matrix, training
 
 
 @pytest.fixture
@@ -68,3 +69,17 @@ def test_real_s3_gets_a_console_link(airflow, connect, monkeypatch):
     )
     link = run_sync(s3.console_link(Aws(conn_id="real"), "s3://bucket/a b/report.html"))
     assert link == "https://console.aws.amazon.com/s3/object/bucket?prefix=a%20b/report.html"
+
+
+def test_a_test_that_got_no_ticket_is_judged_by_why(airflow):
+    stale = {"outcome": DONE, "return_value": training()}
+    for task_id, state, xcom in (
+        ("test.ticket", "failed", {"outcome": failure("no_capacity", queue_seconds=7)}),
+        ("test.train", "upstream_failed", stale),
+    ):
+        task = airflow.task(partial(BaseOperator, task_id=task_id), run_id="run", map_index=0)
+        task.state = state
+        task.xcom.update(xcom)
+    make = partial(VerdictOperator, task_id="test.verdict", test=expectation().model_dump())
+    result = airflow.task(make, run_id="run", map_index=0).start().wait("failed").xcom["return_value"]
+    assert (result["verdict"], result["queue_seconds"], result["interrupted"]) == ("no capacity", 7, False)

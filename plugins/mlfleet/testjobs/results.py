@@ -25,7 +25,10 @@ def sibling(owner: Owner, task_id: str, map_index: int = -1) -> Owner:
 async def judge_test(aws: Aws, test: Expectation, owner: Owner) -> Result:
     """Judge the test of the group that ``owner`` is in, and keep its JUnit report beside its model."""
     train = sibling(owner, TRAIN, owner.map_index)
-    state = (await runtime.task_states(owner.dag_id, owner.run_id, [TRAIN])).get(runtime.state_key(train))
+    states = await runtime.task_states(owner.dag_id, owner.run_id, [RESHARD, TICKET, TRAIN])
+    state = states.get(runtime.state_key(train))
+    if state not in ("success", "failed"):  # It never ran, and any XCom of its own is from before a clear.
+        return await _result(test, owner.map_index, owner, states)
     outcome = await runtime.published(train, runtime.OUTCOME_KEY)
     training = (outcome or {}).get("details") or {}
     if outcome and outcome["kind"] == "done":
