@@ -46,6 +46,11 @@ def runs_inline() -> bool:
     return type(getattr(task_runner, "SUPERVISOR_COMMS", None)).__name__ == "InProcessSupervisorComms"
 
 
+def in_task() -> bool:
+    """Say whether this is a task or a trigger. The API server and commands cannot make every call that they can."""
+    return getattr(task_runner, "SUPERVISOR_COMMS", None) is not None
+
+
 def is_tasks_test() -> bool:
     return os.environ.get("AIRFLOW_TEST_MODE") == "True" and sys.argv[1:3] == ["tasks", "test"]
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from mlfleet.core.errors import TryAgain
 from mlfleet.core.goal import task_log
-from mlfleet.core.runtime import ask_airflow
+from mlfleet.core.runtime import ask_airflow, in_task
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ class LedgerStore:
     def _read(self) -> str:
         stored = Variable.get(self.key, None)
         # Airflow reports its own outage as a missing Variable. Listing the keys does not.
-        if stored is None and self.key in Variable.keys(prefix=self.key):
+        if stored is None and in_task() and self.key in Variable.keys(prefix=self.key):
             raise TryAgain(f"Airflow has the Variable {self.key} but did not return it")
         return stored or "{}"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Literal
 
@@ -61,12 +62,14 @@ async def pool_refs(aws: Aws, bucket: str) -> list[PoolRef]:
     return refs
 
 
-async def list_pools(aws: Aws, bucket: str, *, owners: bool = True) -> list[PoolState]:
-    """Return every pool of a bucket with its live tickets. ``owners`` costs one read for each ticket."""
-    return [await read_pool(ref, owners=owners) for ref in await pool_refs(aws, bucket)]
+async def list_pools(
+    aws: Aws, bucket: str, *, owners: bool = True, known: Mapping[str, Owner] | None = None
+) -> list[PoolState]:
+    """Return every pool of a bucket with its live tickets. ``owners`` costs a read for each that is not ``known``."""
+    return [await read_pool(ref, owners=owners, known=known) for ref in await pool_refs(aws, bucket)]
 
 
-async def read_pool(ref: PoolRef, *, owners: bool = True) -> PoolState:
+async def read_pool(ref: PoolRef, *, owners: bool = True, known: Mapping[str, Owner] | None = None) -> PoolState:
     pool = pool_at(ref)
     try:
         view = await pool.look()
@@ -75,6 +78,8 @@ async def read_pool(ref: PoolRef, *, owners: bool = True) -> PoolState:
     problems, reads = list(view.problems), asyncio.Semaphore(_READS_AT_ONCE)
 
     async def describe(entry: Entry) -> LiveTicket:
+        if known and entry.name in known:
+            return _describe(entry, view, known[entry.name])
         try:
             async with reads:
                 ticket = await pool.queue.ticket(entry) if owners else None

@@ -1,0 +1,91 @@
+"""The page's routes. Airflow leaves a plugin's routes open, so the login is required on the app as a whole."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import resources
+from typing import Annotated
+
+from airflow.api_fastapi.auth.managers.models.resource_details import AccessView, DagAccessEntity
+from airflow.api_fastapi.core_api.security import GetUserDep, requires_access_dag, requires_access_view
+from fastapi import Depends, FastAPI, HTTPException, Query, Request
+from fastapi.responses import HTMLResponse, PlainTextResponse, Response
+
+from mlfleet.core import settings
+from mlfleet.core.aws import Aws
+from mlfleet.core.errors import FleetError
+from mlfleet.core.goal import utcnow
+from mlfleet.testjobs import s3
+from mlfleet.ui import page, records, sources
+from mlfleet.ui.cache import Cache
+from mlfleet.ui.viewer import Viewer
+
+_STATIC = {"fleet.css": "text/css", "fleet.js": "text/javascript"}
+_MAX_REPORT_BYTES = 50 << 20
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-src 'self'; frame-ancestors 'self'; base-uri 'none'; form-action 'none'"
+)
+# Whoever can write to the bucket can write the report, so it gets no script and none of Airflow's origin.
+_REPORT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'self'"
+
+
+def create_app(readings: Cache | None = None) -> FastAPI:
+    store = readings or Cache(sources.sources)
+    app = FastAPI(openapi_url=None, dependencies=[Depends(requires_access_view(AccessView.PLUGINS))])
+
+    @app.get("/")
+    def fleet(request: Request, user: GetUserDep, all_of: Annotated[list[str], Query(alias="all")] = []) -> Response:  # noqa: B006
+        @cache
+        def allowed(dag_id: str, entity: DagAccessEntity) -> bool:
+            try:
+                requires_access_dag("GET", entity, dag_id)(request, user)
+            except HTTPException:
+                return False
+            return True
+
+        viewer = Viewer(
+            deployment=settings.deployment(),
+            sees_tasks=lambda dag_id: allowed(dag_id, DagAccessEntity.TASK_INSTANCE),
+            sees_results=lambda dag_id: allowed(dag_id, DagAccessEntity.XCOM),
+            unfolded=frozenset(all_of),
+        )
+        return _html(page.render(store.readings(), viewer, utcnow()), _PAGE_POLICY)
+
+    @app.get("/report", dependencies=[Depends(requires_access_dag("GET", DagAccessEntity.XCOM))])
+    def report(dag_id: str, run_id: str, task_id: str) -> Response:
+        found = records.find_report(dag_id, run_id, task_id)
+        if found is None or not found[0].is_the_runs_own:
+            return _text(404, "This task has published no report of its run.")
+        try:
+            return store.run(_fetch(found[1], found[0].html_uri))
+        except (FleetError, TimeoutError) as error:
+            return _text(502, f"Cannot read {found[0].html_uri}: {str(error) or 'no answer'}")
+
+    @app.get("/static/{name}")
+    def static(name: str) -> Response:
+        if name not in _STATIC:
+            return _text(404, "There is no such file.")
+        content = resources.files(__package__).joinpath("static", name).read_bytes()
+        return Response(content, media_type=_STATIC[name], headers=_HEADERS)
+
+    return app
+
+
+async def _fetch(aws: Aws, uri: str) -> Response:
+    if (size := await s3.size(aws, uri)) is None:
+        return _text(404, f"The report is no longer at {uri}.")
+    if size > _MAX_REPORT_BYTES:
+        return _text(502, f"The report is over {_MAX_REPORT_BYTES >> 20} MiB; download it from {uri}.")
+    return _html(await s3.get(aws, uri), _REPORT_POLICY)
+
+
+def _html(content: str | bytes, policy: str) -> Response:
+    # Outside text can hold half of a surrogate pair.
+    body = content.encode(errors="replace") if isinstance(content, str) else content
+    return HTMLResponse(body, headers=_HEADERS | {"Content-Security-Policy": policy})
+
+
+def _text(status: int, message: str) -> Response:
+    return PlainTextResponse(message, status, _HEADERS)

@@ -1,0 +1,139 @@
+"""The latest reading of each system, shared by every viewer. Nothing is read while nobody looks."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from mlfleet.core.errors import FleetError
+from mlfleet.core.shared import close_shared, spawn
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+FRESH_SECONDS = 10.0
+_PATIENCE_SECONDS = 45.0
+#: How long a viewer waits for a system that has nothing recent to show.
+_FIRST_WAIT_SECONDS = 0.7
+_RECENT_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Source:
+    """One place of one system. ``read`` returns None if the site does not use it."""
+
+    kind: str
+    label: str
+    read: Callable[[], Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """After a failed read ``value`` and ``at`` are still those of the last good one."""
+
+    kind: str
+    label: str
+    value: Any = None
+    at: datetime | None = None
+    error: str = ""
+
+    @property
+    def pending(self) -> bool:
+        return self.at is None and not self.error
+
+
+@dataclass
+class _Slot:
+    reading: Reading
+    began_at: float = float("-inf")
+    ended_at: float = float("-inf")
+    refresh: asyncio.Task[None] | None = field(default=None, repr=False)
+
+
+class Cache:
+    """Reads on a thread of its own: the API server's loop also carries every task's heartbeat.
+
+    :param sources: lists what there is to read. It is asked again as often as the sources are.
+    """
+
+    def __init__(
+        self,
+        sources: Callable[[], Sequence[Source]],
+        *,
+        fresh_for: float = FRESH_SECONDS,
+        patience: float = _PATIENCE_SECONDS,
+    ) -> None:
+        self._list_sources = sources
+        self._fresh_for = fresh_for
+        self._patience = patience
+        self._sources: Sequence[Source] = ()
+        self._listed_at = float("-inf")
+        self._slots: dict[tuple[str, str], _Slot] = {}
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="mlfleet-page", daemon=True)
+        self._thread.start()
+
+    def readings(self) -> list[Reading]:
+        """Start the refreshes that are due, and return what is known without waiting for them."""
+        return self.run(self._look())
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run one more call with the sources' clients."""
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, self._patience + 5), self._loop).result()
+
+    def close(self) -> None:
+        self.run(self._end())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _end(self) -> None:
+        refreshes = [slot.refresh for slot in self._slots.values() if slot.refresh]
+        for refresh in refreshes:
+            refresh.cancel()
+        await asyncio.gather(*refreshes, return_exceptions=True)
+        await close_shared()
+
+    async def _look(self) -> list[Reading]:
+        if (now := time.monotonic()) - self._listed_at >= self._fresh_for:
+            self._sources, self._listed_at = self._list_sources(), now
+        slots, awaited = {}, []
+        for source in self._sources:
+            key = source.kind, source.label
+            slot = slots[key] = self._slots[key] = self._slots.get(key) or _Slot(Reading(*key))
+            if slot.refresh is None and now - slot.ended_at >= self._fresh_for:
+                slot.began_at, slot.refresh = now, spawn(self._refresh(source, slot))
+            if slot.refresh and now - slot.ended_at > _RECENT_SECONDS and now - slot.began_at < _FIRST_WAIT_SECONDS:
+                awaited.append(slot.refresh)
+        self._slots = slots
+        if awaited:
+            await asyncio.wait(awaited, timeout=_FIRST_WAIT_SECONDS)
+        return [slot.reading for slot in slots.values()]
+
+    async def _refresh(self, source: Source, slot: _Slot) -> None:
+        try:
+            async with asyncio.timeout(self._patience):
+                value = await source.read()
+            slot.reading = Reading(source.kind, source.label, value, datetime.now(UTC))
+        except Exception as error:
+            slot.reading = replace(slot.reading, error=self._describe(source, error))
+        finally:
+            slot.ended_at, slot.refresh = time.monotonic(), None
+
+    def _describe(self, source: Source, error: Exception) -> str:
+        if isinstance(error, FleetError):
+            return str(error)
+        if isinstance(error, TimeoutError):
+            return f"No answer within {self._patience:g} s"
+        if isinstance(error, ModuleNotFoundError):
+            return f"The API server lacks the module {error.name}; install this system's extra there"
+        # Named by its type alone: the text of an error that no hook has vetted can quote a secret.
+        log.error("The Fleet page could not read %s", source.label, exc_info=error)
+        return f"Unexpected {type(error).__name__}; see the API server's log"

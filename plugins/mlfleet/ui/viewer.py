@@ -1,0 +1,52 @@
+"""Who is looking, and so which rows they get."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+from urllib.parse import quote
+
+from mlfleet.core.identity import Owner
+
+T = TypeVar("T")
+
+_MAX_UNFOLDED = 2000
+
+
+@dataclass(frozen=True)
+class Listing(Generic[T]):
+    """The rows to show of a list that may be long. ``key`` names it in the page's address."""
+
+    key: str
+    rows: Sequence[T]
+    total: int
+    foldable: bool
+    unfolded: bool
+
+
+@dataclass(frozen=True)
+class Viewer:
+    deployment: str
+    #: Both take a DAG's id.
+    sees_tasks: Callable[[str], bool]
+    sees_results: Callable[[str], bool]
+    unfolded: frozenset[str] = frozenset()
+
+    def is_local(self, owner: Owner | None) -> bool:
+        return owner is not None and owner.deployment == self.deployment
+
+    def sees(self, owner: Owner) -> bool:
+        return self.sees_tasks(owner.dag_id)
+
+    def listing(self, key: str, rows: Sequence[T], at_first: int) -> Listing[T]:
+        # A link that stands for one row saves nothing.
+        foldable, unfolded = len(rows) > at_first + 1, key in self.unfolded
+        shown = rows[: at_first if foldable and not unfolded else _MAX_UNFOLDED]
+        return Listing(key, shown, len(rows), foldable, unfolded)
+
+
+def task_address(owner: Owner) -> str:
+    """Return a task's page, relative to ours."""
+    dag, run, task = (quote(part, safe="") for part in (owner.dag_id, owner.run_id, owner.task_id))
+    return f"../dags/{dag}/runs/{run}/tasks/{task}" + (f"/mapped/{owner.map_index}" if owner.map_index >= 0 else "")
