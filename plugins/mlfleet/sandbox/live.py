@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -28,6 +30,7 @@ class LiveAirflow:
         self.home = home
         self.children: dict[str, Child] = {}
         self.http = httpx.Client(base_url=home.url, timeout=60, trust_env=False)
+        self._writing = threading.Lock()
 
     def __enter__(self) -> Self:
         try:
@@ -54,7 +57,13 @@ class LiveAirflow:
 
     def launch(self, name: str, arguments: Sequence[str]) -> Child:
         log = self.home.folder / "components" / f"{name}.log"
-        self.children[name] = Child(self.home.command(*arguments), env=self.home.env, log=log)
+        # On SQLite the API server can block on its own lock until its wait of 5 s runs out. The others must
+        # outlast that, since a wait that runs out ends them.
+        patience = 5 if name == "api-server" else 120
+        database = {
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.home.folder}/airflow.db?timeout={patience}"
+        }
+        self.children[name] = Child(self.home.command(*arguments), env=self.home.env | database, log=log)
         return self.children[name]
 
     def stop(self, *names: str, grace: float = 5.0) -> None:
@@ -62,8 +71,9 @@ class LiveAirflow:
         end([self.children.pop(name) for name in names or list(self.children)], grace=grace)
 
     def api(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
-        for _ in range(3):
-            response = self.http.request(method, f"/api/v2{path}", json=body, params=query)
+        for _ in range(5):
+            with nullcontext() if method == "GET" else self._writing:
+                response = self.http.request(method, f"/api/v2{path}", json=body, params=query)
             # On a busy machine SQLite's lock can time out, and then the request has had no effect.
             if not (response.is_server_error and "Database error" in response.text):
                 break
@@ -94,7 +104,7 @@ class LiveAirflow:
 
     def check_running(self) -> None:
         """Raise if a component has exited."""
-        for name, child in self.children.items():
+        for name, child in list(self.children.items()):
             if not child.running:
                 raise RuntimeError(f"Airflow's {name} has exited. The end of {child.log}:\n{child.tail()}")
 
