@@ -14,6 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Self
 
+from mlfleet import project
 from mlfleet.core.errors import FleetError, WrongRequest
 from mlfleet.sandbox.airflow_home import AirflowHome
 from mlfleet.sandbox.environment import offline
@@ -31,25 +32,21 @@ class Workspace:
     """``with`` ends every process on the way out, also on Ctrl-C, SIGTERM and a closed terminal.
 
     It takes over this process's environment and signals. Its state is under ``.sandbox/<name>/`` and starts
-    empty, since the stand-ins forget everything when they stop.
-
-    :param needs_project: refuse a folder that lacks ``dags/`` or ``include/``.
+    empty, since the stand-ins forget everything when they stop. A folder with no project gets the shipped one.
     """
 
     sandbox: Sandbox
 
-    def __init__(self, root: Path, name: str, *, needs_project: bool = True) -> None:
-        self._needs_project = needs_project
-        self.dags = root.absolute() / "dags"
-        self.include = root.absolute() / "include"
+    def __init__(self, root: Path, name: str) -> None:
+        has_project = all((root / folder).is_dir() for folder in project.FOLDERS)
+        self.dags, self.include = (
+            (root.absolute() if has_project else project.shipped()) / name for name in project.FOLDERS
+        )
         self.folder = root.absolute() / ".sandbox" / name
         self._ambient = dict(os.environ)
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        for folder in (self.dags, self.include):
-            if self._needs_project and not folder.is_dir():
-                raise WrongRequest(f"There is no {folder}; run this in a folder that has dags/ and include/")
         with ExitStack() as stack:
             stack.enter_context(_exit_on_signals())
             stack.enter_context(self._emptied())
