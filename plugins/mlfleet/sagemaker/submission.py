@@ -124,7 +124,11 @@ class Submission(JobGoal[TrainingJob]):
                 return False
             request_hash = mark.request_hash
         self.memory = memory.but(
-            started_at=memory.started_at or utcnow(), created_at=job.created_at, arn=job.arn, request_hash=request_hash
+            started_at=memory.started_at or utcnow(),
+            created_at=job.created_at,
+            arn=job.arn,
+            request_hash=request_hash,
+            choice=memory.choice or self._choice_of(job),
         )
         return True
 
@@ -195,6 +199,11 @@ class Submission(JobGoal[TrainingJob]):
             if not known:
                 raise
             return False  # It was ours, and only a delete could have changed that.
+
+    def _choice_of(self, job: TrainingJob) -> int:
+        """A retry begins at the first type, but a worker that died just after a Create may have got further."""
+        types = [instances_of(json.loads(self.request))[0], *self.fallback_types]
+        return types.index(kind) if (kind := instances_of(job.description)[0]) in types else 0
 
     def _full_request(self) -> dict[str, Any]:
         request: dict[str, Any] = json.loads(self.request)
