@@ -177,7 +177,8 @@ async def _has_cause(case: Case, item: Item, now: datetime) -> bool:
     """Ask Airflow once more, at the last moment: the task may have been cleared since the survey."""
     standing, reason = judge(item, await records.read_run(item.owner.dag_id, item.owner.run_id), now)
     # A lease that was renewed meanwhile leaves an orphan whose grace period has not been served.
-    if standing is Standing.IN_USE or (standing is Standing.ORPHANED and item.due_at != case.item.due_at):
+    renewed = case.item.due_at not in (None, item.due_at)
+    if standing is Standing.IN_USE or (standing is Standing.ORPHANED and renewed):
         case.outcome, case.reason = Outcome.SPARED, reason if standing is Standing.IN_USE else "its lease was renewed"
     return case.outcome is not Outcome.SPARED
 

@@ -18,7 +18,7 @@ async def training_jobs(region: Region) -> list[Item]:
 async def training_job(region: Region, name: str) -> Item | None:
     """Read one job directly, which unlike Search does not lag. None if it is not live or carries no mark."""
     job = await inventory.live_job(region.aws, name)
-    return job and _training_item(job, region)
+    return _training_item(job, region) if job else None
 
 
 async def dsort_jobs(cluster: Cluster) -> list[Item]:

@@ -1,0 +1,53 @@
+"""The sweep is worth something only if it fails when the product is broken."""
+
+import re
+
+import pytest
+
+from mlfleet.core.jobs import JobGoal
+from mlfleet.core.loop import Loop
+from mlfleet.core.steps import Done
+from mlfleet.dsort.reshard import ReshardGoal
+from mlfleet.pool.bucket import Bucket
+from mlfleet.pool.hook import Pool
+from mlfleet.pool.model import Ledger
+from mlfleet.sagemaker.existing import StopGoal
+from tests.sweep import reshards, tickets, training
+from tests.sweep.harness import leaves_doubt
+
+
+async def nothing(*args, **kwargs):
+    return []
+
+
+def start_anew(goal, sighting, now):
+    return goal.next_generation("Starting again")
+
+
+def put_unconditionally(bucket, key, body, *, put=Bucket.put, **condition):
+    return put(bucket, key, body, **({} if key.startswith("mlfleet/pools/") else condition))
+
+
+def stop_and_leave(goal, job, now, decide=StopGoal.decide):
+    return Done("Stopped", {}) if goal.notes.get("sent") else decide(goal, job, now)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "owner", "name", "broken", "breach"),
+    [
+        (training.Training, JobGoal, "_decide_inherited", start_anew, "die_after at .*Create.*duplicates"),
+        (reshards.Reshard, ReshardGoal, "_search", nothing, "die_after at Start.*duplicates"),
+        (training.Training, Loop, "cancel", nothing, "mark_failed at .*Create.*orphans"),
+        (reshards.Reshard, Loop, "cancel", nothing, "mark_failed at Start.*orphans"),
+        (tickets.Acquire, Loop, "cancel", nothing, "mark_failed at .*orphans"),
+        (tickets.Acquire, Bucket, "put", put_unconditionally, "over-admissions"),
+        (tickets.Acquire, Ledger, "in_use", property(lambda _: 0), "over-admissions"),
+        (tickets.Release, Pool, "job_is_live", nothing, "over-admissions"),
+        (training.StopTraining, StopGoal, "decide", stop_and_leave, "false successes"),
+    ],
+    ids=lambda value: value.__name__ if isinstance(value, type) else "",
+)
+def test_the_sweep_notices(sweep_of, monkeypatch, scenario, owner, name, broken, breach):
+    sweep = sweep_of(scenario)
+    monkeypatch.setattr(owner, name, broken)
+    assert re.search(breach, next(sweep.breaches(leaves_doubt), "no breach"))

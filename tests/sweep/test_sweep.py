@@ -1,0 +1,77 @@
+import importlib
+import pkgutil
+
+import pytest
+from airflow.sdk import BaseOperator, BaseSensorOperator
+
+import mlfleet
+from tests.sweep import agents, nodes, reshards, tickets, training
+from tests.sweep.harness import Mishap, leaves_doubt
+
+SCENARIOS = [
+    training.Training,
+    training.TrainingPastItsDeadline,
+    training.TrainingOnATicket,
+    training.TrainingWithAFallback,
+    training.StopTraining,
+    reshards.Reshard,
+    reshards.AbortReshard,
+    tickets.CreatePool,
+    tickets.ChangeLimit,
+    tickets.Acquire,
+    tickets.Update,
+    tickets.Release,
+    nodes.Resume,
+    nodes.Suspend,
+    nodes.Sync,
+    agents.LaunchAgents,
+    agents.RetireAgents,
+    reshards.Janitor,
+]
+#: These write only their own run's files, under fixed names, and start nothing.
+NOTHING_TO_SWEEP = {"PlanTestsOperator", "VerdictOperator", "ReportOperator"}
+
+each_scenario = pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
+
+
+def in_first_tier(scenario, point, mishap):
+    # A fallback makes three times the writes of any other scenario.
+    return leaves_doubt(point, mishap) and (
+        scenario is not training.TrainingWithAFallback or mishap is Mishap.DIE_AFTER
+    )
+
+
+def check(sweep, chosen):
+    if breaches := list(sweep.breaches(chosen)):
+        pytest.fail("\n".join(breaches), pytrace=False)
+    # A late poll may be one more than this run needed. Anything else would mean that the sweep missed its mark.
+    assert sweep.trials > 2 * len(sweep.unreached), sweep.unreached
+
+
+@each_scenario
+def test_doubt_about_any_write_keeps_the_contract(sweep_of, scenario):
+    check(sweep_of(scenario), lambda *trial: in_first_tier(scenario, *trial))
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+@each_scenario
+def test_any_other_mishap_at_any_call_keeps_the_contract(sweep_of, scenario):
+    check(sweep_of(scenario), lambda *trial: not in_first_tier(scenario, *trial))
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+@each_scenario
+def test_a_death_or_a_mark_at_any_call_of_a_deferred_task_keeps_the_contract(sweep_of, scenario):
+    # The other mishaps meet the same loop in a triggerer as on a worker.
+    check(sweep_of(scenario, deferrable=True), lambda _, mishap: mishap in (Mishap.DIE_AFTER, Mishap.MARK_FAILED))
+
+
+def test_every_exported_operator_is_swept():
+    packages = [each.name for each in pkgutil.iter_modules(mlfleet.__path__) if each.ispkg]
+    modules = [importlib.import_module(f"mlfleet.{name}") for name in packages if name != "ui"]
+    exported = [getattr(module, name) for module in modules for name in getattr(module, "__all__", ())]
+    operators = {each for each in exported if isinstance(each, type) and issubclass(each, BaseOperator)}
+    changing = {each.__name__ for each in operators if not issubclass(each, BaseSensorOperator)}
+    assert changing - NOTHING_TO_SWEEP == {scenario.operator.__name__ for scenario in SCENARIOS}

@@ -1,0 +1,82 @@
+from datetime import timedelta
+
+from mlfleet.core.goal import Terms
+from mlfleet.sagemaker import StopTrainingJobOperator, TrainingJobOperator
+from mlfleet.sandbox.sagemaker.jobs import instances
+from tests.janitor.yard import TYPE
+from tests.sagemaker.samples import config
+from tests.sweep.account import InAccount
+
+OTHER_TYPE = "ml.c5.xlarge"
+
+
+class Training(InAccount):
+    operator, withdraws, completes = TrainingJobOperator, True, True
+
+    def arguments(self):
+        return {"config": config(), "print_log": False}
+
+    def achieved(self, result):
+        return self.sagemaker.jobs[result["job_name"]].status == "Completed"
+
+    def duplicates(self):
+        return len(self.jobs[1:])
+
+    def orphans(self):
+        # A kill sends the stop and does not wait for it.
+        return sum(job.status == "InProgress" or (job.live and not self.marked) for job in self.jobs)
+
+
+class TrainingPastItsDeadline(Training):
+    ending, withdraws, completes = "failed", False, False
+
+    def prepare(self, stack):
+        super().prepare(stack)
+        overdue, late = Terms.overdue, timedelta(seconds=601)
+        self.monkeypatch.setattr(Terms, "overdue", lambda terms, now: overdue(terms, now + late * bool(self.jobs)))
+
+    def arguments(self):
+        return super().arguments() | {"timeout": 600}
+
+
+class TrainingOnATicket(Training):
+    pools = (TYPE,)
+
+    def furnish(self, yard):
+        self.ticket = yard.acquire()
+
+    def arguments(self):
+        return super().arguments() | {"ticket": self.ticket}
+
+
+class TrainingWithAFallback(TrainingOnATicket):
+    pools = (TYPE, OTHER_TYPE)
+
+    def arguments(self):
+        return super().arguments() | {"fallback_instance_types": [OTHER_TYPE]}
+
+    def finish(self, job):
+        if TYPE in instances(job.request):
+            self.sagemaker.move(job.name, "Failed", reason="CapacityError: Unable to provision requested capacity.")
+        else:
+            super().finish(job)
+
+    def achieved(self, result):
+        return super().achieved(result) and (len(self.yard.held()), len(self.yard.held(OTHER_TYPE))) == (0, 1)
+
+    def duplicates(self):
+        # A retry may ask again for a type that had no capacity. Only work that ran counts.
+        return len([job for job in self.jobs if job.status != "Failed"][1:])
+
+
+class StopTraining(InAccount):
+    operator = StopTrainingJobOperator
+
+    def furnish(self, yard):
+        yard.sagemaker.add_job("doomed")
+
+    def arguments(self):
+        return {"job_name": "doomed"}
+
+    def achieved(self, result):
+        return self.statuses == ["Stopped"]
