@@ -1,0 +1,1 @@
+"""The checks of ``mlfleet doctor``. None of them changes anything."""

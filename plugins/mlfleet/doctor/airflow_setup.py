@@ -1,0 +1,65 @@
+"""Airflow's own part: its settings, and what its database says about the site."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow import settings as airflow_settings
+from airflow.sdk import conf
+from sqlalchemy import make_url, text
+from sqlalchemy.exc import SQLAlchemyError
+
+from mlfleet.core import settings
+from mlfleet.core.errors import WrongRequest
+from mlfleet.doctor.findings import Finding, Level
+
+_DATABASE = "Airflow's database"
+
+
+@dataclass(frozen=True)
+class Records:
+    """``unpaused`` tells a system that is not used from one that lacks its file or its connection."""
+
+    unpaused: frozenset[str] = frozenset()
+    conn_ids: frozenset[str] = frozenset()
+
+
+def check_settings() -> Iterator[Finding]:
+    if settings.deployment() == settings.DEFAULT_DEPLOYMENT:
+        advice = (
+            "It is not set, so the janitor only reports, and another Airflow in the same account could take this "
+            "one's work for its own. Set AIRFLOW__MLFLEET__DEPLOYMENT to a name that only this Airflow has"
+        )
+        yield Finding(Level.WARNING, "[mlfleet] deployment", advice)
+    else:
+        yield Finding(Level.OK, "[mlfleet] deployment", settings.deployment())
+    try:
+        settings.rate_limit("")
+    except WrongRequest as error:
+        yield Finding(Level.PROBLEM, "[mlfleet] rate_limits", str(error).removeprefix("[mlfleet] rate_limits: "))
+
+
+def open_database() -> tuple[Records, Finding]:
+    """Read the database. If that works, connections and Variables are looked up in it from now on."""
+    url = make_url(str(conf.get("database", "sql_alchemy_conn")))
+    unseen = "so connections that are kept in it are not checked"
+    # Connecting would create the file.
+    if url.get_backend_name() == "sqlite" and not Path(url.database or "").is_file():
+        advice = f"There is no {url.database}, {unseen}. Set AIRFLOW_HOME, or run 'airflow db migrate'"
+        return Records(), Finding(Level.WARNING, _DATABASE, advice)
+    try:
+        with airflow_settings.get_engine().connect() as database:
+            unpaused = frozenset(database.scalars(text("SELECT dag_id FROM dag WHERE NOT is_paused AND NOT is_stale")))
+            conn_ids = frozenset(database.scalars(text("SELECT conn_id FROM connection")))
+    except SQLAlchemyError as error:
+        advice = (
+            f"It cannot be read ({type(error).__name__}), {unseen}. "
+            "Check [database] sql_alchemy_conn, or run 'airflow db migrate'"
+        )
+        return Records(), Finding(Level.PROBLEM, _DATABASE, advice)
+    # As Airflow's own commands do: without it the SDK takes this process for a worker, and skips the database.
+    os.environ["_AIRFLOW_PROCESS_CONTEXT"] = "server"
+    return Records(unpaused, conn_ids), Finding(Level.OK, _DATABASE, url.get_backend_name())

@@ -1,0 +1,50 @@
+"""What a check found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from importlib.util import find_spec
+
+from mlfleet.core.errors import FleetError, TryAgain
+
+_AWS = ("airflow.providers.amazon", "aiobotocore")
+#: The modules by which each extra shows that it is installed.
+_EXTRAS = {
+    "dsort": (),
+    "sagemaker": _AWS,
+    "pool": (*_AWS, "defusedxml"),
+    "testjobs": (*_AWS, "defusedxml", "junitparser"),
+    "slurm": ("airflow.providers.google",),
+    "jenkins": (*_AWS, "defusedxml"),
+}
+
+
+class Level(StrEnum):
+    OK = auto()
+    SKIPPED = auto()
+    WARNING = auto()
+    #: Only this one fails the command.
+    PROBLEM = auto()
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    subject: str
+    message: str
+
+
+def installed(extra: str) -> bool:
+    return all(find_spec(module) for module in _EXTRAS[extra])
+
+
+def lacks(extra: str) -> str:
+    return f"The {extra} extra is not installed; to use it, install 'airflow-provider-mlfleet[{extra}]'"
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, TryAgain):
+        return f"{error}. Check the connection's address, and that the service is up and reachable from here"
+    # The text of an error that no hook has vetted can quote a secret.
+    return str(error) if isinstance(error, FleetError) else f"Unexpected {type(error).__name__}"

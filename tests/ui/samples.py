@@ -1,0 +1,165 @@
+"""Readings of a made-up fleet, of any size."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from mlfleet.core.identity import Mark, Owner
+from mlfleet.dsort import inventory as dsort
+from mlfleet.janitor.report import Finding, Report
+from mlfleet.jenkins.inventory import AgentView, FleetView, PoolView
+from mlfleet.jenkins.ledger import LastRound
+from mlfleet.pool.inventory import LiveTicket, PoolState
+from mlfleet.pool.model import PoolRef
+from mlfleet.sagemaker import inventory as sagemaker
+from mlfleet.slurm.inventory import NodeRow
+from mlfleet.ui.cache import Reading, Source
+from mlfleet.ui.records import RunReport
+from mlfleet.ui.sources import Nodes
+from mlfleet.ui.viewer import Viewer
+
+NOW = datetime(2026, 3, 2, 12, tzinfo=UTC)
+_PHASES = ("busy", "busy", "off", "idle", "busy", "off", "powering up", "down", "off", "resting")
+
+
+def viewer(denied=(), unfolded=()):
+    return Viewer("tests", lambda dag: dag not in denied, lambda dag: dag not in denied, frozenset(unfolded))
+
+
+def ago(minutes):
+    return NOW - timedelta(minutes=minutes)
+
+
+def owner(
+    dag_id="nightly", task_id="test.train", index=-1, deployment="tests", run_id="manual__2026-03-02T02:00+00:00"
+):
+    return Owner(deployment=deployment, dag_id=dag_id, task_id=task_id, run_id=run_id, map_index=index)
+
+
+def ticket(number, whose, held, **fields):
+    given = {"name": f"ticket-{number}", "instances": 1 + number % 2, "priority": 0, "foreign": False, "owner": whose}
+    if held:
+        status = ("running", "running", "preparing")[number % 3]
+        given |= {"status": status, "requested_at": ago(90 - number % 9 * 9), "granted_at": ago(60 - number % 9 * 7)}
+    else:
+        given |= {"status": "queued", "place": number + 1, "requested_at": ago(40 / (number + 1))}
+    return LiveTicket(**given | fields)
+
+
+def pool(holders, waiting, instance_type="ml.g5.xlarge", free=0, **fields):
+    ref = PoolRef(bucket="pools", instance_type=instance_type, job_type="training")
+    used = sum(each.instances for each in holders)
+    return PoolState(ref=ref, name=ref.pool, limit=used + free, in_use=used, holders=holders, waiting=waiting, **fields)
+
+
+def fleet(tickets=8, nodes=120, text="", dags=("nightly",)):
+    """Return a reading of each kind. ``text`` is added to everything that comes from outside."""
+
+    def whose(number, task_id):
+        return owner(dags[number % len(dags)], task_id + text, number, run_id=f"run{text}")
+
+    held = max(tickets // 10, 3)
+    holders = [ticket(n, whose(n, "test.ticket"), True) for n in range(held)]
+    waiting = [ticket(n, whose(held + n, "test.ticket"), False) for n in range(tickets - held - 2)]
+    outside = [
+        ticket(1, None, True, name=f"pytorch-2.9-smoke{text}", foreign=True),
+        ticket(2, owner("theirs", deployment=f"research{text}"), True),
+    ]
+    training = [
+        sagemaker.LiveJob(
+            name=f"resnet-{n}-5f2a91c0{text}",
+            arn="arn",
+            status="InProgress",
+            secondary_status=("Training", "Training", "Downloading")[n % 3] + text,
+            instance_type=f"ml.g5.xlarge{text}",
+            instances=each.instances,
+            created_at=each.granted_at,
+            mark=Mark(owner=whose(n, "test.train")),
+        )
+        for n, each in enumerate(holders)
+    ]
+    reshard = dsort.LiveJob(
+        job_id=f"srt-M8ld-VU5i{text}",
+        mark=Mark(owner=owner(dags[0], "reshard")),
+        description="",
+        status="writing (phase 3 of 3)",
+        progress="wrote 12 of 40 shards",
+        started_at=ago(3),
+        output_bucket="ais://out",
+    )
+    finding = Finding(
+        kind="training_job",
+        name=f"bert-77c1{text}",
+        where=f"SageMaker{text}",
+        owner=owner(dags[0], "finetune"),
+        outcome="ended",
+        reason=f"its task is marked failed{text}",
+    )
+    problems = [text] if text else []
+    by = owner("fleet_janitor", "sweep")
+    sweep = Report(
+        at=ago(2), deployment="tests", by=by, dry_run=False, checked=12, findings=[finding], problems=problems
+    )
+    values = {
+        "pools": [pool(holders, waiting, problems=problems), pool(outside, [], "ml.p4d.24xlarge", free=5)],
+        "training": training,
+        "dsort": [reshard],
+        "slurm": Nodes(f"hpc{text}", _node_rows(nodes, text)),
+        "jenkins": _agents(text),
+        "janitor": sweep,
+        "reports": [_report(dag, n, text) for n in range(2) for dag in dags[:10]],
+        "names": {(dags[0], f"run{text}", f"test.ticket{text}", 0): f"resnet50-amp{text}"},
+    }
+    return [Reading(kind, f"{kind.capitalize()}{text}", value, NOW) for kind, value in values.items()]
+
+
+def _node_rows(nodes, text):
+    # Beyond a small cluster each node has a row to itself, which is the most that the inventory can return.
+    count = 4 if nodes <= 200 else 1
+    rows = []
+    for number in range(nodes // count):
+        phase, nodeset = _PHASES[number % 10], ("cpu", "gpu", "spot")[number % 7 % 3] + text
+        reason = f"ZONE_RESOURCE_POOL_EXHAUSTED: us-central1-a is out of a2-highgpu-1g{text}"
+        rows.append(
+            NodeRow(
+                nodeset=nodeset,
+                phase=phase,
+                state=f"IDLE+CLOUD{text}",
+                reason=reason if phase in ("down", "resting") else "",
+                reason_changed_at=ago(7 + number),
+                nodes=f"hpc-{nodeset}-[{number * count}-{number * count + count - 1}]",
+                count=count,
+            )
+        )
+    return rows
+
+
+def _agents(text):
+    def agent_pool(name, states, limit, waiting):
+        agents = [AgentView(name="a", state=state, since=NOW, instance_ids=[], kept=False) for state in states]
+        sizes = {"max_agents": limit, "executors": 1, "waiting": waiting, "would_launch": 0}
+        return PoolView(name=name + text, labels=[name + text], agents=agents, **sizes)
+
+    pools = [
+        agent_pool("cpu", ["busy"] * 4 + ["idle", "starting"], 10, 0),
+        agent_pool("gpu", ["busy", "busy", "starting", "no_node"], 4, 3),
+    ]
+    last = LastRound(at=ago(1).timestamp(), launch={"gpu": 1}, reasons=[f"gpu: 3 builds wait; launching 1{text}"])
+    return FleetView(controller=f"ci.example.com{text}", pools=pools, warnings=[text] if text else [], last_round=last)
+
+
+def _report(dag_id, number, text):
+    tests = [{"verdict": "passed", "fails_the_run": False}] * 5
+    tests.append({"verdict": "test failed", "fails_the_run": bool(number)})
+    return RunReport(
+        owner=owner(dag_id, "report", run_id=f"scheduled__2026-03-0{2 - number}T02:00:00+00:00{text}"),
+        at=ago(500 + 1440 * number),
+        html_uri="s3://artifacts/report.html",
+        passed=not number,
+        summary=f"5 passed, 1 test failed{'' if number else ' (1 in quarantine)'}{text}",
+        tests=tests,
+    )
+
+
+def as_sources(readings):
+    return [Source(each.kind, each.label, partial(asyncio.sleep, 0, each.value)) for each in readings]

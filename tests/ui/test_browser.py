@@ -1,0 +1,118 @@
+import json
+import re
+import shutil
+import threading
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from mlfleet.sandbox.faults import Rule
+from mlfleet.sandbox.processes import wait_until
+from mlfleet.sandbox.world import Sandbox
+from tests.programs import ROOT, program
+from tests.ui.browser import browser_page, log_in, open_fleet
+from tests.ui.routes import addresses
+
+SETTINGS = {
+    "AIRFLOW__MLFLEET__INCLUDE_FOLDER": str(ROOT / "include"),
+    "AIRFLOW__CORE__TEST_CONNECTION": "Enabled",
+    "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "false",
+    "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
+}
+
+
+@pytest.mark.live
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_a_user_triggers_the_tests_sees_a_ticket_queue_and_opens_the_report(live_airflow, tmp_path):
+    chromium = program("chromium")
+    shutil.copy(ROOT / "dags" / "training_tests.py", tmp_path)
+    with (
+        Sandbox(ROOT / "include") as sandbox,
+        live_airflow(sandbox.connections(), tmp_path, SETTINGS) as live,
+        browser_page(chromium) as page,
+    ):
+        # The example trains in seconds, so its jobs are held back until the queue has been seen.
+        seen = threading.Event()
+        sandbox.aws.faults.add(Rule("sagemaker.CreateTrainingJob", times=float("inf"), before=lambda _: seen.wait(600)))
+        asked, errors = [], []
+        page.on("request", lambda request: "/mlfleet/" in request.frame.url and asked.append(request.url))
+        page.on(
+            "console",
+            lambda line: line.type == "error" and "/mlfleet/" in line.location["url"] and errors.append(line.text),
+        )
+        try:
+            log_in(page, live.home)
+            run = trigger_from_the_form(page, live)
+            fleet = open_fleet(page)
+            queued = fleet.locator("#pools tr", has_text="queued #1")
+            expect(queued).to_contain_text("training_tests")
+            expect(fleet.locator("#pools")).to_contain_text("2 of 2 in use")
+            expect(fleet.locator("#slurm")).to_contain_text("of 20 up")
+            expect(fleet.locator("#jenkins")).to_contain_text("waiting")
+            expect(fleet.get_by_role("alert")).to_have_count(0)
+        finally:
+            seen.set()
+
+        queued.get_by_role("link").click()
+        expect(page).to_have_url(re.compile(r"/dags/training_tests/runs/manual.*/tasks/test\.ticket/mapped/\d"))
+        expect(page.get_by_role("link", name="Rendered Templates")).to_be_visible()
+        expect(page.locator("iframe[title=Fleet]")).to_have_count(0)
+
+        check_connection_forms(page, live, sandbox.connections())
+        assert run.wait() == "success"
+
+        page.goto(live.home.url)
+        fleet = open_fleet(page)
+        fleet.get_by_role("link", name=run.xcom("report")["summary"]).click()
+        report = fleet.frame_locator("dialog iframe")
+        expect(report.locator("body")).to_contain_text("hidden-layer")
+        expect(report.locator("body")).to_contain_text(run.run_id)
+        fleet.get_by_role("button", name="Close").click()
+
+        expect(fleet.locator("html")).not_to_have_class("dark")
+        page.get_by_role("button", name="User").click()
+        page.get_by_role("menuitem", name="Appearance").click()
+        page.get_by_role("menuitemradio", name="Dark").click()
+        expect(fleet.locator("html")).to_have_class("dark")
+
+        assert {urlsplit(url).hostname for url in asked if not url.startswith("data:")} == {"127.0.0.1"}
+        assert errors == []
+        for address in addresses(dag_id=run.dag_id, run_id=run.run_id, task_id="report"):
+            assert live.http.get(f"/mlfleet{address}").status_code == 200
+            assert httpx.get(f"{live.home.url}/mlfleet{address}", trust_env=False, timeout=60).status_code == 401
+
+
+def trigger_from_the_form(page, live):
+    live.unpause("training_tests")
+    page.goto(f"{live.home.url}/dags/training_tests")
+    page.get_by_test_id("trigger-dag-button").click()
+    form = page.get_by_role("dialog")
+    expect(form).to_contain_text("The names of the tests to run")
+    form.get_by_test_id("trigger-dag-submit").click()
+    wait_until(lambda: live.runs("training_tests"), "the form's run", 120, interval=0.5)
+    expect(form).to_have_count(0)
+    return live.runs("training_tests")[0]
+
+
+def check_connection_forms(page, live, connections):
+    """Store each connection and one with a wrong token, open its form, and press Test on both."""
+    labels = {
+        "aistore": ("Proxy (name or URL)", "CA certificate (path)"),
+        "slurm": ("slurmrestd host or URL", "Transport"),
+    }
+    for kind, (standard, extra) in labels.items():
+        fields = dict(connections[f"{kind}_default"])
+        fields["extra"] = json.dumps(fields.get("extra", {}))
+        for name, changes, works in ((f"{kind}_right", {}, True), (f"{kind}_wrong", {"password": "expired"}, False)):
+            live.api("POST", "/connections", fields | changes | {"connection_id": name})
+            page.goto(f"{live.home.url}/connections")
+            row = page.get_by_role("row").filter(has_text=name)
+            with page.expect_response("**/connections/test") as tested:
+                row.get_by_role("button", name="Test Connection").click()
+            assert tested.value.json()["status"] is works, tested.value.json()
+        row.get_by_role("button", name="Edit Connection").click()
+        expect(page.get_by_role("dialog")).to_contain_text(standard)
+        expect(page.get_by_role("dialog")).to_contain_text(extra)
