@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,6 +19,7 @@ from mlfleet.core.shared import import_aside
 from mlfleet.core.steps import Done, Fail
 
 _PATIENCE_SECONDS = 8.0
+_KILL_SECONDS = 60.0
 
 
 class ReconcileTrigger(BaseTrigger):
@@ -63,6 +66,16 @@ class ReconcileTrigger(BaseTrigger):
         yield TriggerEvent(json.dumps(event))
 
     async def on_kill(self) -> None:
+        # The triggerer cancels a killed trigger again on each of its rounds, about once a second, and that
+        # lands here. A stop must outlast it.
+        killing = asyncio.create_task(self._withdraw_or_leave())
+        clock = asyncio.get_running_loop().time
+        give_up_at = clock() + _KILL_SECONDS
+        while not killing.done() and clock() < give_up_at:
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([killing], timeout=give_up_at - clock())
+
+    async def _withdraw_or_leave(self) -> None:
         loop = await self._open()
         if reason := await runtime.reason_to_withdraw(loop.goal.terms):
             await loop.cancel(reason, patience=_PATIENCE_SECONDS)

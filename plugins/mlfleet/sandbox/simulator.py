@@ -264,7 +264,7 @@ class SimulatedTask:
         trigger = self._life.trigger
         assert trigger
         self.restart_triggerer()
-        self._simulator.in_triggerer(trigger.on_kill())
+        self._simulator.in_triggerer(_kill(trigger))
 
     def expire_deferral(self) -> None:
         """Let the deferral time out, which runs no trigger hook and brings no event."""
@@ -276,7 +276,7 @@ class SimulatedTask:
         life.over, self.state = True, state
         if was == "deferred" and life.waiting and life.trigger:
             life.waiting.cancel()
-            self._simulator.in_triggerer(life.trigger.on_kill())
+            self._simulator.in_triggerer(_kill(life.trigger))
         elif was == "running" and life.operator:
             life.operator.on_kill()
         life.crashed = True
@@ -337,6 +337,14 @@ class SimulatedTask:
 async def _first_event(life: _Life) -> Any:
     assert life.trigger
     return (await anext(life.trigger.run())).payload
+
+
+async def _kill(trigger: ReconcileTrigger) -> None:
+    """Call ``on_kill`` as the triggerer does, which cancels it anew on each of its rounds."""
+    hook = asyncio.create_task(trigger.on_kill())
+    while not hook.done():
+        await asyncio.wait([hook], timeout=0.002)
+        hook.cancel()
 
 
 def _cut_off(life: _Life) -> bool:
