@@ -36,6 +36,8 @@ class AirflowHome:
         self.folder = folder.absolute()
         self.port = port or free_port()
         self.url = f"http://{HOST}:{self.port}"
+        self.execution_port = free_port()
+        self.execution_url = f"http://{HOST}:{self.execution_port}/execution/"
         self.password = secrets.token_urlsafe(12)
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         passwords = self.folder / "passwords.json"
@@ -45,7 +47,7 @@ class AirflowHome:
             "CORE__LOAD_EXAMPLES": "false",
             "CORE__TEST_CONNECTION": "Enabled",
             "CORE__PARALLELISM": "4",
-            "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
+            "CORE__EXECUTION_API_SERVER_URL": self.execution_url,
             "CORE__FERNET_KEY": base64.urlsafe_b64encode(secrets.token_bytes(32)).decode(),
             "CORE__SIMPLE_AUTH_MANAGER_USERS": f"{USER}:admin",
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(passwords),

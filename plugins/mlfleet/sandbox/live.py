@@ -15,7 +15,9 @@ from mlfleet.sandbox.processes import Child, end, wait_until
 
 # Without --skip-serve-logs the scheduler and the triggerer each listen on every interface.
 COMPONENTS = {
-    "api-server": ("api-server",),
+    # Apart, because on SQLite one process deadlocks for seconds whenever a user and a task write at once.
+    "api-server": ("api-server", "--apps", "core"),
+    "execution-api": ("api-server", "--apps", "execution"),
     "scheduler": ("scheduler", "--skip-serve-logs"),
     "triggerer": ("triggerer", "--skip-serve-logs"),
     "dag-processor": ("dag-processor",),
@@ -24,7 +26,7 @@ _START_SECONDS = 600
 
 
 class LiveAirflow:
-    """``with`` migrates the database, starts the four components, and ends every process afterwards."""
+    """``with`` migrates the database, starts the components, and ends every process afterwards."""
 
     def __init__(self, home: AirflowHome) -> None:
         self.home = home
@@ -50,20 +52,18 @@ class LiveAirflow:
             if name not in self.children:
                 self.launch(name, COMPONENTS[name])
         wait_until(self._healthy, "Airflow to start", _START_SECONDS, interval=0.5)
-        # The first request builds the execution API, which can outlast a task's patience on a busy machine.
-        self.http.get("/execution/health", timeout=_START_SECONDS)
         login = self.http.post("/auth/token", json={"username": USER, "password": self.home.password})
         self.http.headers["Authorization"] = f"Bearer {login.raise_for_status().json()['access_token']}"
 
     def launch(self, name: str, arguments: Sequence[str]) -> Child:
         log = self.home.folder / "components" / f"{name}.log"
-        # On SQLite the API server can block on its own lock until its wait of 5 s runs out. The others must
-        # outlast that, since a wait that runs out ends them.
-        patience = 5 if name == "api-server" else 120
-        database = {
-            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.home.folder}/airflow.db?timeout={patience}"
-        }
-        self.children[name] = Child(self.home.command(*arguments), env=self.home.env | database, log=log)
+        # A wait for SQLite's lock that runs out ends a scheduler. The API server's is short because two users'
+        # writes can deadlock in it until then.
+        database = f"sqlite:///{self.home.folder}/airflow.db?timeout={5 if name == 'api-server' else 120}"
+        env = self.home.env | {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database}
+        if name == "execution-api":
+            env["AIRFLOW__API__PORT"] = str(self.home.execution_port)
+        self.children[name] = Child(self.home.command(*arguments), env=env, log=log)
         return self.children[name]
 
     def stop(self, *names: str, grace: float = 5.0) -> None:
@@ -111,10 +111,13 @@ class LiveAirflow:
     def _healthy(self) -> bool:
         self.check_running()
         try:
+            if "execution-api" in self.children:
+                # Its routes are built on the first request, which can outlast a task's patience.
+                self.http.get(f"{self.home.execution_url}health")
             health = self.http.get("/api/v2/monitor/health").json()
         except (httpx.TransportError, ValueError):
             return False
-        parts = self.children.keys() & COMPONENTS.keys() - {"api-server"}
+        parts = self.children.keys() & {"scheduler", "triggerer", "dag-processor"}
         return all(health[part.replace("-", "_")]["status"] == "healthy" for part in parts)
 
 
