@@ -119,10 +119,14 @@ class Sweep:
 
     def _trial(self, point, mishap):
         with self._staged() as (task, stand_ins):
+            killer = threading.Thread(target=task.crash)
             marker = threading.Thread(target=task.mark, args=("failed",))
 
             def die(_):
-                task.crash()
+                killer.start()
+                # A call made from a thread, such as for a token, cannot be cancelled and has to get its reply.
+                wait_until(lambda: task._life.crashed, "the death", interval=0.002)
+                killer.join(1)
 
             def mark(_):
                 self.scenario.marked = True
