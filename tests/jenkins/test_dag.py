@@ -16,6 +16,8 @@ def test_the_shipped_dag_and_pools_serve_the_sandboxs_builds(jenkins, ec2, airfl
         for build in model.queue:
             build.buildable_at -= 60
     home = airflow_home(ec2.aws.connections() | jenkins.connections())
+    planned = home.cli("tasks", "test", "jenkins_autoscale", "scale_agents", "-t", '{"dry_run": true}')
+    assert ("Dry run: would launch 8 and retire 0" in planned.stdout, ec2.launched) == (True, {})
     done = home.cli("dags", "test", "jenkins_autoscale", "--dagfile-path", str(DAG_FILE))
     assert "Launched 8 and retired 0" in done.stdout
     with jenkins.model() as model:

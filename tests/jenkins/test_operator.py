@@ -79,7 +79,7 @@ def test_from_no_agents_to_finished_builds_and_back(jenkins, ec2, airflow, scale
     with jenkins.model() as model:
         hidden = [jenkins.token, *map(model.secret, names := agents(jenkins))]
     hidden += [base64.b64encode(each.user_data.encode()).decode() for each in ec2.running]
-    assert "Making request" in caplog.text
+    assert "botocore.endpoint" in {record.name for record in caplog.records}
     kept = json.dumps([first.xcom, first.store, first.result, airflow.variables]) + caplog.text
     assert not [secret for secret in hidden if secret in kept]
 
@@ -154,6 +154,7 @@ def test_a_missing_template_fails_the_task_after_the_other_pools_are_served(jenk
         ({"denied": {"Overall/Read"}}, "403: .* Overall/Read permission"),
         ({"denied": {"Agent/Create"}}, "403: .* Agent/Create permission"),
         ({"denied": {"Agent/Connect"}}, "403: .* Agent/Connect permission"),
+        ({"denied": {"Agent/Disconnect"}}, "403: .* Agent/Disconnect permission"),
     ],
 )
 def test_a_refusal_says_which_it_is_and_leaves_nothing(jenkins, ec2, scale, change, message):
@@ -163,6 +164,25 @@ def test_a_refusal_says_which_it_is_and_leaves_nothing(jenkins, ec2, scale, chan
         scale().run()
     with jenkins.model() as model:
         assert (list(model.computers), ec2.launched) == (["Built-In Node"], {})
+
+
+def test_without_the_permission_to_delete_no_agent_is_launched_or_retired(jenkins, ec2, scale):
+    config = pools(idle_timeout=0)
+    config["pools"]["cpu"] = gpu_pool(labels=["cpu"], min_queue_age=0)
+    submit(jenkins, 1)
+    scale(config).run()
+    skip_ahead(jenkins, 600)
+    [idle], _ = agents(jenkins), submit(jenkins, 1, "cpu")
+    jenkins.denied = {"Agent/Delete"}
+    with pytest.raises(AirflowFailException, match="Agent/Delete permission"):
+        scale(config).run()
+    with jenkins.model() as model:
+        assert (model.computers[idle].online, len(ec2.launched), len(ec2.running)) == (True, 1, 1)
+    jenkins.denied = set()
+    result = scale(config).run()
+    assert (result["launch"], result["retire"]) == ({"cpu": 1}, [idle])
+    with jenkins.model() as model:
+        assert not [name for name in model.computers if "permission-check" in name]
 
 
 @pytest.mark.parametrize("options", [{"config": pools(max_agents="many")}, {"dry_run": "maybe"}])
@@ -178,7 +198,7 @@ def test_lost_replies_and_a_lagging_listing_start_nothing_twice(jenkins, ec2, sc
         model.add(Computer("unrelated"))
     submit(jenkins, 3)
     jenkins.faults.inject(Fault.ERROR, "ListQueue")
-    jenkins.faults.inject(Fault.LOSE_REPLY, "CreateNode")
+    jenkins.faults.inject(Fault.LOSE_REPLY, "CreateNode", skip=1)
     ec2.aws.faults.inject(Fault.LOSE_REPLY, "ec2.RunInstances", skip=1)
     assert scale(deferrable=True).run()["launch"] == {"gpu": 3}
     assert (len(agents(jenkins)), len(ec2.launched)) == (3, 3)
@@ -230,6 +250,15 @@ def test_the_sensor_reports_a_build_that_no_pool_serves_and_makes_way_for_a_queu
     wait_until(lambda: "no pool serves the label 'tpu'" in task.xcom.get("status", ""), "the warning")
     airflow.queued_runs = 1
     assert task.wait("success").result == {"work": []}
+
+
+def test_the_sensor_keeps_what_a_round_recorded_while_it_looked(jenkins, airflow, scale, sense):
+    scale().run()
+    [key] = airflow.variables
+    recorded = airflow.variables.pop(key)
+    jenkins.faults.add(Rule("ListQueue", before=lambda _: airflow.variables.update({key: recorded})))
+    sense(deferrable=True).start().wait("deferred")
+    assert airflow.variables == {key: recorded}
 
 
 def test_a_quiet_jenkins_times_the_sensor_out(sense):

@@ -212,7 +212,31 @@ def test_losing_the_ledger_removes_nothing_early():
     world.round(after=5)
     world.stored = "{}"
     assert not world.round(after=599).retired
+    assert "their clocks start now" in world.told
     assert world.round(after=600).retired == [agent.name]
+    assert "their clocks start now" not in world.told
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+def test_without_the_ledger_a_restart_is_still_noticed(restarts):
+    world = World()
+    [agent] = world.grow(1, seconds=200 if restarts else 1)
+    world.mark(agent, "[retire]")
+    world.stored = "{}"
+    if restarts:
+        world.jenkins.restart(100)
+        assert not world.round(after=10).retired
+    assert (world.round(after=300).retired, world.killed) == ([agent.name], [])
+
+
+def test_without_the_ledger_a_launch_that_fell_back_is_not_sent_again():
+    world = world_of(subnets=["a", "b"])
+    world.listing_lag, world.sold_out = 100, lambda option: option.subnet == "a"
+    world.submit(1)
+    world.round(after=30)
+    world.stored, world.sold_out = "{}", lambda option: False
+    world.round(after=10), world.round(after=10)
+    assert len(world.running) == 1
 
 
 @pytest.mark.parametrize("listing_lag", [0, 100])

@@ -51,7 +51,7 @@ class Census:
 
 def take_census(config: Pools, snapshot: Snapshot, now: float) -> Census:
     before = snapshot.ledger
-    restarted = bool(before.session and snapshot.session and before.session != snapshot.session)
+    restarted = _restarted(snapshot)
     restarted_at = now if restarted else before.restarted_at
     settling = restarted or (restarted_at is not None and now - restarted_at < config.restart_grace)
 
@@ -59,13 +59,15 @@ def take_census(config: Pools, snapshot: Snapshot, now: float) -> Census:
     for instance in snapshot.instances:
         instances[instance.agent].append(instance)
     agents, placeholders = [], set()
+    # Only the ledger knew which launch option was sent. Sending another could start a second machine.
+    untraceable = {name for name, pool in config.pools.items() if before.blank and len(pool.options) > 1}
 
     def add(name: str, pool: str, node: Node | None, kept: str = "") -> None:
         own = instances.pop(name, [])
         if (node and node.kept) or any(instance.kept and instance.alive for instance in own):
             kept = "it has a keep mark"
-        entry = _entry(node, own, before.agents.get(name, _UNSEEN), restarted, now)
-        agents.append(Agent(name, pool, node, own, entry, kept))
+        seen = Entry(launched=True) if pool in untraceable else before.agents.get(name, _UNSEEN)
+        agents.append(Agent(name, pool, node, own, _entry(node, own, seen, restarted, now), kept))
 
     for node in snapshot.nodes:
         kind, pool = snapshot.fleet.owns(node) or ("", "")
@@ -87,6 +89,15 @@ def take_census(config: Pools, snapshot: Snapshot, now: float) -> Census:
         last_round=before.last_round,
     )
     return Census(agents, placeholders, ledger, settling)
+
+
+def _restarted(snapshot: Snapshot) -> bool:
+    """Say whether the controller has restarted since the last look or, with no record of one, may just have."""
+    if not snapshot.session:
+        return False
+    if snapshot.ledger.session:
+        return snapshot.ledger.session != snapshot.session
+    return any(node.predates(snapshot.session) and snapshot.fleet.owns(node) for node in snapshot.nodes)
 
 
 def _entry(node: Node | None, instances: Sequence[Instance], seen: Entry, restarted: bool, now: float) -> Entry:

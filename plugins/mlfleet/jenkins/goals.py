@@ -79,19 +79,24 @@ class RoundGoal(_FleetGoal[Snapshot | None]):
             return Act("Planning a round, as a dry run", _Round(plan, []))
         names = list(plan.new_placeholders) or name_nodes(plan, [self.terms.owner.key, now])
         # The intent keeps the round on a worker: two triggerers could each launch for the same builds.
-        intent = self.memory.but(nodes=tuple(dict.fromkeys([*self.memory.nodes, *names]))[-600:])
+        trial = [snapshot.fleet.trial_node] if plan.changes_something else []
+        intent = self.memory.but(nodes=tuple(dict.fromkeys([*self.memory.nodes, *trial, *names]))[-600:])
         reason = "Adding placeholder nodes, as Jenkins hides a label" if plan.new_placeholders else "Running a round"
         return Act(reason, _Round(plan, names), intent)
 
     async def act(self, action: _Round) -> Wait | None:
         plan, scaler = action.plan, await self._scaler()
-        if plan.new_placeholders and not self.dry_run:
+        if self.dry_run:
+            _log(plan)
+            self.notes["result"] = plan.result()
+            return None
+        if plan.changes_something and not self.notes.get("permitted"):
+            await scaler.try_permissions()
+            self.notes["permitted"] = True
+        if plan.new_placeholders:
             await scaler.add_placeholders(plan)
             return None
         _log(plan)
-        if self.dry_run:
-            self.notes["result"] = plan.result()
-            return None
         outcome = Outcome(Counter(self.memory.launched), list(self.memory.retired))
         deadline = self.terms.deadline.timestamp() if self.terms.deadline else None
         try:
@@ -162,6 +167,7 @@ class _Look:
 
 @dataclass(frozen=True)
 class _Note:
+    read: Ledger
     ledger: Ledger
     then: Wait
 
@@ -188,10 +194,13 @@ class DemandGoal(_FleetGoal[_Look]):
         wait = Wait(". ".join(["Nothing to launch, retire or clear up", *plan.warnings[:10]]))
         if plan.ledger == look.snapshot.ledger:
             return wait
-        return Act("Noting which agents are idle, busy or offline", _Note(plan.ledger, wait))
+        return Act("Noting which agents are idle, busy or offline", _Note(look.snapshot.ledger, plan.ledger, wait))
 
     async def act(self, action: _Note) -> Wait:
-        await (await self._scaler()).store.save(action.ledger)
+        store = (await self._scaler()).store
+        # A round elsewhere may have recorded launches meanwhile. Variables have no compare-and-set.
+        if await store.load() == action.read:
+            await store.save(action.ledger)
         return action.then
 
     async def _run_is_queued(self) -> bool:

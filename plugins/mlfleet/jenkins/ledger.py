@@ -1,6 +1,6 @@
 """What neither Jenkins nor EC2 remembers, kept between rounds in one Airflow Variable.
 
-Losing it is safe: every clock starts again, so agents are only removed later than they would have been.
+If it is lost, every clock starts again, so agents are only removed later than they would have been.
 """
 
 from __future__ import annotations
@@ -70,6 +70,11 @@ class Ledger(BaseModel):
     agents: dict[str, Entry] = Field(default_factory=dict)
     health: dict[str, Health] = Field(default_factory=dict)
     last_round: LastRound | None = None
+
+    @property
+    def blank(self) -> bool:
+        """It was never saved, or has been lost."""
+        return not self.health
 
 
 class LedgerStore:

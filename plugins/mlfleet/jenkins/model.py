@@ -21,6 +21,7 @@ KEEP_TAG = f"{TAG_PREFIX}keep"
 
 _RETIRE_MARKS = (RETIRING, "[retire]", "[downscale]")
 _CLAIM = re.compile(r"\[mlfleet (agent|placeholder) (\S+) ([0-9a-f]{16})\]")
+_SESSION = re.compile(r"\[session (\S+)\]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,11 @@ class Node:
     def kept(self) -> bool:
         return KEEP in self.description.lower() or KEEP in self.offline_reason.lower()
 
+    def predates(self, session: str) -> bool:
+        """Say whether we made it before the controller last restarted."""
+        found = _SESSION.search(self.description)
+        return found is not None and found[1] != session
+
 
 @dataclass(frozen=True, slots=True)
 class Instance:
@@ -91,6 +97,9 @@ class Fleet:
         """Return the mark for a node's description. It covers the name, so a copy of our node is not ours."""
         return f"[mlfleet {kind} {pool} {fingerprint([self.deployment, self.controller, name])}]"
 
+    def describe_agent(self, pool: str, name: str, session: str) -> str:
+        return self.claim("agent", pool, name) + (f" [session {session}]" if session else "")
+
     def owns(self, node: Node) -> tuple[str, str] | None:
         """Return the kind and the pool of a node of ours."""
         found = _CLAIM.search(node.description)
@@ -100,6 +109,10 @@ class Fleet:
         """Name a pool's two placeholders. New labels give new names, so none is ever edited."""
         stem = f"{name}-placeholder-{fingerprint([self.id, sorted(pool.labels)], 6)}"
         return [f"{stem}-1", f"{stem}-2"]
+
+    @property
+    def trial_node(self) -> str:
+        return f"mlfleet-permission-check-{self.id}"
 
     def tags(self, pool: str, agent: str) -> Mapping[str, str]:
         return {

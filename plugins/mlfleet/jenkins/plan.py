@@ -17,6 +17,10 @@ from mlfleet.jenkins.retirement import Retirement, choose_retirements
 
 MAX_RETIREMENTS = 200
 _MAX_WARNINGS = 50
+_NO_CLOCKS = (
+    "Airflow's database has no record of these agents, so their clocks start now. "
+    "No timeout is ever reached unless later rounds use the same database"
+)
 
 
 @dataclass
@@ -66,6 +70,10 @@ class Plan:
     warnings: list[str]
     ledger: Ledger
 
+    @property
+    def changes_something(self) -> bool:
+        return bool(self.launches or self.retirements or self.new_placeholders or self.stale_placeholders)
+
     def result(self) -> dict[str, Any]:
         """Return what the round would report if all of it went through."""
         return {
@@ -89,7 +97,7 @@ def plan_round(config: Pools, snapshot: Snapshot, now: float, launched: Mapping[
     for agent in census.agents:
         members[agent.pool].append(agent)
     plans = {name: PoolPlan(name, config.pool(name), agents) for name, agents in members.items()}
-    warnings = []
+    warnings = [_NO_CLOCKS] if snapshot.ledger.blank and census.agents else []
     for plan in plans.values():
         _measure(plan, census.settling, now)
         warnings += _apply_pause(plan, census.ledger.health.get(plan.name, Health()), now)
@@ -103,7 +111,7 @@ def plan_round(config: Pools, snapshot: Snapshot, now: float, launched: Mapping[
         reasons += notes
     if census.settling:
         retirements = []
-        reasons.append("The controller has just restarted, so nothing is retired or cleared up yet")
+        reasons.append("The controller has restarted, so nothing is retired or cleared up yet")
     retirements = retirements[:MAX_RETIREMENTS]
     launches = _share_round(config, list(plans.values()), launched or {}, retirements)
     if demand.needs_placeholders:

@@ -17,9 +17,11 @@ from mlfleet.jenkins.ledger import Entry, Ledger, LedgerStore, State
 from mlfleet.jenkins.machines import Machines
 from mlfleet.jenkins.model import RETIRING, Fleet, Snapshot
 from mlfleet.jenkins.plan import Launch, Plan
-from mlfleet.jenkins.pools import LaunchOption, Pools
+from mlfleet.jenkins.pools import LaunchOption, Pool, Pools
 from mlfleet.jenkins.retirement import Retirement
 from mlfleet.jenkins.user_data import user_data
+
+_TRIAL_POOL = Pool(labels=("mlfleet-permission-check",), launch_template="none", max_agents=0)
 
 
 @dataclass
@@ -61,6 +63,16 @@ class Scaler:
         session, nodes = await self.controller.nodes()
         return Snapshot(self.fleet, session, nodes, await self.controller.queue(), instances, ledger)
 
+    async def try_permissions(self) -> None:
+        """Take a node with no machine through an agent's whole life. Jenkins's API cannot say what a user may do."""
+        name = self.fleet.trial_node
+        # As a placeholder of no pool, it is cleared up if it is left behind.
+        about = f"{self.fleet.claim('placeholder', '-', name)} Never connects. It tests the autoscaler's permissions."
+        await self.controller.create_node(name, about, _TRIAL_POOL, exclusive=True, tunnel=None)
+        await self.controller.secret(name)
+        await self.controller.mark_offline(name, RETIRING)
+        await self.controller.delete_node(name)
+
     async def add_placeholders(self, plan: Plan) -> None:
         for name, pool in plan.new_placeholders.items():
             about = f"{self.fleet.claim('placeholder', pool, name)} Never connects. It makes the queue name labels."
@@ -76,7 +88,9 @@ class Scaler:
         await self._retire(plan.retirements, plan.ledger, outcome)
         for name in plan.stale_placeholders:
             await self.controller.delete_node(name)
-            outcome.notes.append(f"Deleted the placeholder {name}, as its pool has changed")
+            outcome.notes.append(f"Deleted the placeholder {name}, which no pool needs")
+        if plan.launches:
+            await self.store.save(plan.ledger)  # So that the round after a crash does not take it for lost.
         sold_out: dict[str, dict[LaunchOption, str]] = {launch.pool: {} for launch in plan.launches}
         for launch, name in zip(plan.launches, names, strict=True):
             if deadline is not None and self.clock() >= deadline:
@@ -135,7 +149,7 @@ class Scaler:
 
     async def _create_node(self, pool_name: str, name: str, ledger: Ledger) -> None:
         pool = self.config.pool(pool_name)
-        about = self.fleet.claim("agent", pool_name, name)
+        about = self.fleet.describe_agent(pool_name, name, ledger.session)
         ledger.agents[name] = Entry(since=self.clock())
         await self.controller.create_node(
             name, about, pool, exclusive=not pool.unlabelled_jobs, tunnel=self.config.tunnel
