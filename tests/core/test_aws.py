@@ -1,8 +1,14 @@
+import io
+from unittest.mock import Mock
+
 import pytest
+from airflow.sdk.exceptions import AirflowRuntimeError
+from airflow.sdk.execution_time.comms import ErrorResponse
 
 from mlfleet.core.aws import Aws, AwsRefusal
 from mlfleet.core.errors import Throttled, TryAgain, WrongRequest
 from mlfleet.core.shared import run_sync
+from mlfleet.sandbox.aws import error as aws_error
 from mlfleet.sandbox.faults import Fault
 
 OBJECT = {"Bucket": "bucket", "Key": "a/b #1 é+%20.json"}
@@ -60,6 +66,25 @@ def test_rotated_credentials_are_picked_up(aws, connect):
         return await Aws().call("s3", "ListBuckets", {})
 
     assert run_sync(rotate_between_calls())["Buckets"]
+
+
+def test_a_file_is_sent_whole_after_credentials_were_renewed(aws, monkeypatch):
+    monkeypatch.setattr(aws, "broken", lambda request, status: aws_error(request, "ExpiredToken", "It has expired"))
+    aws.faults.inject(Fault.ERROR, "s3.PutObject")
+    run_sync(Aws().call("s3", "PutObject", {**OBJECT, "Body": io.BytesIO(b"whole")}))
+    assert run_sync(Aws().call("s3", "GetObject", OBJECT))["Body"] == b"whole"
+
+
+@pytest.mark.parametrize("outage", [ConnectionError(), AirflowRuntimeError(ErrorResponse(error="API_SERVER_ERROR"))])
+@pytest.mark.parametrize("conn_id", ["aws_default", "another"])
+def test_airflow_being_away_is_not_an_absent_connection(aws, airflow, monkeypatch, conn_id, outage):
+    for name, value in aws.environment().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("AIRFLOW_CONN_AWS_DEFAULT")
+    monkeypatch.setattr(airflow, "send", Mock(side_effect=outage))
+    with pytest.raises(TryAgain, match="Airflow did not answer"):
+        run_sync(Aws(conn_id=conn_id).call("s3", "ListBuckets", {}))
+    assert aws.faults.count() == 0
 
 
 def test_a_mistyped_connection_does_not_fall_back_to_ambient_credentials(aws, airflow):

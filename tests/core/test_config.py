@@ -4,7 +4,7 @@ import pytest
 from pydantic import Field
 
 from mlfleet.core import arguments
-from mlfleet.core.config import UserModel, load
+from mlfleet.core.config import UserModel, load, read
 from mlfleet.core.errors import WrongRequest
 
 
@@ -122,3 +122,8 @@ def test_anything_else_is_no_flag(value):
 def test_what_is_no_duration(value):
     with pytest.raises(WrongRequest, match="timeout"):
         arguments.seconds("timeout", value)
+
+
+def test_a_mapping_comes_through_a_text_template_unchanged():
+    mapping = {"region": None, "regex": r"loss=(\d+)", "quotes": "'\"\n", "rate": 1e-08, "on": [True, "None"]}
+    assert read(str(mapping), "config")[0] == mapping

@@ -218,3 +218,26 @@ class TestSensor:
     def test_soft_fail_skips(self, toy, airflow, style):
         task = airflow.task(lambda: ToySensor(task_id="s", timeout=0.1, soft_fail=True, **style))
         assert task.start().wait().state == "skipped"
+
+
+@pytest.mark.parametrize("wrong", [{"timeout": "soon"}, {"poll_interval": -1}])
+def test_a_clear_into_a_wrong_duration_stops_the_old_job(toy, running, make, wrong):
+    assert isinstance(running().clear(make(**wrong)).wait("failed").error, AirflowFailException)
+    assert toy.states() == ["failed"]
+
+
+def test_a_retry_reports_the_failure_of_its_own_job_even_if_the_start_lost_its_reply(toy, airflow, make):
+    toy.first_state = "failed"
+    task = airflow.task(make(retries=1))
+    toy.faults.add(Rule("read", skip=1, before=lambda _: task.crash()))
+    task.start().wait("crashed")
+    toy.faults.inject(Fault.LOSE_REPLY, "start")
+    assert isinstance(task.start().wait("failed").error, WorkFailed)
+    assert toy.states() == ["failed"]
+
+
+def test_a_mapped_task_asks_only_for_its_own_state(toy, airflow, monkeypatch):
+    asked, send = [], airflow.send
+    monkeypatch.setattr(airflow, "send", lambda msg: asked.append(msg) or send(msg))
+    airflow.task(lambda: ToyOperator(task_id="toy", deferrable=True), map_index=7).start().wait("deferred")
+    assert {msg.map_index for msg in asked if msg.type == "GetTaskStates"} == {7}

@@ -94,6 +94,8 @@ class AwsClient:
         except exceptions.ClientError as error:
             if error.response.get("Error", {}).get("Code") not in _STALE_CREDENTIALS:
                 raise
+            if hasattr(params.get("Body"), "seek"):
+                params["Body"].seek(0)  # The refused call has read the file, so the next would store nothing.
             reply = await getattr(await self._channel.renewed(client), method)(**params)
         if hasattr(reply.get("Body"), "read"):
             async with reply["Body"] as body:

@@ -74,7 +74,7 @@ class Channel(Generic[ClientT]):
                     spawn(self._retire(self._open[-1]))
                 self._open.append(stack)
         except Exception as error:
-            # Airflow reports its own outage as "no such connection". That must not end a thousand waits.
+            # Neither Airflow's outage nor a secrets backend's may end a thousand waits.
             if self._client is None:
                 raise
             log.warning("Keeping the present client, as its connection could not be read again: %r", error)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import codecs
 import json
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -54,7 +56,7 @@ def parse(text: str, origin: str) -> Any:
         try:
             document = json.loads(text, object_pairs_hook=_unique_keys)
         except json.JSONDecodeError:
-            document = _parse_yaml(text)
+            document = _parse_rendered(text) or _parse_yaml(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = " (indent with spaces, not tabs)" if re.search(r"^ *\t", text, re.MULTILINE) else ""
@@ -107,6 +109,15 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise _Unreadable(f"the key {key!r} appears twice; keep one")
         mapping[key] = value
     return mapping
+
+
+def _parse_rendered(text: str) -> Any:
+    """Read what a template makes of a mapping. As YAML, its None would be text and its backslashes would double."""
+    if text.startswith("{'"):
+        with suppress(SyntaxError, ValueError, TypeError, MemoryError):
+            if repr(value := ast.literal_eval(text)) == text.strip():
+                return value
+    return None
 
 
 def _parse_yaml(text: str) -> Any:

@@ -156,6 +156,7 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
             await self.stop()
             self.memory = self.memory.but(stop_accepted_at=utcnow())
             return None
+        self.notes["start_sent"] = self.memory.name
         unsure_before, self._unsure_since = self._unsure_since, utcnow()
         try:
             refusal = await self.start()
@@ -208,11 +209,13 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
         outdated = cleared and sighting.request_hash != self.request_hash
         # A success that was already reported, or that predates the task's stored state, is not this run's.
         spent = memory.inherited is Restart.CLEAR_AFTER_SUCCESS or not memory.reserved
-        if state is JobState.STOPPING:
+        # This try's start lost its reply. The job's failure is this try's to report, not a reason for another job.
+        own = self.notes.get("start_sent") == memory.name and sighting.request_hash == self.request_hash
+        if state is JobState.STOPPING and not own:
             return Wait(f"Waiting for the earlier {self.label} to stop")
         if state is JobState.RUNNING and outdated:
             return self._stop("the request has changed", now)
-        if state is JobState.FAILED or (state is JobState.SUCCEEDED and (outdated or spent)):
+        if not own and (state is JobState.FAILED or (state is JobState.SUCCEEDED and (outdated or spent))):
             return self.next_generation(f"The earlier {self.label} has ended; a new one takes its place")
         adopted = memory.but(reserved=True, inherited=None, started_at=memory.started_at or now, stop_asked=False)
         return Remember(f"Adopted {self.label}", adopted)

@@ -100,7 +100,7 @@ class Loop:
                 self._failures, self._last_failure = 0, ""
                 if isinstance(step, Wait | Done):
                     await self._announce(step.reason)
-            if not isinstance(step, Done | Fail) and not await self._store():
+            if not await self._store() and not isinstance(step, Done | Fail):
                 return NeedsWorker()
             if isinstance(step, Wait):
                 self._last_act = None

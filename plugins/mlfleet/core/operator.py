@@ -17,7 +17,7 @@ from airflow.sdk.exceptions import (
 
 from mlfleet.core import runtime
 from mlfleet.core.arguments import Duration, flag, optional_seconds, seconds
-from mlfleet.core.errors import FleetError, TimedOut
+from mlfleet.core.errors import FleetError, TimedOut, WrongRequest
 from mlfleet.core.goal import Goal, Terms, utcnow
 from mlfleet.core.loop import Exit
 from mlfleet.core.steps import Done, Fail
@@ -165,8 +165,12 @@ class ReconcileOperator(_Reconciling, BaseOperator):
         return self._execute(context)
 
     def _start(self, current: Try, context: Context) -> None:
-        timeout = self._time_allowed(optional_seconds("timeout", self.timeout))
-        interval = optional_seconds("poll_interval", self.poll_interval) or self.default_poll_interval(timeout)
+        try:
+            timeout = self._time_allowed(optional_seconds("timeout", self.timeout))
+            interval = optional_seconds("poll_interval", self.poll_interval) or self.default_poll_interval(timeout)
+        except WrongRequest as error:
+            current.abandon(error)
+            raise
         current.start(started_at=utcnow(), timeout=timeout, poll_interval=interval)
 
 

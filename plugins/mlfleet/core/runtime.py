@@ -9,14 +9,16 @@ import os
 import sys
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from airflow.sdk import BaseHook, Connection
-from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.exceptions import AirflowNotFoundException, AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import ErrorResponse, GetConnection
 from airflow.sdk.execution_time.xcom import XCom
 
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.core.goal import Terms, task_log, utcnow
 from mlfleet.core.identity import Owner
 
@@ -56,27 +58,46 @@ def is_tasks_test() -> bool:
 
 
 async def connection(conn_id: str) -> Connection:
+    for _ in range(2):
+        with suppress(AirflowNotFoundException):
+            return await ask_airflow(BaseHook.get_connection, conn_id)
+        if not in_task() or not await ask_airflow(_has_connection, conn_id):
+            break
+    raise WrongRequest(f"There is no connection {conn_id!r}; add it under Admin > Connections or name another")
+
+
+def _has_connection(conn_id: str) -> bool:
+    """Ask the API server itself. A hook reports its outage as "no such connection"."""
     try:
-        return await ask_airflow(BaseHook.get_connection, conn_id)
-    except AirflowNotFoundException:
-        raise WrongRequest(
-            f"There is no connection {conn_id!r}; add it under Admin > Connections or name another"
-        ) from None
+        reply = task_runner.SUPERVISOR_COMMS.send(GetConnection(conn_id=conn_id))
+    except Exception as error:
+        reply = error.error if isinstance(error, AirflowRuntimeError) else ErrorResponse()
+    if isinstance(reply, ErrorResponse) and reply.error != ErrorType.CONNECTION_NOT_FOUND:
+        raise TryAgain(f"Airflow did not answer when asked for the connection {conn_id!r}")
+    return not isinstance(reply, ErrorResponse)
 
 
-async def task_states(dag_id: str, run_id: str, task_ids: Collection[str]) -> dict[str, str | None]:
+async def task_states(
+    dag_id: str, run_id: str, task_ids: Collection[str], map_index: int | None = None
+) -> dict[str, str | None]:
     """Return the state of each task instance that exists, keyed by ``state_key``."""
     states = await ask_airflow(
         task_runner.RuntimeTaskInstance.get_task_states,
         dag_id=dag_id,
         run_ids=[run_id],
         task_ids=list(task_ids),
+        map_index=map_index,
     )
     return dict(states.get(run_id, {}))
 
 
 async def queued_runs(dag_id: str) -> int:
     return await ask_airflow(task_runner.RuntimeTaskInstance.get_dr_count, dag_id=dag_id, states=["queued"])
+
+
+async def run_is_active(dag_id: str, run_id: str) -> bool:
+    count = task_runner.RuntimeTaskInstance.get_dr_count
+    return await ask_airflow(count, dag_id=dag_id, run_ids=[run_id], states=["queued", "running"]) > 0
 
 
 def state_key(owner: Owner) -> str:
@@ -107,7 +128,8 @@ async def marked_ended(owner: Owner) -> str | None:
     """Say how the task was ended from outside. None if it was not, or if that cannot be learned."""
     for _ in range(_STATE_READ_TRIES):
         try:
-            state = (await task_states(owner.dag_id, owner.run_id, [owner.task_id])).get(state_key(owner))
+            states = await task_states(owner.dag_id, owner.run_id, [owner.task_id], owner.map_index)
+            state = states.get(state_key(owner))
             # A triggerer that was frozen can wake after the task has ended by itself, elsewhere.
             if state == "success" and await published(owner, OUTCOME_KEY) == {"kind": "done"}:
                 return None

@@ -97,6 +97,13 @@ class Try:
     def give_up(self, error: FleetError) -> Exit:
         return self._new_worker().give_up(error)
 
+    def abandon(self, error: WrongRequest, record: Record | None = None) -> None:
+        """Withdraw the old work of a request that was edited into a wrong one: no try will follow to adopt it."""
+        record = record or self._stored()
+        if record and record.memory and (leftover := self._source.leftover(record.terms)):
+            self._take(leftover, record)
+            self.give_up(error)
+
     def succeed(self) -> None:
         assert self.record
         self.record.succeeded = True
@@ -111,10 +118,7 @@ class Try:
         try:
             return self._take(self._source.goal(record.terms, self._context), record)
         except WrongRequest as error:
-            # The request was edited into a wrong one, and no try will follow to adopt the old work.
-            if record.memory and (leftover := self._source.leftover(record.terms)):
-                self._take(leftover, record)
-                self.give_up(error)
+            self.abandon(error, record)
             raise
 
     def _take(self, goal: Goal[Any], record: Record) -> Goal[Any]:

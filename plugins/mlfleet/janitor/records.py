@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from airflow.sdk import Variable
-from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from pydantic import TypeAdapter, ValidationError
 
 from mlfleet.core import runtime
@@ -24,11 +23,9 @@ _SIGHTINGS = TypeAdapter(dict[str, Sighting])
 async def read_run(dag_id: str, run_id: str) -> Run:
     """Return a run's state. An empty answer means that it is gone; no answer raises."""
     try:
-        tasks = await runtime.task_states(dag_id, run_id, ())
+        return Run(await runtime.task_states(dag_id, run_id, ()), await runtime.run_is_active(dag_id, run_id))
     except Exception as error:
         raise TryAgain(f"Airflow is not answering: {error!r}") from None
-    active = await _ask(RuntimeTaskInstance.get_dr_count, dag_id=dag_id, run_ids=[run_id], states=["queued", "running"])
-    return Run(tasks, active > 0)
 
 
 async def load_sightings(janitor: Owner) -> dict[str, Sighting]:
