@@ -58,21 +58,21 @@ def test_a_lost_reply_and_late_visibility_start_nothing_twice(sagemaker, airflow
 
 @on_worker
 @pytest.mark.parametrize(
-    ("operation", "skip", "moment"),
+    ("reason", "retry_failed_workload", "states"),
     [
-        (DESCRIBE, 0, "after"),
-        (DESCRIBE, 1, "after"),
-        (CREATE, 0, "before"),
-        (CREATE, 0, "after"),
-        (DESCRIBE, 3, "after"),
+        ("AlgorithmError: exit 1", False, ["Failed"]),
+        ("AlgorithmError: exit 1", True, ["Failed", "Completed"]),
+        ("InternalServerError: oops", False, ["Failed", "Completed"]),
     ],
 )
-def test_a_retry_adopts_whatever_a_dead_worker_started(sagemaker, airflow, make, operation, skip, moment):
-    sagemaker.script = COMPLETES
-    task = airflow.task(make(retries=1))
-    sagemaker.faults.add(Rule(operation, skip=skip, **{moment: lambda _: task.crash()}))
-    assert task.start().wait("crashed").run()["earlier_attempts"] == []
-    assert sagemaker.states() == ["Completed"]
+def test_a_failure_that_a_dead_worker_missed_is_retried_only_as_if_it_had_been_seen(
+    sagemaker, airflow, make, reason, retry_failed_workload, states
+):
+    sagemaker.planted, sagemaker.script = [[Phase("Failed", reason=reason)]], COMPLETES
+    task = airflow.task(make(retries=2, retry_failed_workload=retry_failed_workload))
+    sagemaker.faults.add(Rule(CREATE, after=lambda _: task.crash()))
+    task.start().wait("crashed").start().wait("success" if "Completed" in states else "failed")
+    assert sagemaker.states() == states
 
 
 def test_only_a_failed_job_starts_again_and_its_cost_is_kept(sagemaker, running):

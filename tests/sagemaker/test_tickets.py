@@ -1,6 +1,9 @@
 """A job on a ticket of the real pool, and a ticket's view of a job."""
 
+from types import SimpleNamespace
+
 import pytest
+from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
 from mlfleet.core.aws import Aws
@@ -51,14 +54,42 @@ def test_no_job_starts_on_a_ticket_that_is_too_small(sagemaker, airflow, make, a
     assert sagemaker.faults.count(CREATE) == 0
 
 
-def test_a_ticket_that_renders_as_none_is_not_taken_for_no_ticket(sagemaker, airflow):
-    def make():
-        operator = TrainingJobOperator(task_id="train", config=config(), ticket="a missing XCom")
-        operator.ticket = None
-        return operator
+def rendered(declare):
+    """Declare a task in a DAG, and return the operator that Airflow would run for it."""
+    with DAG("dag", render_template_as_native_obj=True):
+        task = declare({"task_id": "train", "config": config(), "poll_interval": 0.05, "print_log": False})
+    context = {"dag": task.dag, "dag_run": SimpleNamespace(conf={}), "task": task, "ti": SimpleNamespace(map_index=0)}
+    task.render_template_fields(context)
+    return context["task"]
 
+
+@pytest.mark.parametrize(
+    "declare",
+    [
+        lambda common: TrainingJobOperator(ticket="{{ None }}", **common),
+        lambda common: TrainingJobOperator.partial(ticket="{{ None }}", **common).expand(region_name=[None]),
+        lambda common: TrainingJobOperator.partial(**common).expand(ticket=[None]),
+        lambda common: TrainingJobOperator.partial(**common).expand_kwargs([{"ticket": None}]),
+    ],
+)
+def test_a_ticket_that_turns_out_to_be_none_is_not_taken_for_no_ticket(sagemaker, airflow, declare):
+    sagemaker.script = [Phase("Completed")]
     with pytest.raises(AirflowFailException, match="not a ticket"):
-        airflow.task(make).run()
+        airflow.task(lambda: rendered(declare)).run()
+    assert sagemaker.jobs == {}
+
+
+@pytest.mark.parametrize(
+    "declare",
+    [
+        lambda common: TrainingJobOperator(ticket=None, **common),
+        lambda common: TrainingJobOperator.partial(ticket=None, **common).expand(region_name=[None]),
+        lambda common: TrainingJobOperator.partial(**common).expand(region_name=[None]),
+    ],
+)
+def test_a_task_that_is_written_without_a_ticket_needs_none(sagemaker, airflow, declare):
+    sagemaker.script = [Phase("Completed")]
+    assert airflow.task(lambda: rendered(declare)).run()["status"] == "Completed"
 
 
 def test_a_fallback_waits_its_turn_in_the_other_types_pool(sagemaker, airflow, make, acquire):
@@ -82,8 +113,11 @@ def test_a_job_adopted_under_a_new_ticket_is_recorded_on_it(sagemaker, airflow, 
     assert sagemaker.states() == ["Stopped"]
 
 
-def test_an_unreachable_pool_stops_nothing_but_a_lost_ticket_stops_the_job(sagemaker, running, acquire, monkeypatch):
-    answers, asked = [TryAgain("the pool is away")], []
+@pytest.mark.parametrize("error", [TryAgain("the pool is away"), ValueError("an unreadable reply")])
+def test_a_failed_renewal_stops_nothing_but_a_lost_ticket_stops_the_job(
+    sagemaker, running, acquire, monkeypatch, error
+):
+    answers, asked = [error], []
 
     async def renew(_):
         asked.append(True)

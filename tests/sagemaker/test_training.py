@@ -10,6 +10,8 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from mlfleet.core.errors import TimedOut
+from mlfleet.sagemaker.links import TrainingJobLink
+from mlfleet.sandbox.aws import error
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase
@@ -54,6 +56,7 @@ def test_retries_can_be_kept_for_what_is_not_the_workloads_fault(sagemaker, airf
     task = airflow.task(make(retries=1, retry_failed_workload=False)).start().wait(state)
     assert reason in str(task.error)
     assert (details(task)["metrics"], details(task)["model_uri"]) == ({"loss": 9}, None)
+    assert next(iter(sagemaker.jobs)) in TrainingJobLink().get_link(task.operator, ti_key=None)
 
 
 def test_a_full_quota_waits_under_the_same_name(sagemaker, airflow, make):
@@ -200,6 +203,14 @@ def test_uploads_and_a_role_name_work_as_in_the_amazon_provider(aws, sagemaker, 
     with tarfile.open(fileobj=io.BytesIO(packed)) as tar:
         assert tar.getnames() == ["train.py"]
     assert aws.client("s3").get_object(Bucket="fresh", Key="data/a")["Body"].read() == b"print(1)"
+
+
+def test_tasks_that_create_the_same_bucket_at_once_do_not_fail_each_other(aws, sagemaker, airflow, make, monkeypatch):
+    sagemaker.script = [Phase("Completed")]
+    monkeypatch.setattr(aws, "broken", lambda request, status: error(request, "OperationAborted", "A conflict"))
+    sagemaker.faults.inject(Fault.ERROR, "s3.PutBucket")
+    airflow.task(make(config=config(S3Operations={"S3CreateBucket": [{"Bucket": "fresh"}]}))).run()
+    assert sagemaker.faults.count("s3.PutBucket") == 2
 
 
 @pytest.mark.parametrize(

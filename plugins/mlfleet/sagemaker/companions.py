@@ -6,7 +6,7 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable
 
-from mlfleet.core.errors import FleetError, TryAgain
+from mlfleet.core.errors import TryAgain
 from mlfleet.core.goal import task_log
 from mlfleet.core.lease import Lease, LeaseLost
 
@@ -34,7 +34,7 @@ async def hold(lease: Lease) -> str:
             pause = await lease.renew()
         except LeaseLost as lost:
             return str(lost)
-        except FleetError as error:
+        except Exception as error:
             # A pool that cannot be reached has not taken the ticket back, so the job runs on.
             if last_failure != str(error):
                 task_log.warning("Could not renew the ticket, and will try again: %s", error)

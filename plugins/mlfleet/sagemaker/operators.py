@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import Context
+from airflow.sdk.definitions.mappedoperator import MappedOperator
 
 from mlfleet.core import config as user_config
 from mlfleet.core.arguments import Duration, flag, is_unset, optional_seconds
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _AWS_FIELDS = ("aws_conn_id", "region_name", "verify")
 _LINKS = (TrainingJobLink(), TrainingLogsLink())
+_NO_TICKET: Any = ...
 _JOB_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 
 
@@ -72,7 +74,7 @@ class TrainingJobOperator(ReconcileOperator):
         region_name: str | None = None,
         verify: bool | str | None = None,
         botocore_config: dict[str, Any] | None = None,
-        ticket: Any = None,
+        ticket: Any = _NO_TICKET,
         fallback_instance_types: Sequence[str] | str | None = None,
         wait_for_completion: bool | str = True,
         print_log: bool | str = True,
@@ -99,7 +101,7 @@ class TrainingJobOperator(ReconcileOperator):
         self.region_name = region_name or region
         self.verify = verify
         self.botocore_config = botocore_config
-        self.ticket = ticket
+        self.ticket = None if ticket is _NO_TICKET else ticket
         self.fallback_instance_types = fallback_instance_types
         self.wait_for_completion = wait_for_completion
         self.print_log = print_log
@@ -109,8 +111,7 @@ class TrainingJobOperator(ReconcileOperator):
         self.max_attempts = max_attempts
         self.check_if_job_exists = check_if_job_exists
         self.action_if_job_exists = action_if_job_exists
-        # A missing XCom renders as None, which must not read as "no ticket is needed".
-        self._needs_ticket = ticket is not None
+        self._ticket_as_given = ticket
         self._description: Mapping[str, Any] = {}
 
     def execute(self, context: Context) -> Any:
@@ -171,9 +172,17 @@ class TrainingJobOperator(ReconcileOperator):
         inputs = request.s3_inputs(self._description).values()
         return OperatorLineage(inputs=[dataset(uri) for uri in inputs], outputs=[dataset(model)] if model else [])
 
+    def _needs_ticket(self) -> bool:
+        """A missing XCom arrives as None, which means "no ticket" only where the DAG's author wrote it."""
+        if self._ticket_as_given is not None:
+            return self._ticket_as_given is not _NO_TICKET
+        # An expanded argument is resolved before ``__init__`` sees it.
+        declared = self.dag.task_dict.get(self.task_id) if self.has_dag() else None
+        return isinstance(declared, MappedOperator) and "ticket" not in declared.partial_kwargs
+
     def _checked_ticket(self, training: request.TrainingConfig) -> dict[str, Any] | None:
         ticket = self.ticket
-        if ticket is None and not self._needs_ticket:
+        if ticket is None and not self._needs_ticket():
             return None
         if isinstance(ticket, str) and ticket.lstrip().startswith("{"):
             ticket = user_config.read(ticket, "ticket")[0]

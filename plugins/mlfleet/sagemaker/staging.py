@@ -11,7 +11,7 @@ from typing import Any
 
 from mlfleet.core import config
 from mlfleet.core.aws import Aws, AwsRefusal
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.core.goal import task_log
 from mlfleet.sagemaker.request import S3Operations, Upload, s3_inputs
 
@@ -81,6 +81,8 @@ async def _create_bucket(aws: Aws, bucket: str) -> None:
     try:
         await aws.call("s3", "CreateBucket", {"Bucket": bucket} | ({} if region in _UNNAMED_REGIONS else where))
     except AwsRefusal as refusal:
+        if refusal.code == "OperationAborted":
+            raise TryAgain(f"Another task is creating the bucket {bucket!r}") from None
         if refusal.code != "BucketAlreadyOwnedByYou":
             raise
 

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from mlfleet.core.errors import FleetError, NoCapacity, TimedOut, WorkFailed
+from mlfleet.core.goal import Restart
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.jobs import JobAction, JobMemory, JobState, Sighting
 from mlfleet.core.lease import open_lease
@@ -25,6 +26,8 @@ Seen = Sighting[TrainingJob]
 _KEPT_ATTEMPTS = 30
 _ALWAYS_RETRIED = (Cause.INFRASTRUCTURE, Cause.LOST, Cause.CAPACITY)
 _NEVER_RETRIED = (Cause.QUOTA, Cause.TICKET)
+#: A job with no cause has completed, and fails only by a rule.
+_OWN_FAULT = (Cause.WORKLOAD, Cause.REQUEST, Cause.MAX_RUNTIME, None)
 
 
 class TrainingAction(Enum):
@@ -53,6 +56,8 @@ class TrainingGoal(Submission):
         return Sighting(state, job.progress, job, self.memory.request_hash)
 
     def decide(self, snapshot: Seen, now: datetime) -> Step:
+        if snapshot.job and self._failed_for_good_unseen(snapshot.job, snapshot.state):
+            return self._judge_failure(snapshot, snapshot.job)
         step = super().decide(snapshot, now)
         if isinstance(step, Act) and step.action is JobAction.START and not self.memory.role_arn:
             # The files to upload are on a worker, and an intent keeps an action there.
@@ -151,6 +156,11 @@ class TrainingGoal(Submission):
                 memory.but(choice=self.memory.choice + 1, role_arn=self.memory.role_arn),
             )
         return Fail(self.failure(cause or Cause.INFRASTRUCTURE, job.ending, job))
+
+    def _failed_for_good_unseen(self, job: TrainingJob, state: JobState) -> bool:
+        """Had the last try lived to see this failure, there would be no retry. A second job could hide it."""
+        retrying = self.memory.inherited is Restart.RETRY and self.memory.reserved
+        return retrying and state is JobState.FAILED and job.cause in _OWN_FAULT and not self.retry_failed_workload
 
     def _fatal_findings(self) -> str:
         return ", ".join(findings(self.job_notes.get("rules", {}))) if self.fail_on_rules else ""
