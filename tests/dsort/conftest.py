@@ -2,7 +2,9 @@ from datetime import timedelta
 
 import pytest
 
+from mlfleet.core.goal import Terms
 from mlfleet.dsort import DsortOperator
+from mlfleet.dsort.operators import DEFAULT_TIMEOUT
 from mlfleet.dsort.reshard import ReshardGoal
 from mlfleet.sandbox.dsort import DsortStandIn
 from mlfleet.sandbox.processes import wait_until
@@ -20,6 +22,13 @@ def cluster(connect):
 @pytest.fixture
 def short_settle(monkeypatch):
     monkeypatch.setattr(ReshardGoal, "settle_time", timedelta(seconds=0.1))
+
+
+@pytest.fixture
+def pass_deadline(monkeypatch):
+    """Put the default deadline in the past, so that no test races a short one on a busy machine."""
+    overdue, late = Terms.overdue, timedelta(seconds=DEFAULT_TIMEOUT)
+    return lambda: monkeypatch.setattr(Terms, "overdue", lambda terms, now: overdue(terms, now + late))
 
 
 @pytest.fixture

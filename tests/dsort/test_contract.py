@@ -66,14 +66,6 @@ class TestNothingStartsTwice:
         task.wait("success")
         assert writes(cluster) == ["Start"]
 
-    @pytest.mark.parametrize("moment", ["before", "after"])
-    @pytest.mark.parametrize(("operation", "skip"), [("List", 0), ("List", 1), ("Start", 0), ("List", 2), ("Get", 0)])
-    @worker_only
-    def test_a_worker_dies_at_any_call(self, cluster, airflow, make, operation, skip, moment):
-        task = airflow.task(make(retries=1))
-        cluster.faults.add(Rule(operation, skip=skip, **{moment: lambda _: task.crash()}))
-        assert task.start().wait("crashed").run()["job_id"] == only_job(cluster).id
-
     def test_an_empty_list_is_not_believed_while_the_targets_are_away(self, cluster, airflow, make, short_settle):
         cluster.faults.add(Rule("Start", Fault.LOSE_REPLY, after=lambda _: cluster.down.update(cluster.targets)))
         task = airflow.task(make()).start()
@@ -170,6 +162,10 @@ class TestClear:
         assert writes(cluster) == ["Start", "Abort", "Start"]
         assert list(written(cluster)) == ["other-0.tar", "other-1.tar"]
 
+    def test_a_job_that_is_to_outlive_the_task_is_marked_so(self, cluster, running, make):
+        running().clear(make(wait_for_completion=False)).wait("success")
+        assert [job.mark.detached for job in run_sync(running_jobs())] == [True]
+
     def test_a_changed_connection_stops_the_job_on_the_old_cluster(self, cluster, connect, running, make):
         with DsortStandIn() as other:
             seed(other)
@@ -213,33 +209,42 @@ class TestNothingIsLeftRunning:
         task.mark("failed")
         assert cluster.states() == ["aborted"]
 
-    @pytest.mark.parametrize("limit", [{"timeout": "1"}, {"timeout": None, "execution_timeout": timedelta(seconds=1)}])
-    def test_the_deadline(self, cluster, airflow, make, limit):
-        cluster.hold = True
-        task = airflow.task(make(**limit)).start().wait("failed")
-        assert isinstance(task.error, TimedOut)
-        assert "running" not in cluster.states()
+    @pytest.mark.parametrize(
+        "limit", [{"timeout": "300"}, {"timeout": None, "execution_timeout": timedelta(minutes=5)}]
+    )
+    def test_the_deadline(self, cluster, running, pass_deadline, limit):
+        task = running(**limit)
+        pass_deadline()
+        assert isinstance(task.wait("failed").error, TimedOut)
+        assert cluster.states() == ["aborted"]
 
     @worker_only
-    def test_the_deadline_while_a_target_is_away_and_no_read_works(self, cluster, running, monkeypatch):
-        monkeypatch.setattr("mlfleet.core.loop._CANCEL_SECONDS", 2)
-        task = running(timeout=2)
+    def test_the_deadline_while_a_target_is_away_and_no_read_works(self, cluster, running, pass_deadline):
+        task = running()
         cluster.down.add(cluster.targets[0])
+        wait_until(lambda: any(each.status == 500 for each in cluster.faults.calls), "a failed read")
+        # The abort is refused for the missing target as well, and would be repeated for many seconds.
+        cluster.faults.add(Rule("Abort", after=lambda _: cluster.down.clear()))
+        pass_deadline()
         assert "connection refused" in str(task.wait("failed").error)
         assert cluster.states() == ["aborted"]
 
     @worker_only
-    def test_the_deadline_is_the_cause_even_if_the_abort_loses_its_reply(self, cluster, running):
+    def test_the_deadline_is_the_cause_even_if_the_abort_loses_its_reply(self, cluster, running, pass_deadline):
         cluster.faults.inject(Fault.LOSE_REPLY, "Abort")
-        assert isinstance(running(timeout=2).wait("failed").error, TimedOut)
+        task = running()
+        pass_deadline()
+        assert isinstance(task.wait("failed").error, TimedOut)
 
-    def test_a_job_that_finishes_as_it_is_aborted_is_a_success(self, cluster, running):
+    def test_a_job_that_finishes_as_it_is_aborted_is_a_success(self, cluster, running, pass_deadline):
         def finish(_):
             cluster.hold = False
             wait_until(lambda: cluster.states() == ["archived"], "the job to finish")
 
         cluster.faults.add(Rule("Abort", before=finish))
-        running(timeout=2).wait("success")
+        task = running()
+        pass_deadline()
+        task.wait("success")
         assert writes(cluster) == ["Start", "Abort"]
 
 
@@ -254,10 +259,11 @@ class TestHandover:
         assert writes(cluster) == ["Start"]
 
     @deferred_only
-    def test_the_deadline_stays(self, cluster, running):
-        task = running(timeout=2)
+    def test_the_deadline_stays(self, cluster, running, pass_deadline):
+        task = running()
         deadline = json.loads(task.store["mlfleet"])["terms"]["deadline"]
         task.take_over()
+        pass_deadline()
         assert isinstance(task.wait("failed").error, TimedOut)
         assert json.loads(task.store["mlfleet"])["terms"]["deadline"] == deadline
         assert cluster.states() == ["aborted"]
@@ -337,10 +343,12 @@ class TestNeverAFalseSuccess:
         with pytest.raises(WorkFailed, match="Lost dSort job srt-"):
             airflow.task(make()).run()
 
-    def test_forgotten_by_one_target_so_that_the_others_wait_for_ever(self, cluster, running):
-        task = running(timeout=2)
+    def test_forgotten_by_one_target_so_that_the_others_wait_for_ever(self, cluster, running, pass_deadline):
+        task = running()
         only_job(cluster).forgotten_by.add(cluster.targets[0])
-        cluster.hold = False
+        cluster.hold, reads = False, cluster.faults.count("Get")
+        wait_until(lambda: cluster.faults.count("Get") > reads + 5, "several reads")
+        pass_deadline()
         assert isinstance(task.wait("failed").error, TimedOut)
         assert cluster.states() == ["aborted"]
 

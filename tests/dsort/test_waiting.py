@@ -2,22 +2,17 @@
 
 import json
 import logging
-from datetime import datetime
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from mlfleet.core.errors import TimedOut, WorkFailed
-from mlfleet.core.goal import task_log, utcnow
+from mlfleet.core.goal import task_log
 from mlfleet.dsort import DsortOperator
 from mlfleet.sandbox.dsort import Stage
 from mlfleet.sandbox.faults import Rule
 from mlfleet.sandbox.processes import wait_until
 from tests.dsort.shards import SPEC, only_job, tar
-
-
-def deadline_of(task):
-    return datetime.fromisoformat(json.loads(task.store["mlfleet"])["terms"]["deadline"])
 
 
 def two_more_reads(cluster):
@@ -68,12 +63,13 @@ def test_slow_replies_count_towards_the_deadline(cluster, airflow, make):
     assert "running" not in cluster.states()
 
 
-def test_a_job_that_is_done_when_the_deadline_passes_gets_a_last_look(cluster, running):
-    task = running(timeout=2)
+def test_a_job_that_is_done_when_the_deadline_passes_gets_a_last_look(cluster, running, pass_deadline):
+    task = running()
 
     def finish_and_hold_the_reply(_):
         cluster.hold = False
-        wait_until(lambda: cluster.states() == ["archived"] and utcnow() > deadline_of(task), "the deadline")
+        wait_until(lambda: cluster.states() == ["archived"], "the job to finish")
+        pass_deadline()
 
     cluster.faults.add(Rule("Get", before=finish_and_hold_the_reply))
     task.wait("success")

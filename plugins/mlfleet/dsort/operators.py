@@ -75,15 +75,16 @@ class DsortOperator(ReconcileOperator):
 
     def goal(self, terms: Terms, context: Context) -> ReshardGoal:
         spec, conn_id = load_spec(self.spec, self.output_to), _conn_id(self.aistore_conn_id)
-        request = spec.to_request()
+        request, detached = spec.to_request(), not flag("wait_for_completion", self.wait_for_completion)
         return ReshardGoal(
             terms=terms,
             conn_id=conn_id,
             request=request,
-            # The description changes no shard, and may be a template that differs in every try.
-            request_hash=fingerprint([conn_id, request | {"description": ""}]),
+            # The description changes no shard, and may be a template that differs in every try. Being detached
+            # counts, since the janitor would end an adopted job that is not marked so.
+            request_hash=fingerprint([conn_id, request | {"description": ""}, detached]),
             output={"output_uri": spec.output_uri, "output_format": spec.output_format},
-            detached=not flag("wait_for_completion", self.wait_for_completion),
+            detached=detached,
             verbose=flag("verbose", self.verbose),
         )
 
