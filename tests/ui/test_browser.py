@@ -37,6 +37,8 @@ def test_a_user_triggers_the_tests_sees_a_ticket_queue_and_opens_the_report(live
         # The example trains in seconds, so its jobs are held back until the queue has been seen.
         seen = threading.Event()
         sandbox.aws.faults.add(Rule("sagemaker.CreateTrainingJob", times=float("inf"), before=lambda _: seen.wait(600)))
+        # To show a live task's log the API server would call a log port, which this Airflow does not open.
+        page.route("**/api/v2/**/logs/**", lambda route: route.abort())
         asked, errors = [], []
         page.on("request", lambda request: "/mlfleet/" in request.frame.url and asked.append(request.url))
         page.on(
@@ -72,11 +74,11 @@ def test_a_user_triggers_the_tests_sees_a_ticket_queue_and_opens_the_report(live
         expect(report.locator("body")).to_contain_text(run.run_id)
         fleet.get_by_role("button", name="Close").click()
 
-        expect(fleet.locator("html")).not_to_have_class("dark")
+        expect(fleet.locator("html")).not_to_contain_class("dark")
         page.get_by_role("button", name="User").click()
         page.get_by_role("menuitem", name="Appearance").click()
         page.get_by_role("menuitemradio", name="Dark").click()
-        expect(fleet.locator("html")).to_have_class("dark")
+        expect(fleet.locator("html")).to_contain_class("dark")
 
         assert {urlsplit(url).hostname for url in asked if not url.startswith("data:")} == {"127.0.0.1"}
         assert errors == []

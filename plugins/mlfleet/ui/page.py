@@ -11,7 +11,6 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mlfleet.core.identity import Owner
-from mlfleet.testjobs.report import hours
 from mlfleet.ui import panels
 from mlfleet.ui.cache import Reading
 from mlfleet.ui.viewer import Viewer, task_address
@@ -95,7 +94,7 @@ def _environment() -> Environment:
     )
     environment.filters |= {
         "duration": duration,
-        "hours": hours,
+        "hours": "{:,.2f}".format,
         "number": "{:,}".format,
         "counted": _counted,
         "task_address": task_address,

@@ -28,9 +28,9 @@ class LazyApp:
         await self._app(scope, receive, send)
 
 
-def _icon(colour: str) -> str:
+def _icon(colour: str, fill: str) -> str:
     racks = "".join(f'<rect x="3" y="{y}" width="18" height="7" rx="2"/><path d="M7 {y + 3.5}h.01"/>' for y in (3, 14))
-    look = f'viewBox="0 0 24 24" fill="none" stroke="{colour}" stroke-width="2" stroke-linecap="round"'
+    look = f'viewBox="0 0 24 24" fill="{fill}" stroke="{colour}" stroke-width="2" stroke-linecap="round"'
     return "data:image/svg+xml," + quote(f'<svg xmlns="http://www.w3.org/2000/svg" {look}>{racks}</svg>')
 
 
@@ -45,7 +45,8 @@ class FleetPlugin(AirflowPlugin):
             "destination": "nav",
             "url_route": "fleet",
             "nav_top_level": True,
-            "icon": _icon("#3f4a5e"),
-            "icon_dark_mode": _icon("#c9d1e0"),
+            # Filled, to stay visible on the dark patch that marks the open page.
+            "icon": _icon("#3a5274", "#eef3fa"),
+            "icon_dark_mode": _icon("#dde5f2", "none"),
         }
     ]

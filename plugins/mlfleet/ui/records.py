@@ -10,7 +10,7 @@ from airflow.models.renderedtifields import RenderedTaskInstanceFields
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from pydantic import BaseModel, ValidationError
-from sqlalchemy import Select, and_, select
+from sqlalchemy import and_, select
 
 from mlfleet.core import settings
 from mlfleet.core.aws import Aws
@@ -73,11 +73,12 @@ def mapped_names() -> dict[TaskKey, str]:
     )
     with create_session(scoped=False) as session:
         return {
-            (dag_id, run_id, task_id, index): name for dag_id, run_id, task_id, index, name in session.execute(query)
+            (dag_id, run_id, task_id, index): str(name)
+            for dag_id, run_id, task_id, index, name in session.execute(query)
         }
 
 
-def _reports() -> Select[Any]:
+def _reports() -> Any:
     ids = ("dag_id", "run_id", "task_id", "map_index")
     return (
         select(XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.timestamp, XComModel.value)

@@ -84,6 +84,7 @@ function follow(link) {
   return true;
 }
 
+document.documentElement.classList.toggle("embedded", airflow !== null);
 followTheme();
 document.addEventListener("DOMContentLoaded", schedule);
 document.addEventListener("visibilitychange", refresh);
