@@ -24,8 +24,8 @@ def channel(uri, name="train"):
 
 def shows(task, text):
     """Wait until the task's status holds the text."""
-    wait_until(lambda: text in task.xcom.get("status", "") or task.error, f"the status {text!r}")
-    assert text in task.xcom.get("status", ""), task.error
+    seen = wait_until(lambda: text in task.xcom.get("status", "") or task.error, f"the status {text!r}")
+    assert seen is True, seen
 
 
 def details(task):

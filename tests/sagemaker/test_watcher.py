@@ -3,6 +3,7 @@
 import asyncio
 import json
 import pkgutil
+import threading
 import time
 from datetime import UTC, datetime
 
@@ -116,7 +117,9 @@ def test_without_permission_to_list_every_job_is_still_seen(sagemaker):
 
 
 @pytest.mark.parametrize("deferrable", [True])
-def test_restored_operators_and_sensors_are_served_by_the_listing_from_their_first_look(sagemaker, airflow, running):
+def test_restored_operators_and_sensors_are_served_by_the_listing_from_their_first_look(
+    sagemaker, airflow, running, monkeypatch
+):
     trained, name = running(poll_interval=86400)
     watching = airflow.task(
         lambda: TrainingJobSensor(task_id="s", job_name=name, print_log=False, poke_interval=86400, deferrable=True)
@@ -129,10 +132,17 @@ def test_restored_operators_and_sensors_are_served_by_the_listing_from_their_fir
     async def first_look():
         return await asyncio.gather(*(goal.observe() for goal in goals))
 
-    wait_until(lambda: all(call.status for call in sagemaker.faults.calls), "earlier calls to end")
-    sagemaker.faults.calls.clear()
+    # Counted as they are sent, since a call of the crashed tasks may still be on its way to the stand-in.
+    sent, call, here = [], hook._call, threading.current_thread()
+
+    async def noted(aws, operation, **params):
+        if threading.current_thread() is here:
+            sent.append(f"sagemaker.{operation}")
+        return await call(aws, operation, **params)
+
+    monkeypatch.setattr(hook, "_call", noted)
     assert [seen.state for seen in run_sync(first_look())] == [JobState.RUNNING] * 3
-    assert [call.operation for call in sagemaker.faults.calls] == [LIST]
+    assert sent == [LIST]
 
 
 @pytest.mark.parametrize("budget", ["rules", "queued"])
