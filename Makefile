@@ -24,7 +24,8 @@ test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m "not long" $(ARGS)
 
 test-long: install
-	$(BIN)/pytest -m long $(ARGS)
+	$(BIN)/pytest --numprocesses 2 -m "long and not live"
+	$(BIN)/pytest -m "long and live"
 
 lint: install
 	$(BIN)/ruff check .
