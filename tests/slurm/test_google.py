@@ -1,10 +1,12 @@
+import asyncio
+
 import httpx
 import pytest
 
 from mlfleet.core.errors import NoCapacity, WrongRequest
 from mlfleet.core.shared import run_sync
 from mlfleet.sandbox.compute import ComputeStandIn
-from mlfleet.slurm.google import AlreadyExists, GoogleHook, InUse, NotFound, errors
+from mlfleet.slurm.google import AlreadyExists, GoogleHook, InUse, NotFound, Vm, errors
 
 HOOK = GoogleHook("google_cloud_default", "sandbox", "lab")
 OURS = {"slurm_cluster_name": "lab"}
@@ -47,6 +49,23 @@ def test_a_listing_has_every_page_and_only_the_clusters_vms(gce):
         gce.add_vm(f"lab-cpu-{index}", "us-central1-a", labels=OURS)
     gce.add_vm("lab-cpu-999", "us-central1-b", labels={"slurm_cluster_name": "other"})
     assert len(run_sync(HOOK.vms())) == 501
+
+
+def test_no_listing_of_vms_fetches_their_metadata(gce, monkeypatch):
+    gce.add_vm("lab-cpu-0", "us-central1-a", labels=OURS, metadata={"items": [{"key": "startup-script", "value": "x"}]})
+    received, parse = [], Vm.parse
+    monkeypatch.setattr(Vm, "parse", lambda vm: received.append(vm) or parse(vm))
+    assert run_sync(HOOK.vms()) == run_sync(HOOK.vms_named(["lab-cpu-0"]))
+    assert ["metadata" in vm for vm in received] == [False, False]
+
+
+async def test_waiters_share_the_listings_of_groups_and_of_each_zones_tpus(gce):
+    gce.add_tpu("lab-tpu-0", "us-central1-a")
+    await asyncio.gather(*(HOOK.groups(resume=str(number)) for number in range(20)))
+    found = await asyncio.gather(*map(HOOK.tpus, ["us-central1-a", "us-central1-b"] * 10))
+    assert list(map(len, found)) == [1, 0] * 10
+    assert gce.faults.count("compute.instanceGroupManagers.aggregatedList") == 1
+    assert gce.faults.count("tpu.nodes.list") == 2
 
 
 def test_an_expired_token_is_replaced(gce):

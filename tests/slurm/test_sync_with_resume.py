@@ -5,9 +5,12 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from airflow.sdk.execution_time.secrets.execution_api import ExecutionAPISecretsBackend
 
+from mlfleet.core.errors import TryAgain
+from mlfleet.core.shared import run_sync
 from mlfleet.sandbox.processes import wait_until
-from mlfleet.slurm import ResumeNodesOperator
+from mlfleet.slurm import ResumeNodesOperator, claims
 from tests.slurm.sync_lab import OFF, open_lab, simulated_lab
 
 NODES = "lab-big-gpu-[0-1],lab-cpu-0,lab-flex-[0-1],lab-kept-0,lab-pod-[0-1]"
@@ -63,3 +66,12 @@ def test_the_sync_dag_hands_a_lost_resume_on_even_when_part_of_the_pass_fails(ai
     assert len(confs) == 1, done.stdout[-6000:]
     conf = json.loads(confs[0][0])
     assert (conf["nodes"], conf["resume_data"]["jobs"][0]["job_id"]) == ("lab-cpu-[0-1]", job)
+
+
+def test_a_claim_that_cannot_be_read_is_not_taken_for_no_claim(airflow, monkeypatch):
+    airflow.variables["mlfleet.slurm.resume.lab.0123456789abcdef"] = "{}"
+    assert run_sync(claims.claimed("lab")) == set()
+    # This is what Airflow's backend returns when its API server answers with an error.
+    monkeypatch.setattr(ExecutionAPISecretsBackend, "get_variable", lambda *_, **__: None)
+    with pytest.raises(TryAgain, match="Could not read the Variable"):
+        run_sync(claims.claimed("lab"))

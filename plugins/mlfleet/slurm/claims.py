@@ -68,14 +68,22 @@ def _prefix(cluster: str) -> str:
     return f"mlfleet.slurm.resume.{cluster}."
 
 
+async def _keys(prefix: str) -> list[str]:
+    keys: list[str] = await _ask(lambda: list(Variable.keys(prefix=prefix)))
+    return keys
+
+
 async def _claims(cluster: str) -> list[Claim]:
-    keys = await _ask(lambda: list(Variable.keys(prefix=_prefix(cluster))))
-    return [each for key in keys if (each := await _read(key))]
+    return [each for key in await _keys(_prefix(cluster)) if (each := await _read(key))]
 
 
 async def _read(key: str) -> Claim | None:
+    text = await _ask(Variable.get, key, None)
+    # Airflow reports a read that failed as "no such Variable". Its listing of keys does raise.
+    if text is None and key in await _keys(key):
+        raise TryAgain(f"Could not read the Variable {key}")
     try:
-        return Claim.model_validate_json(await _ask(Variable.get, key, ""))
+        return Claim.model_validate_json(text or "")
     except ValueError:
         return None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -215,6 +215,11 @@ class TpuNodeset(_Nodes):
     docker_image: str = ""
 
     @property
+    def runtime_version(self) -> str:
+        """Cluster Toolkit's files hold either TensorFlow's version alone or a runtime's whole name."""
+        return f"tpu-vm-tf-{self.tf_version}" if self.tf_version[:1].isdigit() else self.tf_version
+
+    @property
     def has_topology(self) -> bool:
         return bool(self.accelerator_config.topology and self.accelerator_config.version)
 
@@ -291,13 +296,19 @@ class Cluster(_Part):
         nodeset = self.nodeset_of(node)
         return nodeset is not None and index_of(node) < nodeset.node_count_static
 
+    def preserves(self, workers: Sequence[str]) -> bool:
+        """Say whether the TPU behind these nodes is stopped rather than deleted. Only one of a single VM can stop."""
+        nodeset = self.nodeset_of(workers[0])
+        return isinstance(nodeset, TpuNodeset) and nodeset.preserve_tpu and nodeset.vm_count == len(workers) == 1
+
     def by_nodeset(self, nodes: Iterable[str]) -> dict[str, list[str]]:
         """Return the configured ones among ``nodes`` by nodeset name, each list in index order."""
         grouped: dict[str, list[str]] = {}
         for node in nodes:
             if nodeset := self.nodeset_of(node):
                 grouped.setdefault(nodeset.nodeset_name, []).append(node)
-        return {name: sorted(set(grouped[name]), key=index_of) for name in sorted(grouped)}
+        # Not through a set: the names mostly come in order, and then sorting takes one pass.
+        return {name: sorted(dict.fromkeys(grouped[name]), key=index_of) for name in sorted(grouped)}
 
     def policy_name(self, nodeset: str, job_id: int, number: int) -> str:
         """Name a placement policy as Cluster Toolkit does. Job 0 stands for the nodes that jobs share."""
@@ -341,6 +352,10 @@ class Cluster(_Part):
             if len(f"{self.name}-{each.nodeset_name}-{max(each.size - 1, 0)}") > _MAX_VM_NAME:
                 raise ValueError(f"nodeset_name: {each.nodeset_name} makes names over 63 characters; shorten it")
         return self
+
+
+def is_flex(nodeset: Nodeset | TpuNodeset | None) -> bool:
+    return isinstance(nodeset, Nodeset) and nodeset.dws_flex.enabled
 
 
 def index_of(node: str) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -13,26 +12,11 @@ from airflow.sdk import Context
 from mlfleet.core.errors import TimedOut, WorkFailed, WrongRequest
 from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.operator import ReconcileSensor
-from mlfleet.core.shared import shared
 from mlfleet.core.steps import Done, Fail, Step, Wait
-from mlfleet.core.watch import Watcher
 from mlfleet.slurm import hostlist
-from mlfleet.slurm.controller import DEFAULT_CONN_ID, Node, connect
+from mlfleet.slurm.controller import DEFAULT_CONN_ID, Node, shared_nodes
 
 Nodes = Mapping[str, Node]
-
-
-@dataclass(frozen=True)
-class _Listing:
-    """Slurm lists all its nodes or none, so one listing answers every sensor."""
-
-    conn_id: str
-
-    async def read(self, key: object) -> Nodes:
-        return await (await connect(self.conn_id)).nodes()
-
-    async def survey(self, keys: Sequence[object]) -> Mapping[object, Nodes]:
-        return dict.fromkeys(keys, await self.read(None))
 
 
 class NodesReady(Goal[Nodes]):
@@ -40,8 +24,7 @@ class NodesReady(Goal[Nodes]):
     conn_id: str = DEFAULT_CONN_ID
 
     async def observe(self) -> Nodes:
-        watcher = shared(("slurm nodes", self.conn_id), lambda: Watcher("slurm", _Listing(self.conn_id)))
-        return await watcher.read(object())
+        return await shared_nodes(self.conn_id)
 
     def decide(self, snapshot: Nodes, now: datetime) -> Step:
         names = set(hostlist.expand(self.nodes))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from datetime import UTC, datetime
 
@@ -45,7 +44,7 @@ async def read_rest(cluster: str, nodeset: str) -> Rest | None:
 
 async def start_rest(cluster: str, nodeset: str, rest: Rest) -> None:
     try:
-        await ask_airflow(Variable.set, _key(cluster, nodeset), json.dumps(rest.model_dump(mode="json")))
+        await ask_airflow(Variable.set, _key(cluster, nodeset), rest.model_dump_json())
     except Exception as error:
         task_log.warning("Nodeset %s will not rest, as its Variable could not be set: %r", nodeset, error)
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from airflow.sdk import Context
 from pydantic import BaseModel, Field
 
-from mlfleet.core.arguments import Duration, flag, is_unset
+from mlfleet.core.arguments import Duration, flag
 from mlfleet.core.config import Source
-from mlfleet.core.errors import TimedOut, TryAgain, WorkFailed, WrongRequest
+from mlfleet.core.errors import TimedOut, TryAgain, WorkFailed
 from mlfleet.core.goal import Goal, Restart, Terms
 from mlfleet.core.operator import ReconcileOperator
 from mlfleet.core.steps import Act, Done, Fail, Memory, Step, Wait
 from mlfleet.slurm import controller, google, hostlist
+from mlfleet.slurm.arguments import node_names, optional_time
 from mlfleet.slurm.cluster import DEFAULT_CLUSTER_FILE, Cluster
 from mlfleet.slurm.controller import Node, NodeChange
 from mlfleet.slurm.google import GoogleHook, Operation, Tpu
@@ -90,7 +91,7 @@ class SuspendGoal(Goal[Snapshot]):
     async def observe(self) -> Snapshot:
         # Machines first. One that was listed before Slurm said "powered down" cannot be a newer resume's.
         machines = await read_machines(self._google, self.cluster, hostlist.expand(self.nodes))
-        return Snapshot(machines, await (await controller.connect(self.slurm_conn_id)).nodes())
+        return Snapshot(machines, await controller.shared_nodes(self.slurm_conn_id))
 
     def decide(self, snapshot: Snapshot, now: datetime) -> Step:
         progress = Progress.model_validate(self.notes.get("progress", {}))
@@ -245,13 +246,11 @@ class SuspendNodesOperator(ReconcileOperator):
         return 10.0
 
     def goal(self, terms: Terms, context: Context) -> SuspendGoal:
-        if is_unset(self.nodes) or not (nodes := hostlist.compress(set(hostlist.expand(self.nodes)))):
-            raise WrongRequest("nodes: give a hostlist, such as demo-cpu-[0-3]")
         return SuspendGoal(
             terms=terms,
             cluster=Cluster.load(self.cluster),
-            nodes=nodes,
-            requested_at=_moment(self.requested_at),
+            nodes=hostlist.compress(node_names(self.nodes)),
+            requested_at=optional_time("requested_at", self.requested_at),
             slurm_conn_id=self.slurm_conn_id,
             gcp_conn_id=self.gcp_conn_id,
             dry_run=flag("dry_run", self.plan_only),
@@ -277,13 +276,3 @@ def _note(progress: Progress, outcomes: Sequence[Sent]) -> None:
                 progress.tpu_operations[change.target.name] = sent.operation.path
     progress.done |= {verb: with_names(progress.done.get(verb, ""), nodes) for verb, nodes in done.items()}
     blame(progress.failed, failures)
-
-
-def _moment(value: datetime | str | None) -> datetime | None:
-    if is_unset(value):
-        return None
-    try:
-        moment = value if isinstance(value, datetime) else datetime.fromisoformat(str(value).strip())
-    except ValueError:
-        raise WrongRequest(f"requested_at: {value!r} is not a time; write it like 2026-01-31T12:00:00Z") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from mlfleet.slurm.cluster import Cluster, TpuNodeset
+from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.controller import Node
 from mlfleet.slurm.google import Group, Tpu, Vm
 from mlfleet.slurm.sync_changes import Change, Verb
@@ -36,12 +36,6 @@ class Removal:
 def is_released(node: Node) -> bool:
     """Say whether Slurm is done with a node's machine. One that a job has just been given is still POWERED_DOWN."""
     return node.has("POWERING_DOWN", "POWERED_DOWN") and not node.wanted
-
-
-def is_preserved(cluster: Cluster, tpu: Tpu) -> bool:
-    """Say whether a TPU is stopped rather than deleted. Google can stop only a TPU of one VM."""
-    nodeset = cluster.nodeset_of(tpu.nodes[0])
-    return isinstance(nodeset, TpuNodeset) and nodeset.preserve_tpu and nodeset.vm_count == 1 and len(tpu.nodes) == 1
 
 
 def plan_removal(
@@ -109,7 +103,7 @@ def _remove_from_group(
 def _remove_tpu(
     removal: Removal, cluster: Cluster, tpu: Tpu, going: set[str], released: set[str], reason: str, *, unstoppable: bool
 ) -> None:
-    preserved = is_preserved(cluster, tpu)
+    preserved = cluster.preserves(tpu.nodes)
     if not released.issuperset(tpu.nodes):
         removal.keep(SHARES_TPU, going.intersection(tpu.nodes))
     elif tpu.state in _TPU_CHANGING:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
+from mlfleet.core.errors import FleetError, TryAgain
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.controller import Controller, Job, Node, NodeChange, Refused
 from mlfleet.slurm.google import Cause, GoogleHook, Group, InUse, Operation, Policy, Tpu, Vm
-from mlfleet.slurm.google.errors import Forbidden, real_cause
+from mlfleet.slurm.google.errors import real_cause
 
 #: The first word of a drain reason that asks for a host to be reported, and what Google calls that fault.
 HOST_FAULTS = {
@@ -172,22 +172,8 @@ async def _call(google: GoogleHook, change: Change, attempt: str) -> Operation |
     if isinstance(target, Vm):
         return await (google.start_vm if verb is Verb.START else google.delete_vm)(target, attempt)
     if verb is Verb.CANCEL:
-        return await _cancel(google, target, attempt)
+        return await google.cancel_queued(target, attempt)
     if change.members:
         operations = await google.delete_members(target, change.members, attempt)
         return max(operations, key=lambda each: bool(each.causes), default=None)
     return await google.delete_group(target, attempt)
-
-
-async def _cancel(google: GoogleHook, group: Group, attempt: str) -> Operation | None:
-    operation = None
-    for request in group.requests:
-        if request.state != "ACCEPTED":
-            continue
-        try:
-            operation = await google.cancel_resize(group, request, attempt)
-        except WrongRequest as error:
-            # A request that was granted a moment ago cannot be cancelled. The next look finds its VMs.
-            if isinstance(error, Forbidden) or await google.resize_request(group.path, request.name) == request:
-                raise
-    return operation

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from mlfleet.slurm import claims
-from mlfleet.slurm.cluster import Cluster, Nodeset
+from mlfleet.slurm.cluster import Cluster, Nodeset, is_flex
 from mlfleet.slurm.controller import POWER_FLAGS, Controller, Job, Node, NodeChange
 from mlfleet.slurm.controller.rest import RestController
 from mlfleet.slurm.google import GoogleHook, Group, Policy, Reservation, Tpu, Vm
-from mlfleet.slurm.suspend_plan import is_preserved, is_released, plan_removal
+from mlfleet.slurm.suspend_plan import is_released, plan_removal
 from mlfleet.slurm.sync_changes import Change, Update, Verb
 from mlfleet.slurm.sync_lifetimes import EndOfLife, limited_by_job, plan_ends
 from mlfleet.slurm.sync_machines import Machines, read_machines
@@ -117,7 +117,7 @@ def _plan_nodes(plan: Plan, cluster: Cluster, survey: Survey, judged: dict[str, 
     behind: dict[str, Vm | Tpu] = {vm.name: vm for vm in sorted(machines.vms, key=lambda vm: vm.status == "RUNNING")}
     behind |= {node: tpu for tpu in machines.tpus for node in tpu.nodes}
     in_groups = {node for group in machines.groups for node in group.nodes}
-    flex = {name for name, each in cluster.nodesets.items() if isinstance(each, Nodeset) and each.dws_flex.enabled}
+    flex = {name for name, each in cluster.nodesets.items() if is_flex(each)}
     boot_limit = timedelta(seconds=2 * cluster.compute_startup_scripts_timeout)
     updates: dict[tuple[NodeChange, str], list[str]] = {}
     changes: dict[str, Change] = {}
@@ -128,7 +128,7 @@ def _plan_nodes(plan: Plan, cluster: Cluster, survey: Survey, judged: dict[str, 
             machine,
             static=cluster.is_static(name),
             in_group=name in in_groups,
-            preserved=isinstance(machine, Tpu) and is_preserved(cluster, machine),
+            preserved=isinstance(machine, Tpu) and cluster.preserves(machine.nodes),
             reservation=survey.reservations.get(nodeset),
             boot_limit=boot_limit if nodeset in flex else None,
         )

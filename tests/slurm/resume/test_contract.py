@@ -167,7 +167,7 @@ class TestWhileQueued:
     def test_a_queue_that_someone_else_cancels_is_a_failure(self, rig, queued):
         task, google = queued(), GoogleHook("google_cloud_default", "sandbox", "lab")
         [group] = run_sync(google.groups())
-        run_sync(google.cancel_resize(group, group.requests[0]))
+        run_sync(google.cancel_queued(group))
         assert codes(task.wait("success").result) == {"FLEX_CANCELLED": "lab-flex-[0-1]"}
 
     @pytest.mark.parametrize("deferrable", [True])

@@ -340,3 +340,11 @@ def test_a_zone_that_cannot_be_listed_is_not_taken_for_empty(rig):
     wait_until(lambda: rig.gce.faults.count(LIST_VMS) > 2, "a few listings")
     rig.gce.unreachable.clear()
     assert task.wait("success").result["requests"] == []
+
+
+@pytest.mark.parametrize(("written", "sent"), [("2.14.0", "tpu-vm-tf-2.14.0"), ("v2-alpha-tpuv5", "v2-alpha-tpuv5")])
+def test_a_tpu_gets_the_runtime_and_the_metadata_that_the_toolkit_would_give_it(rig, written, sent):
+    rig.cluster["nodeset_tpu"]["tpu"]["tf_version"] = written
+    rig.task("lab-tpu-0").run()
+    [body] = rig.bodies("tpu.nodes.create")
+    assert (body["runtimeVersion"], body["metadata"]["universe_domain"]) == (sent, "googleapis.com")

@@ -13,11 +13,13 @@ from mlfleet.core.channel import Channel
 from mlfleet.core.errors import FleetError
 from mlfleet.core.shared import run_sync, shared
 from mlfleet.slurm.controller.commands import run_here
+from mlfleet.slurm.controller.model import Node
 from mlfleet.slurm.controller.protocol import Controller
 from mlfleet.slurm.controller.rest import RestController
 from mlfleet.slurm.controller.scontrol import ScontrolController
 from mlfleet.slurm.controller.settings import Settings
 from mlfleet.slurm.controller.ssh import SshRunner
+from mlfleet.slurm.listing import shared_listing
 
 DEFAULT_CONN_ID = "slurm_default"
 
@@ -26,6 +28,15 @@ async def connect(conn_id: str = DEFAULT_CONN_ID) -> Controller:
     """Return the connection's controller, which every task in this event loop shares."""
     channel = shared(("slurm", conn_id), lambda: Channel(partial(runtime.connection, conn_id), partial(_open, conn_id)))
     return await channel.client()
+
+
+async def shared_nodes(conn_id: str) -> dict[str, Node]:
+    """Read the nodes for a task that polls. Slurm lists all or none, so one listing answers every waiter."""
+
+    async def fetch() -> dict[str, Node]:
+        return await (await connect(conn_id)).nodes()
+
+    return await shared_listing("slurm.nodes", conn_id, fetch)
 
 
 @asynccontextmanager

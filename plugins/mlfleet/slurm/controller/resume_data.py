@@ -37,8 +37,6 @@ class ResumeJob(_Part):
     nodes_alloc: _Hostlist = Field(validation_alias=AliasChoices("nodes_alloc", "nodes", "nodes_resume"))
     nodes_resume: _Hostlist = Field(validation_alias=AliasChoices("nodes_resume", "nodes", "nodes_alloc"))
     partition: str | None = None
-    oversubscribe: str | None = None
-    reservation: str | None = None
 
 
 class ResumeData(_Part):

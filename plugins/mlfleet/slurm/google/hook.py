@@ -12,8 +12,10 @@ import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
+from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.shared import shared
 from mlfleet.core.watch import Watcher
@@ -32,7 +34,8 @@ from mlfleet.slurm.google.model import (
     last_part,
     time_of,
 )
-from mlfleet.slurm.google.watch import OperationSource, VmSource, aggregated
+from mlfleet.slurm.google.watch import VM_FIELDS, OperationSource, VmSource, aggregated
+from mlfleet.slurm.listing import shared_listing
 
 _MAX_DELETIONS = 1000
 
@@ -64,11 +67,11 @@ class GoogleHook:
 
     async def vms(self) -> list[Vm]:
         """Return every VM with the cluster's label and name prefix. One name can exist in two zones."""
-        found = await aggregated(self.compute, self.project, "instances", f"{self.cluster}-.*")
+        found = await aggregated(self.compute, self.project, "instances", f"{self.cluster}-.*", VM_FIELDS)
         return [vm for vm in map(Vm.parse, found) if vm.cluster == self.cluster]
 
     async def vms_named(self, names: Collection[str]) -> list[Vm]:
-        """Return the VMs of these nodes, whoever owns them, without ``group``. Waiters share one listing."""
+        """Return the VMs of these nodes, whoever owns them. Waiters share one listing."""
         if not names:
             return []
         key = ("compute.vms", self.conn_id, self.project, self.cluster)
@@ -139,20 +142,23 @@ class GoogleHook:
 
     async def groups(self, *, resume: str | None = None) -> list[Group]:
         """Return the groups with the cluster's name prefix, or only those of one resume, with what they hold."""
-        found = await aggregated(self.compute, self.project, "instanceGroupManagers", f"{self.cluster}-.*")
-        groups = [group for group in map(Group.parse, found) if resume in (None, group.resume)]
+        listed = await shared_listing("compute.groups", self, self._list_groups)
+        groups = [group for group in listed if resume in (None, group.resume)]
         return [group for group in await asyncio.gather(*map(self.refreshed, groups)) if group]
 
-    async def resize_request(self, group_path: str, name: str) -> ResizeRequest | None:
-        try:
-            path = f"{group_path}/resizeRequests/{name}"
-            return ResizeRequest.parse(await self.compute.call("resizeRequests.get", "GET", path))
-        except NotFound:
-            return None
-
-    async def cancel_resize(self, group: Group, request: ResizeRequest, attempt: str = "") -> Operation | None:
-        path = f"{group.path}/resizeRequests/{request.name}/cancel"
-        return await self._change("resizeRequests.cancel", "POST", path, None, group.id, attempt)
+    async def cancel_queued(self, group: Group, attempt: str = "") -> Operation | None:
+        """Cancel the group's queued requests. One that has left the queue since it was read is no error."""
+        operation = None
+        for request in (each for each in group.requests if each.state == "ACCEPTED"):
+            path = f"{group.path}/resizeRequests/{request.name}"
+            try:
+                operation = await self._change(
+                    "resizeRequests.cancel", "POST", f"{path}/cancel", None, group.id, attempt
+                )
+            except WrongRequest as error:
+                if isinstance(error, Forbidden) or await self._resize_request(path) == request:
+                    raise
+        return operation
 
     async def delete_group(self, group: Group, attempt: str = "") -> Operation | None:
         """Delete a group and all its VMs."""
@@ -169,8 +175,7 @@ class GoogleHook:
 
     async def tpus(self, zone: str) -> list[Tpu]:
         """Return every TPU of a zone, whoever owns it: check ``cluster``."""
-        pages = self.tpu.pages("nodes.list", "GET", self._tpus_path(zone))
-        return [Tpu.parse(node) async for page in pages for node in page.get("nodes", ())]
+        return list(await shared_listing("tpu.nodes", (self, zone), partial(self._list_tpus, zone)))
 
     async def create_tpu(self, zone: str, name: str, body: Json) -> Operation:
         """This call has no request id. A repeat raises ``AlreadyExists``."""
@@ -184,6 +189,20 @@ class GoogleHook:
 
     async def delete_tpu(self, tpu: Tpu) -> Operation | None:
         return await self._change_tpu("nodes.delete", "DELETE", tpu, "")
+
+    async def _list_groups(self) -> list[Group]:
+        found = await aggregated(self.compute, self.project, "instanceGroupManagers", f"{self.cluster}-.*")
+        return list(map(Group.parse, found))
+
+    async def _list_tpus(self, zone: str) -> list[Tpu]:
+        pages = self.tpu.pages("nodes.list", "GET", self._tpus_path(zone))
+        return [Tpu.parse(node) async for page in pages for node in page.get("nodes", ())]
+
+    async def _resize_request(self, path: str) -> ResizeRequest | None:
+        try:
+            return ResizeRequest.parse(await self.compute.call("resizeRequests.get", "GET", path))
+        except NotFound:
+            return None
 
     def _vm_path(self, vm: Vm) -> str:
         return f"projects/{self.project}/zones/{vm.zone}/instances/{vm.name}"

@@ -37,8 +37,6 @@ class Vm:
     created_at: datetime | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     spot: bool = False
-    #: The path of the managed instance group that made it, if one did.
-    group: str = ""
 
     @property
     def cluster(self) -> str:
@@ -50,8 +48,6 @@ class Vm:
 
     @classmethod
     def parse(cls, vm: Json) -> Self:
-        items = vm.get("metadata", {}).get("items", ())
-        maker = next((item.get("value", "") for item in items if item.get("key") == "created-by"), "")
         return cls(
             name=vm["name"],
             zone=last_part(vm["zone"]),
@@ -60,7 +56,6 @@ class Vm:
             created_at=time_of(vm.get("creationTimestamp")),
             labels=vm.get("labels", {}),
             spot=is_spot(vm.get("scheduling", {})),
-            group=path_of(maker) if "/instanceGroupManagers/" in maker else "",
         )
 
 

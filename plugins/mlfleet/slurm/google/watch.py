@@ -11,7 +11,8 @@ from mlfleet.slurm.google.errors import NotFound
 from mlfleet.slurm.google.model import Operation, Vm
 
 _MAX_NAMES_IN_FILTER = 20
-_VM_FIELDS = "name,zone,status,id,creationTimestamp,labels,scheduling"
+#: Metadata is left out: a startup script in each of 500 VMs makes a page many megabytes.
+VM_FIELDS = "name,zone,status,id,creationTimestamp,labels,scheduling"
 
 
 async def aggregated(api: GoogleApi, project: str, kind: str, pattern: str, fields: str | None = None) -> list[Json]:
@@ -46,8 +47,7 @@ class VmSource:
         few = len(names) <= _MAX_NAMES_IN_FILTER
         pattern = "|".join(sorted(names)) if few else f"{self.cluster}-.*"
         by_name: dict[str, list[Vm]] = {}
-        # Metadata is left out: a startup script in each of 500 VMs makes a page many megabytes.
-        for vm in await aggregated(self.api, self.project, "instances", pattern, _VM_FIELDS):
+        for vm in await aggregated(self.api, self.project, "instances", pattern, VM_FIELDS):
             by_name.setdefault(vm["name"], []).append(Vm.parse(vm))
         return by_name
 

@@ -68,6 +68,7 @@ class Bodies:
             "slurm_names": ";".join(f"WORKER_{worker}:{node}" for worker, node in enumerate(request.nodes)),
             "slurm_docker_image": nodeset.docker_image,
             "slurm_bucket_path": self.cluster.bucket_path,
+            "universe_domain": "googleapis.com",  # Cluster Toolkit gives every TPU this key.
             "startup-script": self.tpu_startup_script,
         }
         accelerator, account = nodeset.accelerator_config, nodeset.service_account
@@ -75,7 +76,7 @@ class Bodies:
         return _filled(
             acceleratorConfig=nodeset.has_topology and config,
             acceleratorType=not nodeset.has_topology and nodeset.node_type,
-            runtimeVersion=nodeset.tf_version,
+            runtimeVersion=nodeset.runtime_version,
             labels=self._labels(request),
             metadata=_filled(**metadata),
             tags=[self.cluster.name],

@@ -118,18 +118,12 @@ async def withdraw_group(google: GoogleHook, group: Group) -> set[str]:
 
 
 async def _leave_queue(google: GoogleHook, group: Group) -> Group | None:
-    refusal = None
-    try:
-        for request in group.requests:
-            if request.state == "ACCEPTED":
-                await google.cancel_resize(group, request)
-    except WrongRequest as error:
-        refusal = error  # No matter, if that is because it has just left the queue by itself.
+    await google.cancel_queued(group)
     for pause in _CANCEL_LOOKS:
         await asyncio.sleep(pause)
         if (latest := await google.refreshed(group)) is None or not latest.queued:
             return latest
-    raise refusal or TryAgain(f"The resize request of {group.name} has not been cancelled yet")
+    raise TryAgain(f"The resize request of {group.name} has not been cancelled yet")
 
 
 async def withdraw_all(site: Site, resume: str) -> set[str]:

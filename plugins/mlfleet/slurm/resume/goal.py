@@ -16,7 +16,7 @@ from mlfleet.core.goal import Goal, Restart, task_log, utcnow
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.steps import Act, Step
 from mlfleet.slurm import claims, hostlist
-from mlfleet.slurm.cluster import Cluster, Nodeset
+from mlfleet.slurm.cluster import Cluster, Nodeset, is_flex
 from mlfleet.slurm.controller import NodeChange, Refused, ResumeData, connect
 from mlfleet.slurm.google import Cause, Group, InUse, Tpu, Vm
 from mlfleet.slurm.rest import Rest, start_rest
@@ -24,7 +24,7 @@ from mlfleet.slurm.resume.bodies import Bodies
 from mlfleet.slurm.resume.calls import Sender, raise_first, withdraw_all, withdraw_group
 from mlfleet.slurm.resume.decide import Accept, Decision, Send, TellSlurm, Work, brief
 from mlfleet.slurm.resume.handback import drain_spare, hand_back
-from mlfleet.slurm.resume.machines import Inspection, is_flex
+from mlfleet.slurm.resume.machines import Inspection
 from mlfleet.slurm.resume.plan import RESTING
 from mlfleet.slurm.resume.state import Failure, ResumeMemory, Site, Snapshot
 from mlfleet.slurm.resume.survey import Knowledge, Survey

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
-from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset
+from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.google import Cause, Group, Tpu, Vm
 
 #: Allows for the difference between the controller's clock and Google's.
@@ -102,11 +102,6 @@ class Inspection:
     def _of_tpu(self, tpu: Tpu) -> Standing:
         if tpu.cluster != self.cluster.name:
             return Standing.FOREIGN
-        nodeset = self.cluster.nodeset_of(tpu.name)
-        if tpu.state == "STOPPED" and isinstance(nodeset, TpuNodeset) and nodeset.preserve_tpu and len(tpu.nodes) == 1:
+        if tpu.state == "STOPPED" and self.cluster.preserves(tpu.nodes):
             return Standing.PARKED
         return _TPU_STANDINGS.get(tpu.state, Standing.COMING)
-
-
-def is_flex(nodeset: Nodeset | TpuNodeset | None) -> bool:
-    return isinstance(nodeset, Nodeset) and nodeset.dws_flex.enabled

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from airflow.sdk import Context
@@ -16,6 +16,7 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Goal, Terms, task_log
 from mlfleet.core.operator import ReconcileOperator
 from mlfleet.slurm import controller, google, hostlist
+from mlfleet.slurm.arguments import node_names, optional_time
 from mlfleet.slurm.cluster import DEFAULT_CLUSTER_FILE, Cluster, TpuNodeset
 from mlfleet.slurm.controller import ResumeData
 from mlfleet.slurm.resume.goal import ResumeGoal, Withdrawal
@@ -49,7 +50,7 @@ class ResumeNodesOperator(ReconcileOperator):
         "resume_data",
         "slurm_conn_id",
         "gcp_conn_id",
-        "is_dry_run",
+        "plan_only",
         "requested_at",
         "cool_down",
         "power_up",
@@ -77,7 +78,7 @@ class ResumeNodesOperator(ReconcileOperator):
         self.resume_data = resume_data
         self.slurm_conn_id = slurm_conn_id
         self.gcp_conn_id = gcp_conn_id
-        self.is_dry_run = dry_run
+        self.plan_only = dry_run
         self.requested_at = requested_at
         self.cool_down = cool_down
         self.power_up = power_up
@@ -87,17 +88,17 @@ class ResumeNodesOperator(ReconcileOperator):
         return 10.0
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
-        nodes, cluster = _nodes(self.nodes), Cluster.load(self.cluster)
+        nodes, cluster = node_names(self.nodes), Cluster.load(self.cluster)
         cool_down, power_up = seconds("cool_down", self.cool_down, allow_zero=True), flag("power_up", self.power_up)
         request: dict[str, Any] = {
             "terms": terms,
             "cluster": cluster,
-            "nodes": hostlist.compress(nodes, sort=True),
+            "nodes": hostlist.compress(nodes),
             "resume_data": ResumeData.load(self.resume_data),
             "gcp_conn_id": self.gcp_conn_id,
-            "requested_at": _time("requested_at", self.requested_at),
+            "requested_at": optional_time("requested_at", self.requested_at),
         }
-        if flag("dry_run", self.is_dry_run):
+        if flag("dry_run", self.plan_only):
             return PreviewGoal(**request)
         has_tpus = any(isinstance(cluster.nodeset_of(node), TpuNodeset) for node in nodes)
         script = self._startup_script() if has_tpus else ""
@@ -129,23 +130,3 @@ class ResumeNodesOperator(ReconcileOperator):
         if text is None:
             raise WrongRequest(f"tpu_startup_script: {path} is over 256 KiB; have a shorter script fetch it")
         return text.replace("\r\n", "\n")
-
-
-def _nodes(value: str | Iterable[str]) -> list[str]:
-    try:
-        nodes = [] if is_unset(value) else list(dict.fromkeys(hostlist.expand(value)))
-    except WrongRequest as error:
-        raise WrongRequest(f"nodes: {error}") from None
-    if not nodes:
-        raise WrongRequest("nodes: it is empty; give a hostlist such as demo-cpu-[0-3]")
-    return nodes
-
-
-def _time(name: str, value: datetime | str | None) -> datetime | None:
-    if is_unset(value):
-        return None
-    try:
-        time = value if isinstance(value, datetime) else datetime.fromisoformat(str(value).strip())
-    except ValueError:
-        raise WrongRequest(f"{name}: {value!r} is not a time; write it like 2026-01-31T12:00:00Z") from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)

@@ -12,12 +12,11 @@ from mlfleet.core.errors import FleetError, TryAgain
 from mlfleet.core.goal import utcnow
 from mlfleet.core.identity import Owner
 from mlfleet.slurm import claims, hostlist
-from mlfleet.slurm.cluster import Nodeset, TpuNodeset
-from mlfleet.slurm.controller import ResumeData, connect
+from mlfleet.slurm.cluster import Nodeset, TpuNodeset, is_flex
+from mlfleet.slurm.controller import ResumeData, connect, shared_nodes
 from mlfleet.slurm.google import GoogleHook
 from mlfleet.slurm.rest import read_rest
 from mlfleet.slurm.resume.calls import Sender
-from mlfleet.slurm.resume.machines import is_flex
 from mlfleet.slurm.resume.plan import ExclusiveJob, Facts, Kind, Planner, Request, Wave, exclusive_jobs
 from mlfleet.slurm.resume.state import Findings, ResumeMemory, Snapshot
 
@@ -78,7 +77,7 @@ class Survey:
         await asyncio.gather(*reads)
 
         if by_nodeset:
-            snapshot.slurm = await (await connect(memory.site.slurm_conn_id)).nodes()
+            snapshot.slurm = await shared_nodes(memory.site.slurm_conn_id)
         errors = [snapshot.unreadable.get(name) for name in by_nodeset]
         if not pending:
             errors = [snapshot.unreadable.get(name) for name in self._cluster.by_nodeset(in_groups)]

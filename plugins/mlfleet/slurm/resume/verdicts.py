@@ -8,12 +8,12 @@ from datetime import datetime, timedelta
 
 from mlfleet.core.errors import TryAgain
 from mlfleet.slurm import hostlist
-from mlfleet.slurm.cluster import Nodeset, TpuNodeset
+from mlfleet.slurm.cluster import Nodeset, TpuNodeset, is_flex
 from mlfleet.slurm.controller import Node
 from mlfleet.slurm.google import Cause
 from mlfleet.slurm.google.errors import real_cause
 from mlfleet.slurm.resume.bodies import Bodies, zones_of
-from mlfleet.slurm.resume.machines import Machine, Standing, is_flex
+from mlfleet.slurm.resume.machines import Machine, Standing
 from mlfleet.slurm.resume.plan import Kind, Request, Wave, refusal
 from mlfleet.slurm.resume.state import Progress, Snapshot
 
