@@ -7,6 +7,8 @@ from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
+from mlfleet.testjobs.operators import ReportLink
+
 
 class Database:
     def __init__(self, path):
@@ -29,14 +31,10 @@ class Database:
         ids = owner.model_dump(exclude={"deployment"})
         now = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
         self.insert("task_instance", id=uuid.uuid4().hex, operator=operator, **ids)
-        self.insert(
-            "xcom",
-            dag_run_id=uuid.uuid4().int >> 80,
-            key="return_value",
-            value=json.dumps(result),
-            timestamp=now,
-            **ids,
-        )
+        for key, value in (("return_value", result), (ReportLink().xcom_key, "")):
+            self.insert(
+                "xcom", dag_run_id=uuid.uuid4().int >> 80, key=key, value=json.dumps(value), timestamp=now, **ids
+            )
         self.insert("rendered_task_instance_fields", rendered_fields=json.dumps(rendered), **ids)
 
 

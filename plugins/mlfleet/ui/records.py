@@ -11,6 +11,7 @@ from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from pydantic import BaseModel, ValidationError
 from sqlalchemy import and_, select
+from sqlalchemy.orm import aliased
 
 from mlfleet.core import settings
 from mlfleet.core.aws import Aws
@@ -18,6 +19,8 @@ from mlfleet.core.identity import Owner, fingerprint
 
 _RECENT_REPORTS = 30
 _MAX_NAMES = 20_000
+#: Where Airflow keeps a ``ReportLink``. Keys are indexed and operators are not, so this spares a scan of every task.
+_LINK_KEY = "_link_ReportLink"
 
 TaskKey = tuple[str, str, str, int]
 
@@ -80,10 +83,12 @@ def mapped_names() -> dict[TaskKey, str]:
 
 def _reports() -> Any:
     ids = ("dag_id", "run_id", "task_id", "map_index")
+    link = aliased(XComModel)
     return (
         select(XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.timestamp, XComModel.value)
         .join(TaskInstance, and_(*(getattr(TaskInstance, name) == getattr(XComModel, name) for name in ids)))
-        .where(XComModel.key == "return_value", TaskInstance.operator == "ReportOperator")
+        .join(link, and_(*(getattr(link, name) == getattr(XComModel, name) for name in ids)))
+        .where(link.key == _LINK_KEY, XComModel.key == "return_value", TaskInstance.operator == "ReportOperator")
     )
 
 
