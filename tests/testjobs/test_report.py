@@ -86,6 +86,7 @@ def test_junit_is_red_exactly_when_the_run_is(quarantine, failures, skipped):
             ["skipped"],
         ),
         (b'<testsuite xmlns="urn:x"><testsuite><testcase><failure/></testcase></testsuite></testsuite>', ["failure"]),
+        (b'<testsuite errors="1" failures="0"><testcase/></testsuite>', ["passed", "error"]),
         (b"<testsuite><error>set-up</error><testcase/></testsuite>", ["passed", "error"]),
         ("<testsuite><testcase name='é'><error/></testcase></testsuite>".encode("utf-16"), ["error"]),
     ],

@@ -26,7 +26,7 @@ _JOB_GROUPS = {"sagemaker": "/aws/sagemaker/TrainingJobs"}
 
 async def of_executor(aws: Aws, build_arn: str | None, report: str | os.PathLike[str] | None) -> dict[str, str]:
     # CodeBuild's messages end in their own line breaks.
-    log = _tail(aws, _EXECUTOR_GROUP, build_arn.rpartition(":")[2], "") if build_arn else None
+    log = tail(aws, _EXECUTOR_GROUP, build_arn.rpartition(":")[2], "") if build_arn else None
     return await _gather(log, _report(aws, os.fspath(report), Path(report)) if report else None)
 
 
@@ -51,10 +51,10 @@ async def _job_log(aws: Aws, job: JobRef) -> str:
     group = _JOB_GROUPS[job.system]
     query = {"logGroupName": group, "logStreamNamePrefix": f"{job.name}/", "limit": 1}
     streams = (await aws.call("logs", "DescribeLogStreams", query))["logStreams"]
-    return await _tail(aws, group, streams[0]["logStreamName"], "\n") if streams else ""
+    return await tail(aws, group, streams[0]["logStreamName"], "\n") if streams else ""
 
 
-async def _tail(aws: Aws, group: str, stream: str, separator: str) -> str:
+async def tail(aws: Aws, group: str, stream: str, separator: str) -> str:
     """Return the end of a log, where a failure shows."""
     query: dict[str, object] = {"logGroupName": group, "logStreamName": stream, "startFromHead": False}
     messages: list[str] = []

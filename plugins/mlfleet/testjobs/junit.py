@@ -50,8 +50,11 @@ def read_cases(xml: bytes) -> list[Case]:
         raise Unusable(f"the script's JUnit report cannot be read: {error}") from None
     cases = [_case(element) for element in root.iterfind(".//{*}testcase")]
     # Some runners put a failed set-up straight under the suite.
-    suites = (suite for suite in root.iter() if suite.tag.rpartition("}")[2] == "testsuite")
+    suites = [suite for suite in root.iter() if suite.tag.rpartition("}")[2] == "testsuite"]
     cases += [case for suite in suites if (case := _case(suite)).failed]
+    counts = (suite.get(kind, "").strip() for suite in suites for kind in ("failures", "errors"))
+    if not any(case.failed for case in cases) and any(re.match("0*[1-9]", count) for count in counts):
+        cases.append(Case(name="suite", status="error", message="the suite counts failures that no case shows"))
     if not cases:
         raise Unusable("the script's JUnit report has no test cases")
     return cases

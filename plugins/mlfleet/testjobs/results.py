@@ -8,7 +8,7 @@ from typing import Any
 from mlfleet.core import runtime
 from mlfleet.core.aws import Aws
 from mlfleet.core.identity import Owner
-from mlfleet.testjobs import junit, s3
+from mlfleet.testjobs import diverged, junit, s3
 from mlfleet.testjobs.verdicts import Case, Expectation, Result, Verdict, derive, judge
 
 RESULT_KEY = "return_value"
@@ -34,6 +34,9 @@ async def judge_test(aws: Aws, test: Expectation, owner: Owner) -> Result:
     if outcome and outcome["kind"] == "done":
         training = await runtime.published(train, RESULT_KEY) or {}
         outcome = outcome if state == "success" else None  # Marked failed after the event.
+    if test.thresholds and training.get("status") == "Completed":
+        spoiled = await diverged.of_job(aws, training["job_name"], test.thresholds)
+        training["metrics"] = (training.get("metrics") or {}) | dict.fromkeys(spoiled)
     cases: list[Case] | str = []
     junit_uri = None
     if test.junit and test.junit_uri and training.get("output_uri"):
