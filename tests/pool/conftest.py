@@ -1,3 +1,4 @@
+import ssl
 from functools import cache
 
 import botocore.session
@@ -10,9 +11,11 @@ _one_loader = cache(botocore.session.create_loader)
 
 
 @pytest.fixture(autouse=True)
-def models_read_once(monkeypatch):
-    """Each simulated visit to a worker builds a client. Parsing S3's model anew would be most of the tests' time."""
+def cheap_clients(monkeypatch):
+    """Each simulated visit to a worker builds a client. Done in full, that would be most of the tests' time."""
     monkeypatch.setattr(botocore.session, "create_loader", _one_loader)
+    # The stand-in speaks plain HTTP.
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *_, **__: None)
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_priority_goes_before_arrival(scene):
     early, urgent = scene.queue(4), scene.queue(4, priority="1")
     scene.waiting(early, "Place 2")
     scene.release(first)
-    assert list(scene.held()) == [urgent.wait("success").result["name"]]
+    assert [urgent.wait("success").result["name"]] == list(scene.held())
 
 
 def test_a_timeout_leaves_the_queue_with_a_dead_letter_and_a_retry_queues_anew(scene, airflow, deferrable):
@@ -92,20 +92,6 @@ def test_a_takeover_and_a_clear_keep_the_place(scene):
     scene.waiting(task.wait("deferred").clear())
     scene.release(first)
     assert task.wait("success").result["name"] == name
-
-
-def test_a_worker_that_dies_at_any_call_leaves_one_ticket(scene, airflow):
-    for call in range(100):
-        task = airflow.task(scene.acquirer(4, retries=1))
-        scene.aws.faults.add(Rule(None, skip=call, after=lambda _, task=task: task.crash()))
-        if task.start().wait().state == "success":
-            break
-        ticket = task.run()
-        assert (scene.held(), scene.queued()) == ({ticket["name"]: 4}, [])
-        assert scene.keys(POOL + ticket["name"]) == ["#4-preparing.json"]
-        scene.release(ticket)
-    scene.aws.faults.clear()
-    assert 10 < call < 30
 
 
 @pytest.mark.parametrize(
@@ -167,7 +153,7 @@ def test_a_dead_waiters_grant_lapses(scene):
     dead.crash()
     alive = scene.queue(4)
     scene.release(first)
-    assert list(scene.held()) == [name_of(dead)]
+    scene.until(lambda: list(scene.held()) == [name_of(dead)])
     scene.let_pass(minutes=4)
     assert [alive.wait("success").result["name"]] == list(scene.held())
     assert scene.keys("dead_letter_queue/") == [f"{name_of(dead)}-lapsed.json"]

@@ -79,5 +79,13 @@ def test_a_tickets_life_costs_fifteen_requests_beside_polls(scene, aws, jobs, mo
     jobs.live["job"] = False
     scene.release(held)
     targets = [call.target for call in aws.faults.calls]
-    polls, probes = sum("prefix=request_tickets" in each for each in targets), sum("probe" in each for each in targets)
-    assert (polls, probes, len(targets) - 3 * polls - probes) == (3, 2, 15)
+    passes, probes = sum("prefix=mlfleet" in each for each in targets), sum("probe" in each for each in targets)
+    # The release's look for old requesters is the one poll that is not a whole pass.
+    assert (passes, probes, len(targets) - 3 * passes - 1 - probes) == (2, 2, 15)
+
+
+def test_a_release_grants_to_an_old_requester_which_polls_no_ledger(scene):
+    held = scene.acquire(4)
+    scene.old_request("old")
+    scene.release(held)
+    assert scene.held() == {"old": 3}

@@ -210,7 +210,7 @@ def test_bad_requests_are_reported_skipped_and_read_once(scene):
     for name, count in {"none": None, "zero": 0, "half": 1.5, "true": True}.items():
         scene.old_request(name, count)
     scene.old_request("image", **{"ECR-URI": "neither"})
-    scene.old_request(NAME)
+    scene.old_request(NAME, 3.0, TIMEOUT_LIMIT=5000.0)
     scene.put(key := f"request_tickets/{NAME}.json", b"\xef\xbb\xbf" + scene.body(key))
 
     async def twice():

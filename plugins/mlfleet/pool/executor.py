@@ -105,4 +105,4 @@ async def _tell_ledger(pool: Pool, entry: Entry, status: Status) -> None:
     elif holder := (await pool.ledger.read()).ledger.holders.get(entry.name):
         if tombstone := await pool.close(holder.entry, Ending(reason=Reason.RELEASED, status=status), idle=None):
             await pool.tidy(tombstone)
-        await pool.grant(ask_jobs=False)
+        await pool.grant_to_old_requesters()

@@ -46,7 +46,7 @@ class SetLimitGoal(_OneWrite):
 
     async def wrap_up(self) -> None:
         if self._result:
-            await pool_at(self.ref).grant(ask_jobs=False)  # An old requester runs no pass of its own.
+            await pool_at(self.ref).grant_to_old_requesters()
 
 
 class UpdateGoal(_OneWrite):

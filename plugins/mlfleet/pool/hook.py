@@ -79,6 +79,11 @@ class Pool:
         metrics.gauge("pool.waiting", len(view.waiting), pool=self.name)
         return view
 
+    async def grant_to_old_requesters(self) -> None:
+        """Run a pass if an old requester waits, since it runs none. Otherwise one would only contend with waiters'."""
+        if await self.queue.old_requests():
+            await self.grant(ask_jobs=False)
+
     async def job_is_live(self, holder: Holder, now: datetime) -> bool:
         """Say whether a holder's job runs or may be about to. Raises if that cannot be learned."""
         if holder.job is None or holder.claimed_at is None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
+from mlfleet.core import metrics
 from mlfleet.core.errors import FleetError, WrongRequest
 from mlfleet.core.goal import utcnow
 from mlfleet.pool.batch import Batch
@@ -118,6 +119,7 @@ class LedgerStore:
         ledger.revision, ledger.nonce = ledger.revision + 1, secrets.token_hex(8)
         latest, self._latest = self._latest, None
         etag = await self._bucket.put(self._key, ledger.model_dump_json(exclude_none=True).encode(), **condition)
+        metrics.gauge("pool.in_use", ledger.in_use, pool=self._ref.pool)
         if latest:
             self._latest = Version(ledger, etag, now), latest[1]  # As old as the read that told the time.
 

@@ -82,15 +82,18 @@ class Queue:
     async def record_successor(self, name: str, successor: Ticket) -> None:
         await self._bucket.put(f"{EXCHANGES}{name}.json", successor.model_dump(mode="json"))
 
+    async def old_requests(self) -> list[Listed]:
+        """Return the keys of old requesters' tickets, whichever pool they are for."""
+        listing = await self._bucket.list(REQUESTS)
+        return [each for each in listing if each.key != REQUESTS and not is_ours(requested_name(each.key))]
+
     async def read(self) -> tuple[list[Entry], list[str]]:
         """Return the pool's entries, and a line for each key that had to be skipped."""
         found = [self._parse(listed.key) for listed in await self._bucket.list(self._prefix)]
         requests = {}
-        for listed in await self._bucket.list(REQUESTS):
-            if listed.key != REQUESTS and not is_ours(requested_name(listed.key)):
-                request = self._requests.get(listed) or await self._read_request(listed)
-                if request:
-                    requests[listed] = self._requests[listed] = request
+        for listed in await self.old_requests():
+            if request := self._requests.get(listed) or await self._read_request(listed):
+                requests[listed] = self._requests[listed] = request
         self._requests = requests
         for request in requests.values():
             if isinstance(request, str) or request[0] == self._pool:
@@ -162,7 +165,7 @@ def _old_request(name: str, body: bytes, written_at: datetime) -> tuple[str, Ent
 
 
 def _whole_number(request: dict[str, object], field: str, digits: int) -> int:
-    text = str(request.get(field)).strip()
+    text = str(request.get(field)).strip().removesuffix(".0")
     if not re.fullmatch(rf"[0-9]{{1,{digits}}}", text) or not int(text):
         raise ValueError(f"its {field} is not a positive whole number of at most {digits} digits")
     return int(text)

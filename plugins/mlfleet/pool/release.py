@@ -98,7 +98,7 @@ class ReleaseGoal(Goal[Seen]):
 
     async def wrap_up(self) -> None:
         if self._seen.ended and self._seen.place:
-            await pool_at(self._seen.place.ticket).grant(ask_jobs=False)  # An old requester runs no pass of its own.
+            await pool_at(self._seen.place.ticket).grant_to_old_requesters()
 
     async def _may_yet_appear(self, job: JobRef) -> bool:
         return await lease.remote_jobs(job).is_live(job) is None
