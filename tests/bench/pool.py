@@ -13,12 +13,13 @@ from tests.bench._setup import go_offline
 from tests.pool import crowd
 from tests.pool.minio import MISSING, PROGRAM, minio
 
-ALONE = 20
-HANDOVERS = 20
+TICKETS = 1000
+ALONE = 10
+HANDOVERS = 10
 
 
-def crowded(folder, env):
-    plan = crowd.Plan(str(folder / "crowd"), tickets=1000, processes=8, kills=6, largest=6, poll=1.0, lease=15)
+def crowded(folder, env, tickets):
+    plan = crowd.Plan(str(folder / "crowd"), tickets, processes=8, kills=6, largest=3, at_once=4, poll=1.0, lease=10)
     outcome = crowd.run(plan, env)
     polls, rest = crowd.split_polls(outcome["requests"])
     made = outcome["names"] + outcome["dead_letters"]
@@ -27,11 +28,12 @@ def crowded(folder, env):
     )
     print(f"  took {outcome['seconds']:.0f} s; {outcome['kills']} processes were killed")
     print(f"  peak use, counted from the jobs: {outcome['peak']} of {plan.limit}")
+    print(f"  and after the opening, which holds the pool full on purpose: {outcome['later_peak']}")
     print(f"  tickets, with those of the killed: {outcome['statuses']}, {outcome['dead_letters']} dead letters")
     print(f"  S3 requests per ticket: {rest / made:.1f} (aim: 15), and {polls / made:.1f} in polls")
     for kind, count in outcome["requests"].most_common():
         print(f"    {count / made:6.2f}  {kind}")
-    return outcome["peak"] <= plan.limit
+    return outcome["peak"] == plan.limit
 
 
 def uncontended(folder):
@@ -42,9 +44,7 @@ def uncontended(folder):
     jobs = crowd.install(plan)
     for number in range(ALONE):
         ticket = run_sync(crowd.acquire(plan, number, 1))
-        job = crowd.lease.JobRef(system="file", name=ticket["name"])
-        run_sync(crowd.lease.open_lease(ticket).claim(job, crowd.REF.instance_type, 1))
-        jobs.start(job.name, 1, 0)
+        jobs.start(run_sync(crowd.claim(ticket)).name, 1, 0)
         run_sync(crowd.release(plan, ticket))
     requests = crowd.count_requests(Path(plan.folder))
     polls, rest = crowd.split_polls(requests)
@@ -73,8 +73,9 @@ def main():
     if not PROGRAM:
         print(f"Skipped the pool's benchmark: {MISSING}")
         return 0
+    sys.stdout.reconfigure(line_buffering=True)
     with minio(folder := go_offline(), crowd.BUCKET) as env:
-        within_limit = crowded(folder, env)
+        within_limit = crowded(folder, env, int(sys.argv[1]) if sys.argv[1:] else TICKETS)
         os.environ.update(env)
         uncontended(folder)
         run_sync(handovers(folder))

@@ -1,11 +1,13 @@
 """Processes that push tickets through one pool with the real goals and lease, while some are killed.
 
 A job is a file that gives its instances and its end, so it runs on when its process dies. Use is counted from
-those files, and not from the ledger.
+those files, and not from the ledger. The first jobs all run until the pool has been full for a while, with more
+tickets waiting, so the limit is put to the test on a machine of any speed.
 """
 
 import asyncio
 import json
+import math
 import os
 import random
 import sys
@@ -13,7 +15,7 @@ import time
 from collections import Counter
 from dataclasses import asdict, dataclass
 from datetime import timedelta
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 
 from mlfleet.core import lease
@@ -49,6 +51,15 @@ class Plan:
     lease: float = 8.0
     job_seconds: float = 1.0
 
+    @property
+    def lanes(self):
+        return self.processes * self.at_once
+
+    @property
+    def opening_size(self):
+        """Instances for each lane's first ticket: they fill the pool exactly, and some are left to wait."""
+        return next(size for size in count(1) if self.limit % size == 0 and size * self.lanes > self.limit)
+
     def receipt(self, number):
         return Path(self.folder, "done", str(number))
 
@@ -56,6 +67,8 @@ class Plan:
 class Jobs:
     def __init__(self, folder):
         self.folder = Path(folder, "jobs")
+        #: Its time of creation is the end of every job that was started without one.
+        self.opening = Path(folder, "opening-ended")
 
     def start(self, name, instances, seconds):
         draft = self.folder.with_name(f"{name}.draft")
@@ -64,15 +77,23 @@ class Jobs:
 
     async def is_live(self, job):
         file = self.folder / job.name
-        return json.loads(file.read_text())[1] >= time.time() if file.exists() else None
+        return self.span(file)[1] >= time.time() if file.exists() else None
 
     async def stop(self, job):
         """They are short, and end by themselves."""
 
-    def peak(self):
-        spans = [json.loads(file.read_text()) for file in self.folder.iterdir()]
-        changes = sorted(change for began, ended, count in spans for change in ((began, count), (ended, -count)))
-        return max(accumulate(count for _, count in changes))
+    def span(self, file):
+        began, ended, instances = json.loads(file.read_text())
+        if ended == math.inf and self.opening.exists():
+            ended = max(began, self.opening.stat().st_mtime)
+        return began, ended, instances
+
+    def peak(self, since=0):
+        """Return the most instances in use at the start of a job."""
+        spans = map(self.span, self.folder.iterdir())
+        changes = sorted(change for began, ended, size in spans for change in ((began, size), (ended, -size)))
+        uses = zip(changes, accumulate(size for _, size in changes), strict=True)
+        return max((use for (at, size), use in uses if size > 0 and at >= since), default=0)
 
 
 def install(plan):
@@ -114,19 +135,25 @@ async def release(plan, ticket):
     return await reach(ReleaseGoal(terms=terms(plan, 0), ticket=ticket))
 
 
+async def claim(ticket):
+    job, held = lease.JobRef(system="file", name=ticket["name"]), lease.open_lease(ticket)
+    assert await patiently(lambda: held.claim(job, REF.instance_type, ticket["instances"])) is None
+    return job
+
+
 async def push(plan, jobs, number):
     chance = random.Random(number)
-    instances, seconds = chance.randint(1, plan.largest), plan.job_seconds * chance.uniform(0.5, 1.5)
+    instances = plan.opening_size if number < plan.lanes else chance.randint(1, plan.largest)
     while True:
         ticket = await acquire(plan, number, instances)
-        job = lease.JobRef(system="file", name=ticket["name"])
         try:
-            claim = lambda: lease.open_lease(ticket).claim(job, REF.instance_type, instances)  # noqa: B023, E731
-            assert await patiently(claim) is None
+            job = await claim(ticket)
         except lease.LeaseLost:
             continue  # On a busy machine, so short a lease can lapse under a live process.
+        seconds = plan.job_seconds * chance.uniform(0.5, 1.5) if jobs.opening.exists() else math.inf
         jobs.start(job.name, instances, seconds)
-        await asyncio.sleep(seconds + 0.01)
+        while await jobs.is_live(job):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
         await release(plan, ticket)
         return plan.receipt(number).touch()
 
@@ -162,11 +189,14 @@ def run(plan, env):
         assert child.process.wait(600) == 0, child.tail()
         return children.pop().tail(1)
 
-    children, kills = [], 0
+    children, kills, jobs = [], 0, Jobs(folder)
     try:
         alone("set-limit")
         began = time.monotonic()
         children += map(start, range(plan.processes))
+        wait_until(lambda: done() or jobs.peak() >= plan.limit, "the pool to fill", 600, 0.1)
+        time.sleep(3 * plan.poll)  # Time for a wrong grant to show.
+        jobs.opening.touch()
         for kill in range(1, plan.kills + 1):
             wait_until(lambda kill=kill: done() >= plan.tickets * kill // (plan.kills + 2), "progress", 600, 0.1)
             slot = kill % plan.processes
@@ -178,7 +208,8 @@ def run(plan, env):
         statuses = json.loads(alone("clear-up"))
     finally:
         end(children, grace=0)
-    return {"peak": Jobs(folder).peak(), "kills": kills, "seconds": seconds, "requests": requests, **statuses}
+    peaks = {"peak": jobs.peak(), "later_peak": jobs.peak(since=jobs.opening.stat().st_mtime)}
+    return {**peaks, "kills": kills, "seconds": seconds, "requests": requests, **statuses}
 
 
 def count_requests(folder):
@@ -186,7 +217,7 @@ def count_requests(folder):
 
 
 def split_polls(requests):
-    """Return the requests that were polls, and the rest. A poll is one read of the ledger and two listings."""
+    """Return the requests that were polls, and the rest. A poll is a pass's three reads, or a release's listing."""
     polls = 2 * requests["ListObjectsV2 mlfleet/queue"] + requests["ListObjectsV2 request_tickets"]
     return polls, requests.total() - polls
 
