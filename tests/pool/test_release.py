@@ -2,7 +2,9 @@ import pytest
 from airflow.sdk import DAG, BaseOperator
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout
 
+from mlfleet.core.aws import Aws
 from mlfleet.core.errors import TimedOut, WrongRequest
+from mlfleet.core.shared import run_sync
 from mlfleet.pool import ReleaseTicketOperator, TicketSensor, logs
 from mlfleet.sandbox.faults import Rule
 from tests.pool.scene import BUCKET, POOL
@@ -126,10 +128,10 @@ def test_no_report_blocks_a_release(scene, tmp_path, report, stored):
     if report is not None:
         (tmp_path / "report.xml").write_bytes(report)
         scene.put("report.xml", report)
-    for source in (tmp_path / "report.xml", f"s3://{BUCKET}/report.xml"):
-        ticket = scene.acquire(4)
-        scene.update(ticket, "runtimeError", report=source)
-        assert logs_of(scene, ticket) == {"LOG_STREAM": "", "XML_REPORT": stored}
+    ticket = scene.acquire(4)
+    scene.update(ticket, "runtimeError", report=tmp_path / "report.xml")
+    from_s3 = run_sync(logs.of_job(Aws(), None, f"s3://{BUCKET}/report.xml"))
+    assert logs_of(scene, ticket) == from_s3 == {"LOG_STREAM": "", "XML_REPORT": stored}
 
 
 def test_the_end_of_the_jobs_log_goes_on_the_ticket(scene, jobs, monkeypatch):
