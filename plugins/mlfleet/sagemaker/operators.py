@@ -177,11 +177,11 @@ class TrainingJobOperator(ReconcileOperator):
         if self._ticket_as_given is not None:
             return self._ticket_as_given is not _NO_TICKET
         # An expanded argument is resolved before ``__init__`` sees it.
-        declared = self.dag.task_dict.get(self.task_id) if self.has_dag() else None
+        declared = dag.task_dict.get(self.task_id) if (dag := self.get_dag()) else None
         return isinstance(declared, MappedOperator) and "ticket" not in declared.partial_kwargs
 
     def _checked_ticket(self, training: request.TrainingConfig) -> dict[str, Any] | None:
-        ticket = self.ticket
+        ticket: Any = self.ticket
         if ticket is None and not self._needs_ticket():
             return None
         if isinstance(ticket, str) and ticket.lstrip().startswith("{"):
