@@ -1,14 +1,19 @@
+import asyncio
 import json
 import math
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout
 
 from mlfleet.core.errors import TimedOut, WorkFailed
+from mlfleet.core.goal import Terms, utcnow
+from mlfleet.core.identity import Owner
+from mlfleet.core.trigger import ReconcileTrigger
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
-from tests.core.toy import ToyOperator, ToySensor
+from tests.core.toy import ToyOperator, ToySensor, ToyWatch
 
 
 @pytest.fixture
@@ -241,3 +246,20 @@ def test_a_mapped_task_asks_only_for_its_own_state(toy, airflow, monkeypatch):
     monkeypatch.setattr(airflow, "send", lambda msg: asked.append(msg) or send(msg))
     airflow.task(lambda: ToyOperator(task_id="toy", deferrable=True), map_index=7).start().wait("deferred")
     assert {msg.map_index for msg in asked if msg.type == "GetTaskStates"} == {7}
+
+
+def test_a_real_triggerer_holds_a_quick_verdict_until_the_worker_has_left(toy, airflow, monkeypatch):
+    naps, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: naps.append(seconds) or sleep(0))
+    toy.jobs["awaited"] = {"state": "running"}
+    airflow.task(lambda: ToySensor(task_id="task"), run_id="run")
+    owner = Owner(deployment="tests", dag_id="dag", task_id="task", run_id="run")
+    trigger = ReconcileTrigger.of(ToyWatch(terms=Terms(owner=owner, started_at=utcnow()), name="awaited"))
+    trigger.task_instance = SimpleNamespace(task_id="task")
+    monkeypatch.setattr("mlfleet.core.trigger._HANDOVER_SECONDS", 1000)
+
+    async def first_event():
+        return await anext(trigger.run())
+
+    assert json.loads(airflow.in_triggerer(first_event()).payload)["exit"] == "done"
+    assert max(naps) > 900

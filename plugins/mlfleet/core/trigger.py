@@ -20,6 +20,9 @@ from mlfleet.core.steps import Done, Fail
 
 _PATIENCE_SECONDS = 8.0
 _KILL_SECONDS = 60.0
+#: Airflow can take 5 s to notice that the worker which deferred has exited. If the task has resumed by then, the
+#: scheduler takes that for the end of the resumed task, and fails it.
+_HANDOVER_SECONDS = 5.0
 
 
 class ReconcileTrigger(BaseTrigger):
@@ -47,6 +50,7 @@ class ReconcileTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         loop = await self._open()
+        not_before = asyncio.get_running_loop().time() + _HANDOVER_SECONDS
         event: dict[str, Any]
         try:
             step = await loop.run()
@@ -63,6 +67,8 @@ class ReconcileTrigger(BaseTrigger):
             else:
                 event = {"exit": "needs_worker"}
         event |= loop.goal.model_dump(mode="json", include={"terms", "memory", "notes"})
+        if self.task_instance:  # Only a real triggerer sets it.
+            await asyncio.sleep(not_before - asyncio.get_running_loop().time())
         yield TriggerEvent(json.dumps(event))
 
     async def on_kill(self) -> None:

@@ -114,7 +114,7 @@ class Simulator:
 
     def _find(self, msg: Any) -> SimulatedTask:
         wanted = (msg.dag_id, msg.task_id, msg.run_id, -1 if msg.map_index is None else msg.map_index)
-        return next(task for task in reversed(self.tasks) if task.ti.key == wanted)
+        return [task for task in self.tasks if task.ti.key == wanted][-1]
 
     def _states(self, msg: comms.GetTaskStates) -> dict[str, Any]:
         if self.unreachable:
