@@ -73,5 +73,5 @@ def test_a_claim_that_cannot_be_read_is_not_taken_for_no_claim(airflow, monkeypa
     assert run_sync(claims.claimed("lab")) == set()
     # This is what Airflow's backend returns when its API server answers with an error.
     monkeypatch.setattr(ExecutionAPISecretsBackend, "get_variable", lambda *_, **__: None)
-    with pytest.raises(TryAgain, match="Could not read the Variable"):
+    with pytest.raises(TryAgain, match="did not return it"):
         run_sync(claims.claimed("lab"))

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
 
-from airflow.sdk import Variable
 from pydantic import TypeAdapter, ValidationError
 
-from mlfleet.core import runtime
+from mlfleet.core import runtime, variables
 from mlfleet.core.errors import TryAgain
 from mlfleet.core.goal import task_log
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.janitor.plan import Run, Sighting
 from mlfleet.janitor.report import REPORT_VARIABLE, Report
-
-T = TypeVar("T")
 
 _SIGHTINGS = TypeAdapter(dict[str, Sighting])
 
@@ -30,7 +26,7 @@ async def read_run(dag_id: str, run_id: str) -> Run:
 
 async def load_sightings(janitor: Owner) -> dict[str, Sighting]:
     try:
-        return _SIGHTINGS.validate_json(await _ask(Variable.get, _key(janitor), "{}"))
+        return _SIGHTINGS.validate_json(await variables.read(_key(janitor)) or "{}")
     except ValidationError:
         task_log.warning("The Variable %s is damaged, so every grace period starts over", _key(janitor))
         return {}
@@ -38,20 +34,13 @@ async def load_sightings(janitor: Owner) -> dict[str, Sighting]:
 
 async def save_sightings(janitor: Owner, sightings: Mapping[str, Sighting]) -> None:
     about = f"When {janitor.dag_id}.{janitor.task_id} first saw each orphan. Deleting it restarts the grace periods."
-    await _ask(Variable.set, _key(janitor), _SIGHTINGS.dump_json(dict(sightings)).decode(), about)
+    await variables.write(_key(janitor), _SIGHTINGS.dump_json(dict(sightings)).decode(), about)
 
 
 async def save_report(report: Report) -> None:
-    await _ask(Variable.set, REPORT_VARIABLE, report.model_dump_json(), "The janitor's latest report.")
+    await variables.write(REPORT_VARIABLE, report.model_dump_json(), "The janitor's latest report.")
 
 
 def _key(janitor: Owner) -> str:
     # One for each janitor task: with other places to sweep, each would drop the other's sightings.
     return f"mlfleet_janitor_sightings_{fingerprint([janitor.dag_id, janitor.task_id, janitor.map_index], 8)}"
-
-
-async def _ask(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    try:
-        return await runtime.ask_airflow(function, *args, **kwargs)
-    except Exception as error:
-        raise TryAgain(f"Airflow is not answering: {error!r}") from None

@@ -5,20 +5,12 @@ If it is lost, every clock starts again, so agents are only removed later than t
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from enum import StrEnum
-from functools import partial
-from typing import TypeVar
 
-from airflow.sdk import Variable
-from airflow.sdk.exceptions import AirflowRuntimeError
 from pydantic import BaseModel, Field, ValidationError
 
-from mlfleet.core.errors import TryAgain
+from mlfleet.core import variables
 from mlfleet.core.goal import task_log
-from mlfleet.core.runtime import ask_airflow, in_task
-
-T = TypeVar("T")
 
 
 class State(StrEnum):
@@ -83,25 +75,11 @@ class LedgerStore:
 
     async def load(self) -> Ledger:
         try:
-            return Ledger.model_validate_json(await _ask(self._read))
+            return Ledger.model_validate_json(await variables.read(self.key) or "{}")
         except ValidationError:
             task_log.warning("The Variable %s cannot be read, so every agent's clock starts again", self.key)
             return Ledger()
 
     async def save(self, ledger: Ledger) -> None:
         about = "The Jenkins autoscaler's clocks and last round. Deleting it ends every pool's pause."
-        await _ask(partial(Variable.set, self.key, ledger.model_dump_json(exclude_defaults=True), about))
-
-    def _read(self) -> str:
-        stored = Variable.get(self.key, None)
-        # Airflow reports its own outage as a missing Variable. Listing the keys does not.
-        if stored is None and in_task() and self.key in Variable.keys(prefix=self.key):
-            raise TryAgain(f"Airflow has the Variable {self.key} but did not return it")
-        return stored or "{}"
-
-
-async def _ask(call: Callable[[], T]) -> T:
-    try:
-        return await ask_airflow(call)
-    except AirflowRuntimeError as error:
-        raise TryAgain(f"Airflow could not serve the autoscaler's Variable: {error}") from None
+        await variables.write(self.key, ledger.model_dump_json(exclude_defaults=True), about)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
-from airflow.sdk import Variable
 from pydantic import AwareDatetime, BaseModel
 
-from mlfleet.core import runtime
+from mlfleet.core import runtime, variables
 from mlfleet.core.errors import TryAgain
 from mlfleet.core.goal import utcnow
 from mlfleet.core.identity import Owner
@@ -33,11 +31,11 @@ async def claim(cluster: str, owner: Owner, nodes: Collection[str]) -> None:
         return
     before = await _read(key := _prefix(cluster) + owner.key)
     made = Claim(owner=owner, nodes=hostlist.compress(nodes, sort=True), since=before.since if before else utcnow())
-    await _ask(Variable.set, key, made.model_dump_json())
+    await variables.write(key, made.model_dump_json())
 
 
 async def release(cluster: str, owner: Owner) -> None:
-    await _ask(Variable.delete, _prefix(cluster) + owner.key)
+    await variables.delete(_prefix(cluster) + owner.key)
 
 
 async def claimed(cluster: str) -> set[str]:
@@ -68,20 +66,12 @@ def _prefix(cluster: str) -> str:
     return f"mlfleet.slurm.resume.{cluster}."
 
 
-async def _keys(prefix: str) -> list[str]:
-    keys: list[str] = await _ask(lambda: list(Variable.keys(prefix=prefix)))
-    return keys
-
-
 async def _claims(cluster: str) -> list[Claim]:
-    return [each for key in await _keys(_prefix(cluster)) if (each := await _read(key))]
+    return [each for key in await variables.keys(_prefix(cluster)) if (each := await _read(key))]
 
 
 async def _read(key: str) -> Claim | None:
-    text = await _ask(Variable.get, key, None)
-    # Airflow reports a read that failed as "no such Variable". Its listing of keys does raise.
-    if text is None and key in await _keys(key):
-        raise TryAgain(f"Could not read the Variable {key}")
+    text = await variables.read(key)
     try:
         return Claim.model_validate_json(text or "")
     except ValueError:
@@ -96,10 +86,3 @@ async def _is_live(claim: Claim) -> bool:
         raise TryAgain(f"Could not ask Airflow about run {owner.run_id}: {type(error).__name__}") from error
     key = runtime.state_key(owner)
     return key in states and states[key] not in runtime.ENDED_STATES
-
-
-async def _ask(function: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return await runtime.ask_airflow(function, *args)
-    except Exception as error:
-        raise TryAgain(f"Could not reach Airflow's Variables: {type(error).__name__}") from error

@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from datetime import UTC, datetime
 
-from airflow.sdk import Variable
 from pydantic import AwareDatetime, BaseModel
 
+from mlfleet.core import variables
 from mlfleet.core.goal import task_log
-from mlfleet.core.runtime import ask_airflow
 
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 
@@ -35,7 +34,7 @@ def resting_until(reason: str) -> datetime | None:
 async def read_rest(cluster: str, nodeset: str) -> Rest | None:
     """Return the latest rest, which may be over. Nodes are never refused for a Variable that cannot be read."""
     try:
-        stored = await ask_airflow(Variable.get, _key(cluster, nodeset), None)
+        stored = await variables.read(_key(cluster, nodeset))
         return Rest.model_validate_json(stored) if stored else None
     except Exception as error:
         task_log.warning("Ignoring the Variable %s: %s", _key(cluster, nodeset), type(error).__name__)
@@ -44,7 +43,7 @@ async def read_rest(cluster: str, nodeset: str) -> Rest | None:
 
 async def start_rest(cluster: str, nodeset: str, rest: Rest) -> None:
     try:
-        await ask_airflow(Variable.set, _key(cluster, nodeset), rest.model_dump_json())
+        await variables.write(_key(cluster, nodeset), rest.model_dump_json())
     except Exception as error:
         task_log.warning("Nodeset %s will not rest, as its Variable could not be set: %r", nodeset, error)
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import Variable
 from pydantic import ValidationError
 
-from mlfleet.core import config, runtime, settings
+from mlfleet.core import config, runtime, settings, variables
 from mlfleet.core.errors import FleetError, WrongRequest
 from mlfleet.core.identity import Owner
 from mlfleet.core.shared import import_aside, shared
@@ -104,7 +103,7 @@ async def _in_use(file: str, conn_id: str) -> bool:
 
 
 async def _sweep() -> Report | None:
-    stored = await runtime.ask_airflow(Variable.get, REPORT_VARIABLE, None)
+    stored = await variables.read(REPORT_VARIABLE)
     try:
         return Report.model_validate_json(stored) if stored else None
     except ValidationError:
