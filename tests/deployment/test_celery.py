@@ -1,3 +1,4 @@
+import psutil
 import pytest
 
 from mlfleet.sandbox.processes import wait_until
@@ -30,7 +31,8 @@ def test_the_pipeline_survives_the_loss_of_a_worker_and_a_triggerer(compose, mac
             return task["pid"] in [process.pid for process in stack.children[name].family()]
 
         def waits_on_it(task, name):
-            return f"{task['task_id']}/{task['map_index']}/" in stack.children[name].log.read_text()
+            its_log = f"task_id={task['task_id']}/map_index={task['map_index']}/"
+            return any(its_log in file.path for file in psutil.Process(stack.children[name].process.pid).open_files())
 
         for kind, state, check in (("triggerer", "deferred", waits_on_it), ("worker", "running", runs_it)):
             busy = wait_until(lambda args=(kind, state, check): holder(*args), f"a busy {kind}", 600, interval=0.2)

@@ -1,0 +1,70 @@
+"""``mlfleet drill``: disrupt tasks on a live Airflow, and count what the services were left with."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+from mlfleet.core.config import unknown_key
+from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.sandbox.drills.catalogue import DRILLS, Subject
+from mlfleet.sandbox.workspace import Workspace
+
+if TYPE_CHECKING:
+    from mlfleet.sandbox.drills.trial import Score
+
+_NAMES = [drill.name for drill in DRILLS]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("drills", nargs="*", metavar="DRILL", help=f"all by default: {', '.join(_NAMES)}")
+    parser.add_argument(
+        "--compare-stock", action="store_true", help="also play them on the Amazon provider's SageMaker operator"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    for name in args.drills:
+        if name not in _NAMES:
+            raise WrongRequest(unknown_key(name, _NAMES).replace("key", "drill"))
+    drills = [drill for drill in DRILLS if drill.name in (args.drills or _NAMES)]
+    subjects = [subject for subject in Subject if args.compare_stock or subject is not Subject.STOCK]
+    console, began = Console(markup=False, highlight=False), time.monotonic()
+    console.width = max(console.width, 110)
+    with Workspace(Path.cwd(), "drill") as workspace:
+        from mlfleet.sandbox.drills.conductor import conduct
+
+        try:
+            scores = conduct(
+                workspace.folder,
+                drills,
+                subjects,
+                lambda what: console.print(f"{time.monotonic() - began:4.0f} s  {what}"),
+            )
+        except (RuntimeError, TimeoutError) as error:
+            raise FleetError(str(error)) from error
+    console.print("", _table(scores, subjects), "", sep="\n")
+    for score in scores:
+        if score.problem:
+            console.print(f"{score.case.dag_id} proved nothing: {score.problem}", soft_wrap=True)
+    failed = [score.case.dag_id for score in scores if score.case.subject is not Subject.STOCK and not score.passed]
+    console.print(f"Failed: {', '.join(failed)}" if failed else "mlfleet passed every drill.", soft_wrap=True)
+    console.print(f"Logs: {workspace.folder / 'airflow' / 'logs'}", soft_wrap=True)
+    return 1 if failed else 0
+
+
+def _table(scores: list[Score], subjects: list[Subject]) -> Table:
+    columns = ("Drill", "Operator", "Task ended", "Duplicates", "Orphans", "Over-admissions", "False successes")
+    table = Table(*columns, box=None, pad_edge=False)
+    for score in scores:
+        row = (score.case.drill.name, score.case.subject, score.ended or "-", *map(str, score.counts))
+        table.add_row(*row, style="" if score.passed else "red")
+    for subject in subjects:
+        totals = zip(*(score.counts for score in scores if score.case.subject is subject), strict=True)
+        table.add_row("total", subject, "", *(str(sum(counts)) for counts in totals), style="bold")
+    return table

@@ -1,0 +1,33 @@
+import subprocess
+import sys
+
+import pytest
+
+from mlfleet.cli import main
+from mlfleet.sandbox.drills.catalogue import DRILLS
+
+
+def drill(folder, *arguments):
+    """Return the command's output, and its table as counts by drill and operator."""
+    command = [sys.executable, "-m", "mlfleet", "drill", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = [words for line in done.stdout.splitlines() if len(words := line.split()) == 7 and words[-1].isdigit()]
+    return {(name, operator): [int(count) for count in counts] for name, operator, _, *counts in rows}
+
+
+@pytest.mark.live
+@pytest.mark.long
+@pytest.mark.timeout(2700)
+def test_every_count_is_zero_for_us_and_the_drills_catch_the_stock_operator(tmp_path, machine_to_myself):
+    with machine_to_myself():
+        counts = drill(tmp_path, "--compare-stock")
+    ours = {case: found for case, found in counts.items() if case[1] != "stock"}
+    assert ours == {(each.name, operator): [0, 0, 0, 0] for each in DRILLS for operator in ("sagemaker", "dsort")}
+    # Each of the four counts can be other than zero.
+    assert all(map(sum, zip(*(found for case, found in counts.items() if case[1] == "stock"), strict=True)))
+
+
+def test_a_mistyped_drill_is_refused_with_the_nearest(capsys):
+    assert main(["drill", "mark_faild"]) == 1
+    assert "unknown drill 'mark_faild'; did you mean 'mark_failed'?" in capsys.readouterr().err
