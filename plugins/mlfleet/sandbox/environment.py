@@ -33,7 +33,9 @@ OFFLINE = {
 def offline(environ: Mapping[str, str]) -> dict[str, str]:
     """Return an environment without the user's own cloud, proxy and Airflow settings."""
     kept = {
-        name: value for name, value in environ.items() if not name.startswith(_AMBIENT) and name.upper() not in (*_PROXIES, *_SLOWING)
+        name: value
+        for name, value in environ.items()
+        if not name.startswith(_AMBIENT) and name.upper() not in (*_PROXIES, *_SLOWING)
     }
     return kept | OFFLINE
 

@@ -162,7 +162,7 @@ class _Store:
         if self._life.crashed:
             raise asyncio.CancelledError
         if len(text := json.dumps(value)) > 65535:
-            raise ValueError("the value is over [state_store] max_value_storage_bytes")
+            raise ValueError("the value is over [state_store] max_value_storage_bytes")  # Airflow itself only warns.
         self._values[key] = text
 
 

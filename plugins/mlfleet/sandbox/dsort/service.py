@@ -81,7 +81,13 @@ class DsortStandIn(StandIn):
 
     def connections(self) -> dict[str, dict[str, Any]]:
         scheme = self.url.partition(":")[0]
-        fields = {"conn_type": "aistore", "host": self.host, "port": self.port, "schema": scheme, "password": self.token}
+        fields = {
+            "conn_type": "aistore",
+            "host": self.host,
+            "port": self.port,
+            "schema": scheme,
+            "password": self.token,
+        }
         return {"aistore_default": fields}
 
     def start(self) -> None:
