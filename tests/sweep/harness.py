@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from itertools import product
 
+from airflow.sdk._shared.secrets_masker import reset_secrets_masker
+
 from mlfleet.sandbox.faults import Fault, Faults, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.simulator import Simulator
@@ -154,6 +156,7 @@ class Sweep:
     def _staged(self):
         scenario = self.scenario
         scenario.marked = False
+        reset_secrets_masker()  # Each trial brings new credentials, and would be slower than the last.
         with ExitStack() as stack:
             stand_ins, arguments = scenario.arrange(stack)
             airflow = stack.enter_context(Simulator())
