@@ -45,8 +45,8 @@ class SshRunner:
         if self._connection is None:
             self._connection = await runtime.connection(self._conn_id)
         elif self._hook is None:
-            # It may have been edited. But Airflow reports its own outage as "no such connection".
-            with suppress(WrongRequest):
+            # It may have been edited. If Airflow is away, the last one will do.
+            with suppress(WrongRequest, TryAgain):
                 self._connection = await runtime.connection(self._conn_id)
         return self._connection
 
