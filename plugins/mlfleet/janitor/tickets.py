@@ -53,6 +53,8 @@ async def with_its_job(ticket: Item) -> list[Item]:
     place = holder.job.place
     region = Region(aws_conn_id=place.get("conn_id") or "", region_name=place.get("region_name"))
     job = await jobs.training_job(region, holder.job.name)
+    if job is None and not await pool.job_is_live(holder, version.now):
+        return [ticket]  # It ended between the two reads.
     return [ticket.model_copy(update={"carries": job.key if job else holder.job.name}), *([job] if job else [])]
 
 
