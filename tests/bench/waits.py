@@ -115,9 +115,11 @@ def measure(scenario, side, deferral):
             last = figures()
         assert not last["ended"], "a trigger ended although its job is still running"
         calls = sagemaker.status_calls(since, until)
+        # Counted by answers, not by the clock: a trigger that falls behind must not look thriftier for it.
+        rounds = sum(since <= at < until for job in jobs for at in sagemaker.told_at[job.name]) / len(jobs)
         return last | {
             "cpu": cpu,
-            "calls": len(calls) / scenario.polls,
+            "calls": len(calls) / rounds,
             "throttled": sum(call.fault is Fault.THROTTLE for call in calls) / max(len(calls), 1),
             "unobserved": sum(sagemaker.longest_silence(job.name, since, until) >= 2 * POLL for job in jobs),
         }

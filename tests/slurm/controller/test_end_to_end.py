@@ -18,7 +18,7 @@ from mlfleet.slurm import power_program
 from tests.slurm.controller import power
 from tests.slurm.controller.lab import Lab, require_slurm
 
-pytestmark = [pytest.mark.live, pytest.mark.xdist_group("slurm-end-to-end")]
+pytestmark = pytest.mark.live
 
 DAGS = Path(__file__).parents[3] / "dags"
 GPU_ZONE = "us-central1-b"
