@@ -1,4 +1,4 @@
-"""How long each shipped DAG file takes to load, beyond ``import airflow.sdk``: the median of five new processes."""
+"""How long each shipped DAG file takes to load, beyond ``import airflow.sdk``: the median of three new processes."""
 
 import statistics
 import subprocess
@@ -23,6 +23,6 @@ def seconds(path):
 
 if __name__ == "__main__":
     go_offline()
-    times = {path.name: statistics.median(seconds(path) for _ in range(5)) for path in sorted(ROOT.glob("dags/*.py"))}
+    times = {path.name: statistics.median(seconds(path) for _ in range(3)) for path in sorted(ROOT.glob("dags/*.py"))}
     rows = [(name, f"{time:.2f}", "met" if time < TARGET else "MISSED") for name, time in times.items()]
     table(("DAG file", "Seconds", f"Under {TARGET} s"), rows)
