@@ -202,6 +202,15 @@ def test_old_finished_tickets_expire_unless_told_not_to(yard, let_pass):
     assert (yard.sweep(timeout=None)["expired"], yard.keys("resource_pool/")) == (1, [])
 
 
+def test_another_deployments_finished_tickets_are_kept(yard, monkeypatch, let_pass):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "other")
+        ticket = yard.acquire()
+        yard.airflow.task(lambda: ReleaseTicketOperator(task_id="release", ticket=ticket)).run()
+    let_pass(days=31)
+    assert (yard.sweep(timeout=None)["expired"], len(yard.keys("resource_pool/"))) == (0, 1)
+
+
 def test_a_granting_pass_is_run_when_asked_for(yard, monkeypatch, let_pass):
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "theirs")

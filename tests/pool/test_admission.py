@@ -4,7 +4,7 @@ import pytest
 
 from mlfleet.core.identity import Owner
 from mlfleet.pool.admission import View, admit, in_order, roughly
-from mlfleet.pool.model import Entry, Ledger, is_ours, ticket_name
+from mlfleet.pool.model import Entry, Ledger, is_of_deployment, is_ours, ticket_name
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -61,6 +61,7 @@ def test_the_wait_is_estimated_once_there_is_history():
 def test_any_task_gets_a_name_that_old_readers_can_parse(task_id):
     name = ticket_name(Owner(deployment="d", dag_id=task_id, task_id=task_id, run_id="r"), 0, NOW)
     assert is_ours(name)
+    assert (is_of_deployment(name, "d"), is_of_deployment(name, "e")) == (True, False)
     assert name.split("_")[1:] == ["2026-01-01-00-00-00"]
     assert len(name) < 100
     assert not set(name) & set(".#/")

@@ -39,7 +39,6 @@ class Cluster(UserModel):
 
 class PoolBucket(_AwsPlace):
     bucket: BucketName
-    #: A finished ticket's record names no deployment, so these two apply to the whole bucket.
     expire_finished: bool = True
     keep_finished_days: float = Field(default=30, gt=0, le=36500)
     #: Off by default: a pass also frees other deployments' lapsed tickets.

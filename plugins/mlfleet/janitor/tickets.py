@@ -86,11 +86,11 @@ async def free(ticket: Item, has_cause: Callable[[Item, datetime], Awaitable[boo
     return Freeing.DONE
 
 
-async def expire(place: PoolBucket, *, dry_run: bool) -> int:
+async def expire(place: PoolBucket, deployment: str, *, dry_run: bool) -> int:
     if not place.expire_finished:
         return 0
     keep = timedelta(days=place.keep_finished_days)
-    return len(await upkeep.expire_finished(place.aws, place.bucket, keep=keep, dry_run=dry_run))
+    return len(await upkeep.expire_finished(place.aws, place.bucket, deployment=deployment, keep=keep, dry_run=dry_run))
 
 
 async def run_passes(place: PoolBucket, *, dry_run: bool) -> list[str]:

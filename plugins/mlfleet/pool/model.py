@@ -192,11 +192,20 @@ def ticket_name(owner: Owner, generation: int, at: datetime) -> str:
     task = f"{owner.dag_id[:24]}-{owner.task_id[-24:]}" + (f"-{owner.map_index}" if owner.map_index >= 0 else "")
     words = re.findall(r"[a-z0-9]+", task.lower())
     unique = fingerprint([owner.key, generation, at.timestamp()])
-    return f"{'-'.join(['mlf', *words, unique])}_{at.astimezone(UTC):{TIME_FORMAT}}"
+    return f"{'-'.join(['mlf', *words, _digest(owner.deployment), unique])}_{at.astimezone(UTC):{TIME_FORMAT}}"
 
 
 def is_ours(name: str) -> bool:
     return _OUR_NAME.fullmatch(name) is not None
+
+
+def is_of_deployment(name: str, deployment: str) -> bool:
+    """Tell by the name, since nothing else that a finished ticket leaves behind says whose it was."""
+    return is_ours(name) and name.partition("_")[0].split("-")[-2] == _digest(deployment)
+
+
+def _digest(deployment: str) -> str:
+    return fingerprint(deployment, 6)
 
 
 class Ending(_Frozen):

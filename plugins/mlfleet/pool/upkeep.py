@@ -30,6 +30,7 @@ from mlfleet.pool.model import (
     PoolRef,
     Reason,
     Status,
+    is_of_deployment,
     is_ours,
 )
 from mlfleet.pool.queue import EXCHANGES, QUEUES, REQUESTS, request_key, requested_name
@@ -121,9 +122,12 @@ async def repair_mirror(ref: PoolRef, *, dry_run: bool = False) -> list[str]:
 
 
 async def expire_finished(
-    aws: Aws, bucket: str, *, keep: timedelta = KEEP_FINISHED, dry_run: bool = False
+    aws: Aws, bucket: str, *, deployment: str | None = None, keep: timedelta = KEEP_FINISHED, dry_run: bool = False
 ) -> list[str]:
-    """Delete our own finished tickets and dead letters that are older than ``keep``. Old tools' are left."""
+    """Delete our own finished tickets and dead letters that are older than ``keep``. Old tools' are left.
+
+    :param deployment: leave other deployments' too.
+    """
     store, now = Bucket(aws, bucket), utcnow()
     doomed = []
     for each in await store.list(REQUESTS):
@@ -136,6 +140,8 @@ async def expire_finished(
                 doomed.append((name, each.key))
     # By the fingerprint that a line of exchanges shares: the way to a live successor has to stay.
     live = {_line(name) for each in await store.list(QUEUES) for name in each.key.split("#")[1:2]}
+    if deployment is not None:
+        doomed = [(name, key) for name, key in doomed if is_of_deployment(name, deployment)]
     keys = [key for name, key in doomed if _line(name) not in live]
     for key in () if dry_run else keys:
         await store.delete(key)
