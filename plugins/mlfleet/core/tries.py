@@ -10,8 +10,7 @@ import sys
 from datetime import datetime, timedelta
 from typing import Any, NoReturn, Protocol
 
-from airflow.sdk import Context
-from airflow.sdk.execution_time.context import NEVER_EXPIRE
+from airflow.sdk import NEVER_EXPIRE, Context
 
 from mlfleet.core import runtime, settings
 from mlfleet.core.errors import FleetError, WrongRequest

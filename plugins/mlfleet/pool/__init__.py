@@ -1,9 +1,8 @@
 """A pool of instances, shared by tasks, DAGs and Airflow installations through one S3 bucket."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from mlfleet.core.exports import on_first_use
 
 if TYPE_CHECKING:
     from mlfleet.pool.executor import update_pool
@@ -24,9 +23,5 @@ __all__ = [
     "update_pool",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    # Late, so that an executor that wants only ``update_pool`` does not import Airflow.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{'executor' if name == 'update_pool' else 'operators'}"), name)
+# So that an executor that wants only ``update_pool`` does not import Airflow.
+__getattr__ = on_first_use(__name__, **dict.fromkeys(__all__, "operators") | {"update_pool": "executor"})

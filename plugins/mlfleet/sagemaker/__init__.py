@@ -1,18 +1,13 @@
 """SageMaker training jobs that never start twice or stay running."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from mlfleet.core.exports import on_first_use
 
 if TYPE_CHECKING:
     from mlfleet.sagemaker.operators import StopTrainingJobOperator, TrainingJobOperator, TrainingJobSensor
 
 __all__ = ["StopTrainingJobOperator", "TrainingJobOperator", "TrainingJobSensor"]
 
-
-def __getattr__(name: str) -> Any:
-    # Late, so that the pool can ask about a job from an executor that never loads Airflow.
-    if name in __all__:
-        return getattr(importlib.import_module("mlfleet.sagemaker.operators"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# So that the pool can ask about a job from an executor that never loads Airflow.
+__getattr__ = on_first_use(__name__, **dict.fromkeys(__all__, "operators"))

@@ -1,10 +1,8 @@
 """Slurm nodes on Compute Engine: resume, suspend and sync."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
+from mlfleet.core.exports import on_first_use
 from mlfleet.slurm import hostlist
 
 if TYPE_CHECKING:
@@ -15,16 +13,11 @@ if TYPE_CHECKING:
 
 __all__ = ["NodesReadySensor", "ResumeNodesOperator", "SuspendNodesOperator", "SyncNodesOperator", "hostlist"]
 
-_MODULES = {
-    "NodesReadySensor": "ready",
-    "ResumeNodesOperator": "resume",
-    "SuspendNodesOperator": "suspend",
-    "SyncNodesOperator": "sync",
-}
-
-
-def __getattr__(name: str) -> Any:
-    # Loaded on first use: each DAG file pays for one operator, and ``hostlist`` needs no Airflow.
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+# Each DAG file pays for one operator, and ``hostlist`` needs no Airflow.
+__getattr__ = on_first_use(
+    __name__,
+    NodesReadySensor="ready",
+    ResumeNodesOperator="resume",
+    SuspendNodesOperator="suspend",
+    SyncNodesOperator="sync",
+)
