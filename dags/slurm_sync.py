@@ -11,19 +11,23 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from airflow.providers.standard.operators.empty import EmptyOperator
-from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
-from airflow.sdk import DAG, Param, TriggerRule, task
+from airflow.sdk import DAG, Param, TriggerRule, get_current_context, task
+from airflow.sdk.exceptions import AirflowSkipException
 
 from mlfleet.slurm import SyncNodesOperator
 
 
-@task.short_circuit(trigger_rule=TriggerRule.ALL_DONE)
-def find_lost_resume(ti: Any = None, params: Any = None) -> dict[str, Any] | None:
-    """Return the conf of the resume that is missing. A sync that failed in part may still have found one."""
+@task(trigger_rule=TriggerRule.ALL_DONE)
+def start_lost_resume(ti: Any = None, params: Any = None) -> None:
+    """Resume in a run of its own, since flex nodes can wait for days. A sync that failed may still have found some."""
     found = ti.xcom_pull("sync_nodes") or (ti.xcom_pull("sync_nodes", key="outcome") or {}).get("details", {})
     if not found.get("resume") or found["dry_run"]:
-        return None
-    return {"nodes": found["resume"], "resume_data": found["resume_data"], "cluster": params["cluster"]}
+        raise AirflowSkipException("No resume is missing")
+    # Late: it loads Airflow's database models, which take several times as long as the rest of this file.
+    from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
+
+    conf = {"nodes": found["resume"], "resume_data": found["resume_data"], "cluster": params["cluster"]}
+    TriggerDagRunOperator(task_id=ti.task_id, trigger_dag_id="slurm_resume", conf=conf).execute(get_current_context())
 
 
 with DAG(
@@ -47,9 +51,5 @@ with DAG(
         dry_run="{{ params.dry_run }}",
         deferrable=True,
     )
-    lost_resume: Any = find_lost_resume()
-    # In a run of its own, since flex nodes can wait for days.
-    TriggerDagRunOperator(task_id="start_lost_resume", trigger_dag_id="slurm_resume", conf=lost_resume)
-
     # A run takes its state from its last tasks, so this one makes a failed sync a failed run.
-    sync_nodes >> [lost_resume, EmptyOperator(task_id="synced")]
+    sync_nodes >> [start_lost_resume(), EmptyOperator(task_id="synced")]
