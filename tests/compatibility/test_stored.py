@@ -1,0 +1,120 @@
+"""What a release has stored must open whole. Add samples to ``stored.jsonl``, and never edit or remove one."""
+
+import importlib
+import inspect
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+from pydantic import RootModel
+
+import mlfleet
+from mlfleet.core.goal import Goal
+from mlfleet.core.identity import Mark, Owner
+from mlfleet.core.record import RECORD_KEY, Record
+from mlfleet.core.shared import run_sync
+from mlfleet.core.trigger import ReconcileTrigger
+from mlfleet.dsort.model import Description, token
+from mlfleet.janitor import records
+from mlfleet.janitor.report import Report
+from mlfleet.jenkins.ledger import LedgerStore
+from mlfleet.jenkins.model import Fleet
+from mlfleet.pool.model import Ledger, Ticket, is_of_deployment, parse_record
+from mlfleet.pool.queue import Queue
+from mlfleet.sagemaker.request import job_name
+from mlfleet.slurm import claims, rest
+
+SAMPLES = [json.loads(line) for line in Path(__file__).with_name("stored.jsonl").read_text().splitlines()]
+OWNER = Owner(deployment="prod", dag_id="nightly", task_id="test.train", run_id="manual 1", map_index=2)
+MARK = Mark(owner=OWNER, request_hash="0123456789abcdef", detached=True, deadline="2026-01-01T00:00:00Z")
+
+
+def each(kind):
+    found = [(sample["name"], sample["value"]) for sample in SAMPLES if sample["kind"] == kind]
+    return pytest.mark.parametrize(("name", "value"), found, ids=[name[:60] for name, _ in found])
+
+
+def leaves(value, path=()):
+    if isinstance(value, dict | list):
+        members = value.items() if isinstance(value, dict) else enumerate(value)
+        return {leaf for key, member in members for leaf in leaves(member, (*path, key))}
+    return {(path, value)}
+
+
+def lost(stored, opened):
+    return leaves(stored) - leaves(opened.model_dump(mode="json", by_alias=True))
+
+
+@each("trigger")
+async def test_a_task_that_was_deferred_before_an_upgrade_goes_on(name, value):
+    arguments = {"goal_class": name, "goal": json.dumps(value)}
+    trigger = ReconcileTrigger(**arguments)
+    assert trigger.serialize() == ("mlfleet.core.trigger.ReconcileTrigger", arguments)
+    assert lost(value, (await trigger._open()).goal) == set()
+
+
+def test_every_goal_that_can_be_deferred_has_a_sample():
+    names = [module.name for module in pkgutil.walk_packages(mlfleet.__path__, "mlfleet.")]
+    modules = [importlib.import_module(name) for name in names if name.split(".")[1] not in ("sandbox", "__main__")]
+    classes = {found for module in modules for _, found in inspect.getmembers(module, inspect.isclass)}
+    goals = {goal for goal in classes if issubclass(goal, Goal) and "[" not in goal.__name__}
+    final = {f"{goal.__module__}.{goal.__name__}" for goal in goals if not goal.__subclasses__()}
+    assert final - {sample["name"] for sample in SAMPLES} == {"mlfleet.testjobs.errand.Errand"}
+
+
+@each("task state")
+def test_task_state_opens(name, value):
+    assert (name, lost(value, Record.parse(value))) == (RECORD_KEY, set())
+
+
+@each("object")
+def test_a_pools_records_open(name, value):
+    record = parse_record(Ledger if name.startswith("mlfleet/pools/") else Ticket, json.dumps(value), name)
+    assert lost(value, record) == set()
+    if name.startswith("mlfleet/queue/"):
+        assert Queue(None, record)._parse(name) == record.entry
+        assert is_of_deployment(record.name, record.owner.deployment)
+
+
+@each("variable")
+def test_a_variable_opens(name, value, airflow):
+    janitor = Owner(deployment="prod", dag_id="fleet_janitor", task_id="sweep", run_id="any")
+    readers = {
+        "mlfleet.slurm.rest.lab.flex": lambda: run_sync(rest.read_rest("lab", "flex")),
+        "mlfleet.slurm.resume.lab.abb51fb334f9e01f": lambda: run_sync(claims._claims("lab"))[0],
+        "mlfleet_jenkins_3611a6dc8d519796": lambda: run_sync(LedgerStore("3611a6dc8d519796").load()),
+        "mlfleet_janitor_sightings_708f0677": lambda: RootModel(run_sync(records.load_sightings(janitor))),
+        records.REPORT_VARIABLE: lambda: Report.model_validate(value),
+    }
+    airflow.variables[name] = json.dumps(value)
+    assert lost(value, readers[name]()) == set()
+
+
+def test_marks_on_running_jobs_are_read():
+    tags = {
+        "mlfleet:format": "1",
+        "mlfleet:deployment": "prod",
+        "mlfleet:dag_id": "nightly",
+        "mlfleet:task_id": "test.train",
+        "mlfleet:run_id": "manual=201",
+        "mlfleet:map_index": "2",
+        "mlfleet:request_hash": "0123456789abcdef",
+        "mlfleet:detached": "true",
+        "mlfleet:deadline": "2026-01-01T00:00:00+00:00",
+    }
+    description = (
+        r"my text mlfleet1c4960af1feb6fee0000001 "
+        r'{"owner":{"deployment":"prod","dag_id":"nightly","task_id":"test.train",'
+        r'"run_id":"manual\u00201","map_index":2},"request_hash":"0123456789abcdef","detached":true,'
+        r'"deadline":"2026-01-01T00:00:00Z"}'
+    )
+    assert Mark.from_tags(tags) == MARK
+    assert Description.parse(description) == Description("my text", token(OWNER, 1), MARK)
+
+
+def test_the_names_by_which_running_work_is_found_stay_the_same():
+    fleet = Fleet("prod", "https://ci.example.com/")
+    assert job_name("digits", OWNER, 1) == "digits-c4960af1feb6fee0-1"
+    assert fleet.tags("gpu", "gpu-1")["mlfleet:fleet"] == "d5013f1daf8c3cf4"
+    assert fleet.claim("agent", "gpu", "gpu-1") == "[mlfleet agent gpu d5335223a637b4d9]"

@@ -1,0 +1,73 @@
+"""What programs may be written against. A released line of ``surface.txt`` stays, and what is added is optional."""
+
+import argparse
+import importlib
+import inspect
+from pathlib import Path
+
+from airflow.dag_processing.dagbag import DagBag
+
+from mlfleet import cli
+from mlfleet.provider import get_provider_info
+from mlfleet.sandbox.pytest_plugin import SandboxRunner
+from tests.programs import ROOT
+from tests.ui.routes import addresses
+
+PACKAGES = ("dsort", "janitor", "jenkins", "pool", "sagemaker", "slurm", "testjobs")
+
+
+def arguments(function):
+    """``name=`` is optional, and ``*name`` can be given only by keyword."""
+    for each in inspect.signature(function).parameters.values():
+        if each.name != "self" and each.kind is not each.VAR_KEYWORD:
+            yield f"{'*' * (each.kind is each.KEYWORD_ONLY)}{each.name}{'=' * (each.default is not each.empty)}"
+
+
+def functions(path, holder):
+    for name, each in inspect.getmembers(holder, inspect.isfunction):
+        if not name.startswith("_") and each.__module__ == getattr(holder, "__module__", holder.__name__):
+            yield f"{path}.{name}", arguments(each)
+
+
+def exports():
+    for package in (importlib.import_module(f"mlfleet.{name}") for name in PACKAGES):
+        for name in package.__all__:
+            path, each = f"{package.__name__}.{name}", getattr(package, name)
+            if inspect.ismodule(each):
+                yield from functions(path, each)
+            elif inspect.isclass(each):
+                ours = [base for base in reversed(each.__mro__) if base.__module__.startswith("mlfleet.")]
+                takes = (word for base in ours if "__init__" in vars(base) for word in arguments(base.__init__))
+                yield path, sorted({word.rstrip("="): word for word in takes}.values())
+            else:
+                yield path, arguments(each)
+    yield from functions("mlfleet_sandbox", SandboxRunner)
+
+
+def flags(path, parser):
+    words = []
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name, inner in action.choices.items():
+                yield from flags(f"{path} {name}", inner)
+        elif action.dest != "help":
+            words += [word + "=" * (not action.required) for word in action.option_strings or [action.dest]]
+    yield path, words
+
+
+def surface():
+    yield from exports()
+    for name in cli.COMMANDS:
+        importlib.import_module(f"mlfleet.cli.{name}").configure(parser := argparse.ArgumentParser())
+        yield from flags(f"mlfleet {name}", parser)
+    for dag in DagBag(ROOT / "dags").dags.values():
+        yield f"DAG {dag.dag_id}", sorted(dag.params)
+    yield "routes under /mlfleet", [address.rstrip("?") for address in addresses()]
+    yield "settings in [mlfleet]", get_provider_info()["config"]["mlfleet"]["options"]
+    for each in get_provider_info()["connection-types"]:
+        yield f"connection {each['connection-type']}", each["conn-fields"]
+
+
+def test_the_public_surface_changes_only_on_purpose():
+    found = sorted(" ".join([f"{name}:", *words]) for name, words in surface())
+    assert found == Path(__file__).with_name("surface.txt").read_text().splitlines()
