@@ -51,7 +51,7 @@ def test_files_as_people_save_them_load_like_clean_ones(load_bytes, data):
     assert load_bytes(data) == File(items=[Item(name="café", count=3)])
 
 
-@pytest.mark.parametrize("typed", ["no", "010", "1.10", "1:30", "2026-01-01", "1e3", "0x1F", "7", "2.5"])
+@pytest.mark.parametrize("typed", ["no", "010", "1.10", "1:30", "2026-01-01", "1e3", "0x1F", "7", "2.5", "a:\xa0b"])
 def test_text_stays_as_it_was_typed(load_bytes, typed):
     assert load_bytes(f"items: [name: {typed} ]").items[0].name == typed
 
@@ -74,6 +74,9 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         (CLEAN.replace("3", "true"), "count: give a number"),
         (CLEAN.replace("café", ""), r"items\[0\].name: this is required"),
         ("items:\n\t- name: a\n", "line 2: .*not tabs"),
+        (CLEAN.replace("count: ", "count:\xa0"), "on line 3, .*no-break space"),
+        ("items:\n  - name:\xa0a\n", "on line 2, .*no-break space"),
+        (f"```yaml\n{CLEAN}```\n", "on line 1, delete Markdown"),
         ("items: !!python/object/apply:os.getpid []", "line 1"),
         ("", "it is empty"),
         ("- a\n", "it holds a list"),

@@ -30,6 +30,12 @@ _BOMS = (
 )
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _TOO_MANY = f"it holds more than {MAX_VALUES:,} values"
+#: What pasting leaves in a file, which YAML's own messages do not name.
+_PASTED = {
+    r"^ *\t": "indent with spaces, not tabs",
+    r"^[ -]*([\w.-]+:)?\xa0": "type a plain space in place of the no-break space",
+    r"^```": "delete Markdown's ``` lines",
+}
 
 
 class _Unreadable(ValueError):
@@ -59,10 +65,9 @@ def parse(text: str, origin: str) -> Any:
             document = _parse_rendered(text) or _parse_yaml(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        tabs = " (indent with spaces, not tabs)" if re.search(r"^ *\t", text, re.MULTILINE) else ""
         problem = " ".join(filter(None, (error.context, error.problem)))
         problem = _TOO_DEEP if "nesting depth" in problem else problem
-        raise WrongRequest(f"{origin}{line}: {problem}{tabs}") from None
+        raise WrongRequest(f"{origin}{line}: {problem}{_likely_cause(text)}") from None
     except RecursionError:
         raise WrongRequest(f"{origin}: {_TOO_DEEP}") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -81,6 +86,14 @@ def check_limits(document: Any, origin: str) -> None:
             if depth > MAX_DEPTH or seen > MAX_VALUES:
                 raise WrongRequest(f"{origin}: {_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY}")
             pending += [(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value)]
+
+
+def _likely_cause(text: str) -> str:
+    for pattern, fix in _PASTED.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.start()) + 1
+            return f" (on line {line}, {fix})"
+    return ""
 
 
 def _check_size(size: int, origin: str) -> None:
@@ -121,13 +134,22 @@ def _parse_rendered(text: str) -> Any:
 
 
 def _parse_yaml(text: str) -> Any:
-    depth = 0
+    depth, lines = 0, text.splitlines()
     # Checked on the event stream, because libyaml builds the tree by recursion and would crash the process.
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise _Unreadable(_TOO_DEEP)
+        # Such a line is valid YAML, but it is text, and was meant as a key with its value.
+        if isinstance(event, yaml.ScalarEvent) and not event.style and _begins_with_pasted_key(event, lines):
+            raise yaml.MarkedYAMLError(problem="this is not read as a key", problem_mark=event.start_mark)
     return yaml.load(text, _Loader)  # noqa: S506 - _Loader is a safe loader
+
+
+def _begins_with_pasted_key(scalar: Any, lines: list[str]) -> bool:
+    if not re.match(r"[\w.-]+:\xa0", scalar.value):
+        return False
+    return not lines[scalar.start_mark.line][: scalar.start_mark.column].strip(" -")
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
