@@ -342,6 +342,12 @@ def test_a_zone_that_cannot_be_listed_is_not_taken_for_empty(rig):
     assert task.wait("success").result["requests"] == []
 
 
+@pytest.mark.parametrize("node", ["lab-cpu-0", "lab-flex-0"])
+def test_an_outage_in_another_region_keeps_no_node_from_starting(rig, node):
+    rig.gce.unreachable.add("asia-east1-a")
+    assert rig.task(node).run(timeout=20)["started"] == node
+
+
 @pytest.mark.parametrize(("written", "sent"), [("2.14.0", "tpu-vm-tf-2.14.0"), ("v2-alpha-tpuv5", "v2-alpha-tpuv5")])
 def test_a_tpu_gets_the_runtime_and_the_metadata_that_the_toolkit_would_give_it(rig, written, sent):
     rig.cluster["nodeset_tpu"]["tpu"]["tf_version"] = written

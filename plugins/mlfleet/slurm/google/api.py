@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -24,6 +24,7 @@ Json = dict[str, Any]
 
 _TIMEOUT = httpx.Timeout(60, connect=10)
 _LINK_PREFIX = re.compile(r"^https?://[^/]+/(?:compute/)?[a-z0-9]+/")
+_SCOPE = re.compile(r"(?:zones|regions)/([a-z]+-[a-z]+[0-9]+)(?:-[a-z0-9]+)?")
 
 
 def path_of(link: str) -> str:
@@ -54,16 +55,27 @@ class GoogleApi:
             )
         return reply
 
-    async def pages(self, operation: str, method: str, path: str, **query: Any) -> AsyncIterator[Json]:
-        """Yield every page of a listing. One that leaves out a zone or region raises ``TryAgain``."""
+    async def pages(
+        self, operation: str, method: str, path: str, regions: Collection[str] = (), **query: Any
+    ) -> AsyncIterator[Json]:
+        """Yield every page of a listing. One that leaves out a zone or region raises ``TryAgain``.
+
+        :param regions: the only ones that may not be left out. By default none may.
+        """
         token = None
         while True:
             page = await self.call(operation, method, path, pageToken=token, **query)
-            if missing := page.get("unreachables") or page.get("unreachable"):
+            unreachable = page.get("unreachables") or page.get("unreachable") or ()
+            if missing := [scope for scope in unreachable if not _lies_outside(scope, regions)]:
                 raise TryAgain(f"{self.name}.{operation} is incomplete: it could not reach {', '.join(missing)}")
             yield page
             if not (token := page.get("nextPageToken")):
                 return
+
+
+def _lies_outside(scope: str, regions: Collection[str]) -> bool:
+    match = _SCOPE.fullmatch(scope)
+    return bool(regions and match and match[1] not in regions)
 
 
 class _Credentials(httpx.Auth):

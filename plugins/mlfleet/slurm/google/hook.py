@@ -51,11 +51,15 @@ class GoogleHook:
 
     Deleting, starting and stopping return None if the resource is gone. Give another ``attempt`` to try again
     after an operation that failed.
+
+    :param regions: if given, ``vms_named`` and ``groups`` need be whole only in these. A listing covers the world,
+        and an outage on another continent should not keep nodes from starting.
     """
 
     conn_id: str
     project: str
     cluster: str
+    regions: tuple[str, ...] = ()
 
     @property
     def compute(self) -> GoogleApi:
@@ -74,9 +78,8 @@ class GoogleHook:
         """Return the VMs of these nodes, whoever owns them. Waiters share one listing."""
         if not names:
             return []
-        key = ("compute.vms", self.conn_id, self.project, self.cluster)
-        source = VmSource(self.compute, self.project, self.cluster)
-        return await shared(key, lambda: Watcher("compute.instances", source)).read(frozenset(names))
+        source = VmSource(self.compute, self.project, self.cluster, self.regions)
+        return await shared(source, lambda: Watcher("compute.instances", source)).read(frozenset(names))
 
     async def delete_vm(self, vm: Vm, attempt: str = "") -> Operation | None:
         # By id rather than name, so that a late call cannot hit a newer VM.
@@ -191,7 +194,8 @@ class GoogleHook:
         return await self._change_tpu("nodes.delete", "DELETE", tpu, "")
 
     async def _list_groups(self) -> list[Group]:
-        found = await aggregated(self.compute, self.project, "instanceGroupManagers", f"{self.cluster}-.*")
+        kind, pattern = "instanceGroupManagers", f"{self.cluster}-.*"
+        found = await aggregated(self.compute, self.project, kind, pattern, regions=self.regions)
         return list(map(Group.parse, found))
 
     async def _list_tpus(self, zone: str) -> list[Tpu]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mlfleet.slurm.google.api import GoogleApi, Json
@@ -15,12 +15,15 @@ _MAX_NAMES_IN_FILTER = 20
 VM_FIELDS = "name,zone,status,id,creationTimestamp,labels,scheduling"
 
 
-async def aggregated(api: GoogleApi, project: str, kind: str, pattern: str, fields: str | None = None) -> list[Json]:
+async def aggregated(
+    api: GoogleApi, project: str, kind: str, pattern: str, fields: str | None = None, *, regions: Collection[str] = ()
+) -> list[Json]:
     """Return the resources of every zone and region whose whole name matches a regular expression."""
     pages = api.pages(
         f"{kind}.aggregatedList",
         "GET",
         f"projects/{project}/aggregated/{kind}",
+        regions,
         filter=f'name eq "{pattern}"',
         returnPartialSuccess="true",
         fields=fields and f"items/*/{kind}({fields}),nextPageToken,unreachables",
@@ -35,6 +38,7 @@ class VmSource:
     api: GoogleApi
     project: str
     cluster: str
+    regions: tuple[str, ...]
 
     async def read(self, key: frozenset[str]) -> list[Vm]:
         return _among(await self._list(key), key)
@@ -47,7 +51,7 @@ class VmSource:
         few = len(names) <= _MAX_NAMES_IN_FILTER
         pattern = "|".join(sorted(names)) if few else f"{self.cluster}-.*"
         by_name: dict[str, list[Vm]] = {}
-        for vm in await aggregated(self.api, self.project, "instances", pattern, VM_FIELDS):
+        for vm in await aggregated(self.api, self.project, "instances", pattern, VM_FIELDS, regions=self.regions):
             by_name.setdefault(vm["name"], []).append(Vm.parse(vm))
         return by_name
 

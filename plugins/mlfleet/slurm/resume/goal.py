@@ -158,16 +158,19 @@ class ResumeGoal(Withdrawal):
         self.notes["known"] = self.survey.known.model_dump(mode="json", exclude_defaults=True)
 
     def _site(self) -> Site:
-        flex = {
-            node: nodeset.uses_groups
+        nodesets = {
+            node: nodeset
             for node in hostlist.expand(self.nodes)
-            if isinstance(nodeset := self.cluster.nodeset_of(node), Nodeset) and is_flex(nodeset)
+            if isinstance(nodeset := self.cluster.nodeset_of(node), Nodeset)
         }
+        flex = {node: nodeset.uses_groups for node, nodeset in nodesets.items() if is_flex(nodeset)}
+        used = {nodeset.nodeset_name: nodeset for nodeset in nodesets.values()}
         return Site(
             gcp_conn_id=self.gcp_conn_id,
             slurm_conn_id=self.slurm_conn_id,
             project=self.cluster.project,
             cluster=self.cluster.name,
+            regions=tuple(sorted({nodeset.region for nodeset in used.values()})),
             group_nodes=hostlist.compress(node for node, in_group in flex.items() if in_group),
             pending_nodes=hostlist.compress(node for node, in_group in flex.items() if not in_group),
         )

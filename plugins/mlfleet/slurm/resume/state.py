@@ -25,13 +25,14 @@ class Site(BaseModel):
     slurm_conn_id: str = ""
     project: str = ""
     cluster: str = ""
+    regions: tuple[str, ...] = ()
     #: The nodes that can wait in a queue: in a group, or as VMs that a bulkInsert left pending.
     group_nodes: str = ""
     pending_nodes: str = ""
 
     @property
     def google(self) -> GoogleHook:
-        return GoogleHook(self.gcp_conn_id, self.project, self.cluster)
+        return GoogleHook(self.gcp_conn_id, self.project, self.cluster, self.regions)
 
 
 class Failure(BaseModel):
