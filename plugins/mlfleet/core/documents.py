@@ -140,16 +140,16 @@ def _parse_yaml(text: str) -> Any:
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise _Unreadable(_TOO_DEEP)
-        # Such a line is valid YAML, but it is text, and was meant as a key with its value.
-        if isinstance(event, yaml.ScalarEvent) and not event.style and _begins_with_pasted_key(event, lines):
-            raise yaml.MarkedYAMLError(problem="this is not read as a key", problem_mark=event.start_mark)
+        if isinstance(event, yaml.ScalarEvent) and not event.style:
+            _refuse_pasted_key(event, lines)
     return yaml.load(text, _Loader)  # noqa: S506 - _Loader is a safe loader
 
 
-def _begins_with_pasted_key(scalar: Any, lines: list[str]) -> bool:
-    if not re.match(r"[\w.-]+:\xa0", scalar.value):
-        return False
-    return not lines[scalar.start_mark.line][: scalar.start_mark.column].strip(" -")
+def _refuse_pasted_key(scalar: Any, lines: list[str]) -> None:
+    """With a no-break space after its colon, a key and its value are valid YAML, but one piece of text."""
+    start = scalar.start_mark
+    if re.match(r"[\w.-]+:\xa0", scalar.value) and not lines[start.line][: start.column].strip(" -"):
+        raise yaml.MarkedYAMLError(problem="this is not read as a key", problem_mark=start)
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]

@@ -10,7 +10,7 @@ import sys
 from datetime import datetime, timedelta
 from typing import Any, NoReturn, Protocol
 
-from airflow.sdk import NEVER_EXPIRE, Context
+from airflow.sdk import NEVER_EXPIRE, Context  # type: ignore[attr-defined]  # Exported, but not in the stub.
 
 from mlfleet.core import runtime, settings
 from mlfleet.core.errors import FleetError, WrongRequest
