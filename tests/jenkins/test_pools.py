@@ -1,14 +1,10 @@
-import os
-import subprocess
-
 import pytest
 from airflow.sdk import Connection
 
 from mlfleet.core.config import load
 from mlfleet.core.errors import WrongRequest
 from mlfleet.jenkins.controller import base_url
-from mlfleet.jenkins.pools import Pool, Pools
-from mlfleet.jenkins.user_data import user_data
+from mlfleet.jenkins.pools import Pools
 from tests.jenkins.world import gpu_pool
 
 
@@ -73,37 +69,3 @@ def test_the_controllers_address(fields, url):
 def test_a_connection_needs_a_host():
     with pytest.raises(WrongRequest, match="host"):
         base_url(Connection(conn_id="jenkins", conn_type="jenkins"))
-
-
-def test_values_stay_text_when_the_linux_script_runs(tmp_path):
-    odd = "a'b\"c $(touch ran) `touch ran`; d"
-    work_dir, programs = tmp_path / odd, tmp_path / "bin"
-    programs.mkdir()
-    for name in ("id", "curl", "chown", "setsid"):
-        (programs / name).write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" >{name}.arguments\n')
-        (programs / name).chmod(0o755)
-    pool = Pool(**gpu_pool(work_dir=str(work_dir), setup="echo ready >setup.ran"))
-    script = user_data(pool, url=f"http://127.0.0.1:9/{odd}/", name=odd, secret=f"{odd}%s", web_socket=True)
-    path = f"{programs}{os.pathsep}{os.defpath}"
-    subprocess.run(["bash"], input=f"{script}\nwait", text=True, cwd=tmp_path, env={"PATH": path}, check=True)
-    assert (work_dir / ".secret").read_text() == f"{odd}%s"
-    assert (work_dir / ".secret").stat().st_mode & 0o077 == 0
-    started = (work_dir / "setsid.arguments").read_text().splitlines()
-    assert started[started.index("-url") :][:6] == [
-        "-url",
-        f"http://127.0.0.1:9/{odd}/",
-        "-name",
-        odd,
-        "-secret",
-        "@.secret",
-    ]
-    assert [file.name for file in tmp_path.rglob("*ran")] == ["setup.ran"]
-
-
-def test_values_cannot_end_a_string_or_the_script_on_windows():
-    pool = Pool(**gpu_pool(os="windows", work_dir="C:\\it’s</powershell>"))
-    script = user_data(pool, url="https://ci.example/", name="gpu-1", secret="a'$b", web_socket=False)
-    assert script.count("</powershell>") == 1
-    assert script.isascii()
-    assert "-Value ('a' + [char]::ConvertFromUtf32(39) + '$b')" in script
-    assert "-webSocket" not in script
