@@ -27,7 +27,15 @@ OFFLINE = {
     "GCE_METADATA_IP": "127.0.0.1:9",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "AIRFLOW__OPENLINEAGE__DISABLED": "true",
+    # For a live task's log the UI also asks the task's host, at these ports. It has the files already.
+    "AIRFLOW__CORE__HOSTNAME_CALLABLE": f"{__name__}.hostname",
+    "AIRFLOW__LOGGING__WORKER_LOG_SERVER_PORT": "9",
+    "AIRFLOW__LOGGING__TRIGGER_LOG_SERVER_PORT": "9",
 }
+
+
+def hostname() -> str:
+    return "127.0.0.1"
 
 
 def offline(environ: Mapping[str, str]) -> dict[str, str]:
