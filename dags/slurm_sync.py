@@ -24,6 +24,7 @@ def start_lost_resume(ti: Any = None, params: Any = None) -> None:
     if not found.get("resume") or found["dry_run"]:
         raise AirflowSkipException("No resume is missing")
     # Late: it loads Airflow's database models, which take several times as long as the rest of this file.
+    # The price is a harmless warning in the log, about an operator that runs within a task.
     from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
 
     conf = {"nodes": found["resume"], "resume_data": found["resume_data"], "cluster": params["cluster"]}
