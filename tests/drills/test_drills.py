@@ -1,10 +1,14 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from mlfleet.cli import main
-from mlfleet.sandbox.drills.catalogue import DRILLS
+from mlfleet.sandbox.drills.catalogue import DRILLS, Case, Subject
+from mlfleet.sandbox.drills.services import Services
+from mlfleet.sandbox.drills.trial import Trial
+from mlfleet.sandbox.sagemaker import Phase
 
 
 def drill(folder, *arguments):
@@ -26,6 +30,22 @@ def test_every_count_is_zero_for_us_and_the_drills_catch_the_stock_operator(tmp_
     assert ours == {(each.name, operator): [0, 0, 0, 0] for each in DRILLS for operator in ("sagemaker", "dsort")}
     # Each of the four counts can be other than zero.
     assert all(map(sum, zip(*(found for case, found in counts.items() if case[1] == "stock"), strict=True)))
+
+
+@pytest.mark.timeout(60)
+def test_a_job_that_a_later_try_starts_is_finished_too(aws):
+    case, services = Case(DRILLS[0], Subject.STOCK), Services(aws, None)
+    trial = Trial(case, SimpleNamespace(check_running=lambda: None), services)
+
+    def state():
+        return "running" if trial.work()[-1].live else "success"
+
+    trial.run = SimpleNamespace(state=state, task=lambda _: {"state": state()})
+    services.sagemaker.add_job(case.code, script=[Phase("Training")])
+    trial.finish_newest_job()
+    services.sagemaker.add_job(f"{case.code}-again", script=[Phase("Training")])
+    trial.await_end()
+    assert [job.succeeded for job in trial.work()] == [True, True]
 
 
 def test_a_mistyped_drill_is_refused_with_the_nearest(capsys):

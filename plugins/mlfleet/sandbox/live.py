@@ -160,11 +160,12 @@ class Run:
         response = self.airflow.http.get(path, params={"map_index": map_index, "deserialize": True})
         return None if response.status_code == httpx.codes.NOT_FOUND else response.raise_for_status().json()["value"]
 
-    def log(self, task_id: str, map_index: int = -1) -> str:
+    def log(self, task_id: str, map_index: int = -1, *, try_number: int | None = None) -> str:
         """Return what the task's tries and triggers have logged, as JSON lines."""
         folder = self.airflow.home.folder / f"logs/dag_id={self.dag_id}/run_id={self.run_id}/task_id={task_id}"
         folder = folder / f"map_index={map_index}" if map_index >= 0 else folder
-        return "".join(file.read_text(errors="replace") for file in sorted(folder.glob("attempt=*")))
+        files = sorted(folder.glob(f"attempt={try_number or '*'}.log*"))
+        return "".join(file.read_text(errors="replace") for file in files)
 
     def mark(self, state: str, task_id: str | None = None, map_index: int = -1) -> None:
         """Mark a task, or the whole run, as failed or success."""

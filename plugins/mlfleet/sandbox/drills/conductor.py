@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -88,16 +88,24 @@ def _make_pools(cases: list[Case], airflow: LiveAirflow, services: Services) -> 
 
 
 def _play(drill: Drill, trials: list[Trial], airflow: LiveAirflow) -> None:
-    try:
+    with _spoiling(*trials):
         getattr(Plays(airflow, trials), drill.play)()
         if drill.ends is None:
             return
         for trial in trials:
-            trial.await_end()
-            trial.judge_task()
+            with _spoiling(trial):
+                trial.await_end()
+                trial.judge_task()
         # Counted now: the janitor must get no chance to cover for a hook.
         for trial in trials:
             trial.count_orphans()
+
+
+@contextmanager
+def _spoiling(*trials: Trial) -> Iterator[None]:
+    """Record that these trials proved nothing, if the block does not get to its end."""
+    try:
+        yield
     except (TimeoutError, RuntimeError) as error:
         for trial in trials:
             trial.score.problem = str(error)

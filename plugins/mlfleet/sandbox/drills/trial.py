@@ -47,6 +47,7 @@ class Trial:
         self.services = services
         self.rival: Run | None = None
         self.score = Score(case)
+        self._jobs_when_finished: int | None = None
 
     def work(self) -> list[Work]:
         return self.services.work(self.case)
@@ -72,8 +73,7 @@ class Trial:
             if task["try_number"] < try_number or len(self.work()) < jobs:
                 return False
             if not self.case.drill.deferrable:
-                stock = self.case.subject is Subject.STOCK
-                return task["state"] in ENDED or (task["state"] == "running" and (stock or self._has_status()))
+                return task["state"] in ENDED or (task["state"] == "running" and self._is_polling(task))
             return task["state"] in ENDED or (task["state"] == "deferred" and (not triggerer or self._picked_up(task)))
 
         self.until(waiting, f"try {try_number} to wait on its job")
@@ -83,11 +83,19 @@ class Trial:
             self.rival = self.airflow.trigger(self.case.rival_dag_id)
 
     def finish_newest_job(self) -> None:
-        if (newest := self.work()[-1]).live:
-            newest.finish()
+        work = self.work()
+        self._jobs_when_finished = len(work)
+        if work[-1].live:
+            work[-1].finish()
 
     def await_end(self) -> None:
-        self.until(lambda: self.run.state() in ENDED and self.task()["state"] in ENDED, "the run to end")
+        def ended() -> bool:
+            # Airflow may fail a try by itself. If the next starts a duplicate, that is counted, and must end too.
+            if self._jobs_when_finished not in (None, len(self.work())):
+                self.finish_newest_job()
+            return self.run.state() in ENDED and self.task()["state"] in ENDED
+
+        self.until(ended, "the run to end")
 
     def judge_task(self) -> None:
         """Score how the task ended. Unless a user marked it, success must rest on the job that was last asked for."""
@@ -103,7 +111,9 @@ class Trial:
             self.until(lambda: not any(job.live for job in self.work()), "the jobs to end", _SETTLE_SECONDS)
         self.score.orphans = sum(job.live for job in self.work())
 
-    def _has_status(self) -> bool:
+    def _is_polling(self, task: dict[str, Any]) -> bool:
+        if self.case.subject is Subject.STOCK:
+            return "Resource still running" in self.run.log(WORK, try_number=task["try_number"])
         status = self.run.xcom(WORK, "status") or ""
         return bool(status) and not status.startswith(("Reserved", "Adopted"))
 
