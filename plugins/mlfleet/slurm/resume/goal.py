@@ -158,19 +158,15 @@ class ResumeGoal(Withdrawal):
         self.notes["known"] = self.survey.known.model_dump(mode="json", exclude_defaults=True)
 
     def _site(self) -> Site:
-        nodesets = {
-            node: nodeset
-            for node in hostlist.expand(self.nodes)
-            if isinstance(nodeset := self.cluster.nodeset_of(node), Nodeset)
-        }
-        flex = {node: nodeset.uses_groups for node, nodeset in nodesets.items() if is_flex(nodeset)}
-        used = {nodeset.nodeset_name: nodeset for nodeset in nodesets.values()}
+        by_nodeset = self.cluster.by_nodeset(hostlist.expand(self.nodes))
+        nodesets = [each for name in by_nodeset if isinstance(each := self.cluster.nodesets[name], Nodeset)]
+        flex = {node: each.uses_groups for each in nodesets if is_flex(each) for node in by_nodeset[each.nodeset_name]}
         return Site(
             gcp_conn_id=self.gcp_conn_id,
             slurm_conn_id=self.slurm_conn_id,
             project=self.cluster.project,
             cluster=self.cluster.name,
-            regions=tuple(sorted({nodeset.region for nodeset in used.values()})),
+            regions=tuple(sorted({each.region for each in nodesets})),
             group_nodes=hostlist.compress(node for node, in_group in flex.items() if in_group),
             pending_nodes=hostlist.compress(node for node, in_group in flex.items() if not in_group),
         )
