@@ -3,17 +3,17 @@
 import argparse
 import importlib
 import inspect
+import pkgutil
 from pathlib import Path
 
 from airflow.dag_processing.dagbag import DagBag
 
+import mlfleet
 from mlfleet import cli
 from mlfleet.provider import get_provider_info
 from mlfleet.sandbox.pytest_plugin import SandboxRunner
 from tests.programs import ROOT
 from tests.ui.routes import addresses
-
-PACKAGES = ("dsort", "janitor", "jenkins", "pool", "sagemaker", "slurm", "testjobs")
 
 
 def arguments(function):
@@ -30,8 +30,9 @@ def functions(path, holder):
 
 
 def exports():
-    for package in (importlib.import_module(f"mlfleet.{name}") for name in PACKAGES):
-        for name in package.__all__:
+    packages = [each.name for each in pkgutil.iter_modules(mlfleet.__path__, "mlfleet.") if each.ispkg]
+    for package in map(importlib.import_module, packages):
+        for name in getattr(package, "__all__", ()):
             path, each = f"{package.__name__}.{name}", getattr(package, name)
             if inspect.ismodule(each):
                 yield from functions(path, each)
