@@ -3,7 +3,8 @@ from datetime import timedelta
 
 import pytest
 
-from mlfleet.sagemaker import TrainingJobOperator, hook, progress
+from mlfleet.sagemaker import TrainingJobOperator, hook
+from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.existing import StopGoal
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.sandbox.sagemaker import SageMakerStandIn
@@ -25,11 +26,11 @@ def sagemaker(aws, monkeypatch):
 @pytest.fixture
 def write_log(aws):
     logs = aws.client("logs")
-    logs.create_log_group(logGroupName=progress.LOG_GROUP)
+    logs.create_log_group(logGroupName=TRAINING.log_group)
     streams = set()
 
     def write(stream, *lines):
-        where = {"logGroupName": progress.LOG_GROUP, "logStreamName": stream}
+        where = {"logGroupName": TRAINING.log_group, "logStreamName": stream}
         if stream not in streams:
             streams.add(stream)
             logs.create_log_stream(**where)

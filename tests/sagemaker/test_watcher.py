@@ -134,14 +134,14 @@ def test_restored_operators_and_sensors_are_served_by_the_listing_from_their_fir
         return await asyncio.gather(*(goal.observe() for goal in goals))
 
     # Counted as they are sent, since a call of the crashed tasks may still be on its way to the stand-in.
-    sent, call, here = [], hook._call, threading.current_thread()
+    sent, call, here = [], Aws.call, threading.current_thread()
 
-    async def noted(aws, operation, **params):
+    async def noted(aws, service, operation, *args, **options):
         if threading.current_thread() is here:
-            sent.append(f"sagemaker.{operation}")
-        return await call(aws, operation, **params)
+            sent.append(f"{service}.{operation}")
+        return await call(aws, service, operation, *args, **options)
 
-    monkeypatch.setattr(hook, "_call", noted)
+    monkeypatch.setattr(Aws, "call", noted)
     assert [seen.state for seen in run_sync(first_look())] == [JobState.RUNNING] * 3
     assert sent == [LIST]
 

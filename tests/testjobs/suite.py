@@ -7,7 +7,7 @@ from itertools import count
 
 from airflow.sdk import BaseOperator
 
-from mlfleet.sagemaker.progress import LOG_GROUP
+from mlfleet.sagemaker.api import TRAINING
 from mlfleet.testjobs import PlanRerunsOperator, PlanTestsOperator, ReportOperator, VerdictOperator
 from mlfleet.testjobs.history.records import RunRecord
 from mlfleet.testjobs.results import ROUNDS
@@ -19,7 +19,7 @@ class Suite:
         self.airflow = airflow
         self.s3, self._logs = aws.client("s3"), aws.client("logs")
         self.s3.create_bucket(Bucket="artifacts")
-        self._logs.create_log_group(logGroupName=LOG_GROUP)
+        self._logs.create_log_group(logGroupName=TRAINING.log_group)
         self._numbers = count(1)
         self.run_id = "run"
         #: The names of the tests that had a job in the last run, in order.
@@ -43,7 +43,7 @@ class Suite:
         """Leave a job that printed these logs, one for each instance."""
         name = f"job-{next(self._numbers)}"
         for number, log in enumerate(logs, 1):
-            where = {"logGroupName": LOG_GROUP, "logStreamName": f"{name}/algo-{number}-1767225600"}
+            where = {"logGroupName": TRAINING.log_group, "logStreamName": f"{name}/algo-{number}-1767225600"}
             self._logs.create_log_stream(**where)
             events = [{"timestamp": int(time.time() * 1000), "message": line} for line in log.split("\n")]
             self._logs.put_log_events(**where, logEvents=events)

@@ -7,7 +7,7 @@ import pytest
 from mlfleet.core.aws import Aws
 from mlfleet.core.s3 import S3Address
 from mlfleet.core.shared import run_sync
-from mlfleet.sagemaker.progress import LOG_GROUP
+from mlfleet.sagemaker.api import TRAINING
 from mlfleet.testjobs import PlanTestsOperator, VerdictOperator, s3
 from mlfleet.testjobs.plan import make_plan
 from tests.testjobs.samples import OWNER, failure, matrix
@@ -50,7 +50,7 @@ def test_a_metric_is_found_pages_before_the_end(suite, aws):
     events = [{"timestamp": int(time.time() * 1000), "message": "."}] * 6000
     for _ in range(2):
         stream = f"{job['job_name']}/algo-1-1767225600"
-        aws.client("logs").put_log_events(logGroupName=LOG_GROUP, logStreamName=stream, logEvents=events)
+        aws.client("logs").put_log_events(logGroupName=TRAINING.log_group, logStreamName=stream, logEvents=events)
     assert verdict(suite, test)["verdict"] == "passed"
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 __all__ = ["DEFAULT_CONN_ID", "Aws", "AwsOutage", "AwsRefusal"]
 
 DEFAULT_CONN_ID = "aws_default"
+
+#: A reply's key that leads to the next page, and the parameter that takes it.
+_PAGE_TOKENS = {"s3": ("NextContinuationToken", "ContinuationToken"), "logs": ("nextToken", "nextToken")}
 
 
 class Aws(BaseModel):
@@ -36,15 +39,30 @@ class Aws(BaseModel):
         return self.conn_id, self.region_name, self.verify, repr(self.botocore_config)
 
     async def call(
-        self, service: str, operation: str, params: Mapping[str, Any], *, rate: float | None = None
+        self, service: str, operation: str, params: Mapping[str, Any], *, rate: float | None = None, excused: str = ""
     ) -> dict[str, Any]:
         """Send one request, such as ``("s3", "GetObject", {...})``. A streamed ``Body`` comes back as bytes.
 
         :param rate: the documented calls a second, if AWS has such a limit.
+        :param excused: the code of a refusal, such as ``NoSuchKey``, that counts as an empty reply.
         """
         client, call = await self._client(service), f"{service}.{operation}"
         async with shared(("pacer", self.conn_id, self.region_name, call), partial(Pacer, call, rate)).turn():
-            return await client.send(operation, params)
+            try:
+                return await client.send(operation, params)
+            except AwsRefusal as refusal:
+                if excused and refusal.code == excused:
+                    return {}
+                raise
+
+    async def pages(
+        self, service: str, operation: str, params: Mapping[str, Any], **options: Any
+    ) -> AsyncGenerator[dict[str, Any]]:
+        """Yield each reply of a listing. The SDK's paginators would bypass the pacer."""
+        token, parameter = _PAGE_TOKENS.get(service, ("NextToken", "NextToken"))
+        yield (page := await self.call(service, operation, params, **options))
+        while page.get(token) or page.get("IsTruncated"):
+            yield (page := await self.call(service, operation, {**params, parameter: page[token]}, **options))
 
     async def client(self, service: str) -> Any:
         """Return the SDK's shared client, for its ``meta`` or for presigning. Send requests through ``call``."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from mlfleet.core.aws import Aws, AwsOutage, AwsRefusal
 from mlfleet.core.errors import NoCapacity, TryAgain
@@ -57,17 +56,14 @@ class Machines:
         self._aws = aws
 
     async def instances(self, fleet: Fleet) -> list[Instance]:
-        params: dict[str, Any] = {"Filters": [{"Name": f"tag:{FLEET_TAG}", "Values": [fleet.id]}], "MaxResults": 1000}
+        params = {"Filters": [{"Name": f"tag:{FLEET_TAG}", "Values": [fleet.id]}], "MaxResults": 1000}
         found = []
-        while True:
-            page = await self._aws.call("ec2", "DescribeInstances", params)
+        async for page in self._aws.pages("ec2", "DescribeInstances", params):
             for instance in (each for reservation in page["Reservations"] for each in reservation["Instances"]):
                 tags = {tag["Key"]: tag["Value"] for tag in instance.get("Tags", ())}
                 if tags.get(FLEET_TAG) == fleet.id and AGENT_TAG in tags:
                     found.append(_instance(instance["InstanceId"], instance["State"]["Name"], tags))
-            if not page.get("NextToken"):
-                return found
-            params["NextToken"] = page["NextToken"]
+        return found
 
     async def launch(self, pool: Pool, option: LaunchOption, token: str, script: str, tags: Mapping[str, str]) -> None:
         """Start one instance, unless ``token`` has already started one."""
@@ -101,12 +97,9 @@ class Machines:
 
     async def terminate(self, instance_id: str) -> None:
         """Terminate one instance: in a batch, one bad id would fail the rest."""
-        try:
-            await self._aws.call("ec2", "TerminateInstances", {"InstanceIds": [instance_id]})
-        except AwsRefusal as error:
-            # It may only be late to show. If so, a later round finds an instance with no node.
-            if error.code != "InvalidInstanceID.NotFound":
-                raise
+        # It may only be late to show. If so, a later round finds an instance with no node.
+        late = "InvalidInstanceID.NotFound"
+        await self._aws.call("ec2", "TerminateInstances", {"InstanceIds": [instance_id]}, excused=late)
 
 
 def _instance(instance_id: str, state: str, tags: Mapping[str, str]) -> Instance:

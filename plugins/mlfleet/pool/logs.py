@@ -10,8 +10,9 @@ from xml.etree.ElementTree import tostring
 
 from defusedxml.ElementTree import fromstring
 
-from mlfleet.core import cloudwatch, config, systems
+from mlfleet.core import config, systems
 from mlfleet.core.aws import Aws
+from mlfleet.core.cloudwatch import LogGroup
 from mlfleet.core.goal import task_log
 from mlfleet.core.lease import JobRef
 from mlfleet.core.s3 import S3Address
@@ -24,7 +25,7 @@ _EXECUTOR_GROUP = "/aws/codebuild/DLCTestJobExecutor"
 
 async def of_executor(aws: Aws, build_arn: str | None, report: str | os.PathLike[str] | None) -> dict[str, str]:
     # CodeBuild's messages end in their own line breaks.
-    log = cloudwatch.tail(aws, _EXECUTOR_GROUP, build_arn.rpartition(":")[2], "") if build_arn else None
+    log = LogGroup(aws, _EXECUTOR_GROUP).tail(build_arn.rpartition(":")[2], "") if build_arn else None
     return await _gather(log, _report(aws, os.fspath(report), Path(report)) if report else None)
 
 

@@ -9,9 +9,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
-from mlfleet.core import cloudwatch
 from mlfleet.core.archive import pack_source
-from mlfleet.core.aws import DEFAULT_CONN_ID, Aws, AwsRefusal
+from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
+from mlfleet.core.cloudwatch import LogGroup
 from mlfleet.core.conformance import ConformanceSuite, Verification
 from mlfleet.core.errors import WorkFailed, WrongRequest
 from mlfleet.core.identity import OwnerTags
@@ -92,27 +92,15 @@ class SageMakerSuite(ConformanceSuite):
                 raise WorkFailed(
                     f"The job ended as {job.status} before it printed: {job.description.get('FailureReason')}"
                 )
-            query = {"logGroupName": TRAINING.log_group, "logStreamNamePrefix": f"{self._name}/"}
-            for stream in await self._streams(query):
-                log = await cloudwatch.tail(self._aws, TRAINING.log_group, stream)
-                if line := re.search(r"^mlfleet.{1,4}verify.*", log, re.MULTILINE):
+            group = LogGroup(self._aws, TRAINING.log_group)
+            for stream in await group.streams(f"{self._name}/"):
+                if line := re.search(r"^mlfleet.{1,4}verify.*", await group.tail(stream), re.MULTILINE):
                     return stream, line[0]
             return None
 
         stream, line = await run.until("the job's first line", printed)
         run.expect("A log stream is named <job>/algo-1-<time>", re.fullmatch(rf"{self._name}/algo-1-\d+", stream))
         run.expect("The log has a tab as #011 and a return as #015", line == "mlfleet#011verify#015line", line)
-
-    async def _streams(self, query: dict[str, str]) -> list[str]:
-        try:
-            return [
-                each["logStreamName"]
-                for each in (await self._aws.call("logs", "DescribeLogStreams", query))["logStreams"]
-            ]
-        except AwsRefusal as refusal:
-            if refusal.code == "ResourceNotFoundException":  # The group appears with an account's first line.
-                return []
-            raise
 
     async def _request(self, run: Verification) -> dict[str, Any]:
         sample = self._sample

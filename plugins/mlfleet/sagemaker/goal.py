@@ -364,4 +364,4 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
 
     def _log_tail(self) -> LogTail:
         secrets = secrets_in(json.loads(self.request))
-        return LogTail(self.place, self.notes.about(self.memory.name), secrets, self.api.log_group)
+        return LogTail(self.place, self.notes.about(self.memory.name), secrets, self.api)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime
 from enum import Enum, auto
 from functools import partial
@@ -61,12 +61,9 @@ class StopReply(Enum):
 
 
 async def describe(aws: Aws, name: str, api: Api = TRAINING) -> SageMakerJob | None:
-    try:
+    with _excusing_absence():
         return SageMakerJob.of(api, await _call(aws, f"Describe{api.name}Job", **{api.name_key: name}), described=True)
-    except AwsRefusal as refusal:
-        if _means_absent(refusal):
-            return None
-        raise
+    return None
 
 
 async def describe_aside(aws: Aws, name: str, api: Api = TRAINING, *, budget: str = "rules") -> SageMakerJob | None:
@@ -88,19 +85,10 @@ async def side_turn(aws: Aws, budget: str) -> AsyncIterator[None]:
 
 
 async def tags(aws: Aws, arn: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    more: dict[str, str] = {}
-    while True:
-        try:
-            reply = await _call(aws, "ListTags", ResourceArn=arn, MaxResults=PAGE_SIZE, **more)
-        except AwsRefusal as refusal:
-            if _means_absent(refusal):
-                return {}
-            raise
-        found |= {tag["Key"]: tag["Value"] for tag in reply.get("Tags", [])}
-        if not reply.get("NextToken"):
-            return found
-        more = {"NextToken": reply["NextToken"]}
+    with _excusing_absence():
+        listing = _pages(aws, "ListTags", ResourceArn=arn)
+        return {tag["Key"]: tag["Value"] async for reply in listing for tag in reply.get("Tags", [])}
+    return {}
 
 
 async def create(aws: Aws, request: Mapping[str, Any], api: Api) -> None:
@@ -135,46 +123,30 @@ async def describe_model(aws: Aws, name: str) -> dict[str, Any]:
 
 async def stop(aws: Aws, name: str, api: Api = TRAINING) -> StopReply:
     try:
-        await _call(aws, f"Stop{api.name}Job", **{api.name_key: name})
+        with _excusing_absence():
+            await _call(aws, f"Stop{api.name}Job", **{api.name_key: name})
+            return StopReply.ACCEPTED
     except AwsRefusal as refusal:
-        if _means_absent(refusal):
-            return StopReply.NO_SUCH_JOB
         # The kinds word this refusal differently, so the job's status decides.
-        ending = refusal.code == "ValidationException" and (
-            "in status" in refusal.text or await _is_ending(aws, name, api)
-        )
-        if ending:
+        if refusal.code == "ValidationException" and ("in status" in refusal.text or await _is_ending(aws, name, api)):
             return StopReply.ALREADY_ENDING
         raise
-    return StopReply.ACCEPTED
+    return StopReply.NO_SUCH_JOB
 
 
 async def pages(aws: Aws, api: Api, **filters: datetime) -> AsyncGenerator[list[SageMakerJob]]:
     """List jobs, newest first, one call a page. The service filters a page after cutting it, so it can be empty."""
-    query: dict[str, Any] = {"SortBy": "CreationTime", "SortOrder": "Descending", "MaxResults": PAGE_SIZE, **filters}
-    while True:
-        reply = await _call(aws, f"List{api.name}Jobs", **query)
+    async for reply in _pages(aws, f"List{api.name}Jobs", SortBy="CreationTime", SortOrder="Descending", **filters):
         yield [SageMakerJob.of(api, summary, described=False) for summary in reply[f"{api.name}JobSummaries"]]
-        if not reply.get("NextToken"):
-            return
-        query["NextToken"] = reply["NextToken"]
 
 
 async def search(aws: Aws, condition: Mapping[str, str]) -> AsyncGenerator[tuple[SageMakerJob, dict[str, str]]]:
     """Yield the training jobs that have owner tags and meet a condition, with their tags. The index lags."""
     filters = [{"Name": f"Tags.{TAG_PREFIX}format", "Operator": "Exists"}, condition]
-    query = {"Resource": "TrainingJob", "SearchExpression": {"Filters": filters}, "MaxResults": PAGE_SIZE}
-    while True:
-        reply = await _call(aws, "Search", **query)
-        for result in reply.get("Results", []):
-            found = result["TrainingJob"]
-            yield (
-                SageMakerJob.of(TRAINING, found, described=True),
-                {tag["Key"]: tag["Value"] for tag in found.get("Tags", [])},
-            )
-        if not reply.get("NextToken"):
-            return
-        query["NextToken"] = reply["NextToken"]
+    async for reply in _pages(aws, "Search", Resource="TrainingJob", SearchExpression={"Filters": filters}):
+        for found in (result["TrainingJob"] for result in reply.get("Results", [])):
+            job = SageMakerJob.of(TRAINING, found, described=True)
+            yield job, {tag["Key"]: tag["Value"] for tag in found.get("Tags", [])}
 
 
 async def plan_end(aws: Aws, arn: str) -> datetime | None:
@@ -202,7 +174,15 @@ async def _call(aws: Aws, operation: str, **params: Any) -> dict[str, Any]:
     return await aws.call("sagemaker", operation, params, rate=RATES[operation])
 
 
-def _means_absent(refusal: AwsRefusal) -> bool:
-    return refusal.code == "ResourceNotFound" or (
-        refusal.code == "ValidationException" and _ABSENT.match(refusal.text) is not None
-    )
+def _pages(aws: Aws, operation: str, **params: Any) -> AsyncIterator[dict[str, Any]]:
+    return aws.pages("sagemaker", operation, params | {"MaxResults": PAGE_SIZE}, rate=RATES[operation])
+
+
+@contextmanager
+def _excusing_absence() -> Iterator[None]:
+    try:
+        yield
+    except AwsRefusal as refusal:
+        absent = refusal.code == "ValidationException" and _ABSENT.match(refusal.text)
+        if not absent and refusal.code != "ResourceNotFound":
+            raise

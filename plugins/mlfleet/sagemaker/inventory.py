@@ -13,9 +13,9 @@ from contextlib import aclosing
 from datetime import timedelta
 from typing import Literal
 
-from mlfleet.core import cloudwatch
 from mlfleet.core.aws import Aws, AwsRefusal
 from mlfleet.core.clock import utcnow
+from mlfleet.core.cloudwatch import LogGroup
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import OwnerTags
 from mlfleet.core.lease import JobRef
@@ -63,10 +63,8 @@ class SageMakerJobs(JobKind):
             await hook.stop(_aws(job), job.name, self.api)
 
     async def log_tail(self, job: JobRef) -> str:
-        aws, group = _aws(job), self.api.log_group
-        query = {"logGroupName": group, "logStreamNamePrefix": f"{job.name}/", "limit": 1}
-        streams = (await aws.call("logs", "DescribeLogStreams", query))["logStreams"]
-        return await cloudwatch.tail(aws, group, streams[0]["logStreamName"]) if streams else ""
+        group = LogGroup(_aws(job), self.api.log_group)
+        return await group.tail(streams[0]) if (streams := await group.streams(f"{job.name}/")) else ""
 
     async def _find(self, job: JobRef) -> SageMakerJob | None:
         if not job.place.get("account") or not job.place.get("region_name"):

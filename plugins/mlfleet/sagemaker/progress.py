@@ -8,24 +8,21 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from pydantic import BaseModel, Field
 
-from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.aws import Aws
+from mlfleet.core.cloudwatch import LogGroup
 from mlfleet.core.errors import TryAgain
 from mlfleet.core.goal import task_log
+from mlfleet.core.retry import patiently
 from mlfleet.core.secrets import hide
 from mlfleet.core.steps import Notes
 from mlfleet.sagemaker import hook
-from mlfleet.sagemaker.api import TRAINING
+from mlfleet.sagemaker.api import TRAINING, Api
 from mlfleet.sagemaker.model import SageMakerJob
 
-LOG_GROUP = TRAINING.log_group
-
-#: CloudWatch allows each of the two calls 10 a second in its smaller regions.
-_LOG_RATE = 10.0
 #: A page is logged in one go, since a cancellation half-way would repeat it. So it must not stall the event loop.
 _LINES_PER_PAGE = 400
 _PAGES_PER_ROUND = 10
@@ -91,9 +88,8 @@ async def repeat(what: str, interval: float, work: Callable[[], Awaitable[bool |
 class LogTail:
     """Follow every stream of one job. ``secrets`` are hidden wherever a line holds them."""
 
-    def __init__(self, aws: Aws, job: JobProgress, secrets: Sequence[str], group: str = LOG_GROUP) -> None:
-        self._group = group
-        self._aws = aws
+    def __init__(self, aws: Aws, job: JobProgress, secrets: Sequence[str], api: Api = TRAINING) -> None:
+        self._group = LogGroup(aws, api.log_group)
         self._prefix = f"{job.name}/"  # Without the slash, generation 1 would match generation 10.
         self._cursors = job.log
         self._secrets = secrets
@@ -106,35 +102,23 @@ class LogTail:
         """Copy the rest, ahead of those who only follow."""
         try:
             async with asyncio.timeout(_DRAIN_SECONDS):
-                while True:
-                    try:
-                        return await self._copy(None, aside=False)
-                    except TryAgain:
-                        await asyncio.sleep(1)
+                await patiently(lambda: self._copy(None, aside=False), pauses=(1, 2))
         except TimeoutError:
-            task_log.warning("The rest of the job's log is in CloudWatch, under %s %s", self._group, self._prefix)
+            task_log.warning("The rest of the job's log is in CloudWatch, under %s %s", self._group.name, self._prefix)
 
     async def _copy(self, most_pages: int | None, *, aside: bool) -> None:
-        # Listed every time, since each instance and each restart adds a stream.
-        for stream in await self._streams(aside):
+        async with self._turn(aside):  # Listed every time, since each instance and each restart adds a stream.
+            streams = await self._group.streams(self._prefix)
+        for stream in streams:
             pages = 0
             while pages != most_pages and await self._copy_page(stream, aside):
                 pages += 1
 
-    async def _streams(self, aside: bool) -> list[str]:
-        query, streams = {"logStreamNamePrefix": self._prefix}, []
-        while True:
-            reply = await self._call("DescribeLogStreams", query, aside)
-            streams += [stream["logStreamName"] for stream in reply.get("logStreams", [])]
-            if not reply.get("nextToken"):
-                return streams
-            query["nextToken"] = reply["nextToken"]
-
     async def _copy_page(self, stream: str, aside: bool) -> bool:
-        """Say whether more may follow. An empty page is not the end: only a token that repeats is."""
+        """Say whether more may follow."""
         cursor = self._cursors.get(stream)
-        query = {"logStreamName": stream, "startFromHead": True, "limit": _LINES_PER_PAGE}
-        reply = await self._call("GetLogEvents", query | ({"nextToken": cursor} if cursor else {}), aside)
+        async with self._turn(aside):
+            reply = await self._group.page(stream, cursor, startFromHead=True, limit=_LINES_PER_PAGE)
         host = re.sub(r"-\d+(?=/|$)", "", stream.removeprefix(self._prefix))  # Without the time at which it started.
         for event in reply.get("events", []):
             task_log.info("[%s] %s", host, hide(event["message"].rstrip(), self._secrets))
@@ -143,11 +127,5 @@ class LogTail:
         self._cursors[stream] = reply["nextForwardToken"]
         return True
 
-    async def _call(self, operation: str, query: dict[str, Any], aside: bool) -> dict[str, Any]:
-        try:
-            async with hook.side_turn(self._aws, "logs") if aside else nullcontext():
-                return await self._aws.call("logs", operation, {"logGroupName": self._group, **query}, rate=_LOG_RATE)
-        except AwsRefusal as refusal:
-            if refusal.code == "ResourceNotFoundException":  # The group appears with an account's first job.
-                return {}
-            raise
+    def _turn(self, aside: bool) -> AbstractAsyncContextManager[None]:
+        return hook.side_turn(self._group.aws, "logs") if aside else nullcontext()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from typing import Any
 from urllib.parse import quote
 
 from mlfleet.core.aws import Aws, AwsRefusal
@@ -43,12 +44,17 @@ async def get(aws: Aws, uri: str) -> bytes:
 
 async def size(aws: Aws, uri: str) -> int | None:
     """Return an object's size, or None if there is no such object."""
-    try:
-        return int((await aws.call("s3", "HeadObject", address(uri)))["ContentLength"])
-    except AwsRefusal as refusal:
-        if refusal.status == 404:
-            return None
-        raise
+    return (await aws.call("s3", "HeadObject", address(uri), excused="404")).get("ContentLength")
+
+
+async def listing(aws: Aws, uri: str, limit: int) -> list[dict[str, Any]]:
+    """Return the first objects under a prefix, without the keys that only stand for folders."""
+    (bucket, prefix), found = S3Address.parse(uri), list[dict[str, Any]]()
+    async for page in aws.pages("s3", "ListObjectsV2", {"Bucket": bucket, "Prefix": prefix, "MaxKeys": limit}):
+        found += [each for each in page.get("Contents", ()) if not each["Key"].endswith("/")]
+        if len(found) >= limit:
+            break
+    return found[:limit]
 
 
 async def signed_link(aws: Aws, uri: str) -> str:

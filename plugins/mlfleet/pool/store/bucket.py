@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -47,12 +48,9 @@ class Bucket:
         return f"s3://{self.name}/{key}"
 
     async def get(self, key: str, *, at_most: int | None = None) -> Stored | None:
-        try:
-            reply = await self._call("GetObject", Key=key, **({"Range": f"bytes=0-{at_most - 1}"} if at_most else {}))
-        except AwsRefusal as refusal:
-            if refusal.code == "NoSuchKey":
-                return None
-            raise
+        part = {"Range": f"bytes=0-{at_most - 1}"} if at_most else {}
+        if not (reply := await self._call("GetObject", excused="NoSuchKey", Key=key, **part)):
+            return None
         date = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
         return Stored(reply["Body"], reply["ETag"], parsedate_to_datetime(date).astimezone(UTC) if date else utcnow())
 
@@ -76,15 +74,10 @@ class Bucket:
         return {each["Key"]: each["Code"] for each in reply.get("Errors", [])}
 
     async def list(self, prefix: str) -> list[Listed]:
-        found: list[Listed] = []
-        page: dict[str, str] = {}
-        while True:
-            reply = await self._call("ListObjectsV2", Prefix=prefix, **page)
-            for each in reply.get("Contents", []):
-                found.append(Listed(each["Key"], each["Size"], each["ETag"], each["LastModified"].astimezone(UTC)))
-            if not reply.get("IsTruncated"):
-                return found
-            page = {"ContinuationToken": reply["NextContinuationToken"]}
+        with self._naming_absence():
+            pages = self.aws.pages("s3", "ListObjectsV2", {"Bucket": self.name, "Prefix": prefix})
+            found = [each async for page in pages for each in page.get("Contents", [])]
+        return [Listed(each["Key"], each["Size"], each["ETag"], each["LastModified"].astimezone(UTC)) for each in found]
 
     async def require_conditional_writes(self) -> None:
         """Refuse a store that accepts a write whose condition is false. It would admit without limit."""
@@ -106,9 +99,14 @@ class Bucket:
             return False
         return True
 
-    async def _call(self, operation: str, **params: Any) -> dict[str, Any]:
+    async def _call(self, operation: str, excused: str = "", **params: Any) -> dict[str, Any]:
+        with self._naming_absence():
+            return await self.aws.call("s3", operation, {"Bucket": self.name, **params}, excused=excused)
+
+    @contextmanager
+    def _naming_absence(self) -> Iterator[None]:
         try:
-            return await self.aws.call("s3", operation, {"Bucket": self.name, **params})
+            yield
         except AwsRefusal as refusal:
             if refusal.code == "NoSuchBucket":
                 raise WrongRequest(f"bucket: there is no bucket {self.name!r}; create it or name another") from None

@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mlfleet.core.aws import AwsRefusal
 from mlfleet.core.aws_console import console_of
+from mlfleet.core.cloudwatch import LogGroup
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner
 from mlfleet.core.secrets import hide
@@ -35,7 +35,6 @@ _CAPACITY_CAUSES = ("capacity", "quota", "ticket")
 _ESCAPE = re.compile(r"#(010|011|015|033)")
 #: Above this line the training toolkit lists the hyperparameters, which may be named like a metric.
 _SCRIPT_STARTS = "Invoking script with the following command:"
-_LOG_CALLS_A_SECOND = 10.0
 
 
 class SageMakerBackend(Backend):
@@ -129,21 +128,11 @@ class SageMakerBackend(Backend):
         return jobs
 
     async def logs(self, test: Expectation, job: JobSummary) -> Sequence[Log]:
-        query, hosts = {"logStreamNamePrefix": f"{job.job_name}/"}, dict[str, list[str]]()
-        while True:
-            try:
-                reply = await self._call_logs("DescribeLogStreams", query)
-            except AwsRefusal as refusal:
-                if refusal.code == "ResourceNotFoundException":  # The group appears with an account's first line.
-                    return []
-                raise
-            for stream in reply["logStreams"]:
-                # <job>/algo-2-<time>. An instance that restarts gets another.
-                host = re.sub(r"-[0-9]{6,}$", "", stream["logStreamName"])
-                hosts.setdefault(host, []).append(stream["logStreamName"])
-            if not reply.get("nextToken"):
-                return [self._pages(hosts[host]) for host in sorted(hosts, key=lambda host: (len(host), host))]
-            query["nextToken"] = reply["nextToken"]
+        group, hosts = LogGroup(self.aws, TRAINING.log_group), dict[str, list[str]]()
+        for stream in await group.streams(f"{job.job_name}/"):
+            # <job>/algo-2-<time>. An instance that restarts gets another.
+            hosts.setdefault(re.sub(r"-[0-9]{6,}$", "", stream), []).append(stream)
+        return [_pages(group, hosts[host]) for host in sorted(hosts, key=lambda host: (len(host), host))]
 
     async def output(self, test: Expectation, job: JobSummary, name: str) -> bytes:
         if not job.output_uri:
@@ -169,25 +158,17 @@ class SageMakerBackend(Backend):
         where = client.meta.region_name, job.job_name
         return {"SageMaker": TRAINING.job_page(*where), "CloudWatch": TRAINING.logs_page(*where)}
 
-    async def _pages(self, streams: list[str]) -> Log:
-        for stream in sorted(streams, reverse=True):
-            query: dict[str, Any] = {"logStreamName": stream, "startFromHead": False}
-            while True:
-                reply = await self._call_logs("GetLogEvents", query)
-                events = reply["events"]
-                starts = [place for place, event in enumerate(events) if event["message"].startswith(_SCRIPT_STARTS)]
-                yield [
-                    LogEntry(event["timestamp"], _ESCAPE.sub(lambda code: chr(int(code[1], 8)), event["message"]))
-                    for event in events[starts[0] if starts else 0 :]
-                ]
-                # An empty page is not the end. The same token again is.
-                if starts or reply.get("nextBackwardToken") in (None, query.get("nextToken")):
-                    break
-                query["nextToken"] = reply["nextBackwardToken"]
 
-    async def _call_logs(self, operation: str, query: Mapping[str, Any]) -> dict[str, Any]:
-        query = {"logGroupName": TRAINING.log_group, **query}
-        return await self.aws.call("logs", operation, query, rate=_LOG_CALLS_A_SECOND)
+async def _pages(group: LogGroup, streams: list[str]) -> Log:
+    for stream in sorted(streams, reverse=True):
+        async for events in group.backwards(stream):
+            starts = [place for place, event in enumerate(events) if event["message"].startswith(_SCRIPT_STARTS)]
+            yield [
+                LogEntry(event["timestamp"], _ESCAPE.sub(lambda code: chr(int(code[1], 8)), event["message"]))
+                for event in events[starts[0] if starts else 0 :]
+            ]
+            if starts:
+                break
 
 
 def _prefix(name: str) -> str:

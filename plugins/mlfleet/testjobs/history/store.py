@@ -16,7 +16,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.aws import Aws
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.s3 import S3Address
 from mlfleet.testjobs import s3
@@ -148,17 +148,9 @@ class History:
 
     async def list_records(self, limit: int, *, recorded: bool = True) -> list[ListedRecord]:
         """Return the newest records, the newest first. ``recorded=False`` is for the runs that feed no baseline."""
-        bucket, prefix = S3Address.parse(self._runs_folder(recorded))
-        query = {"Bucket": bucket, "Prefix": prefix}
-        found: list[ListedRecord] = []
-        while len(found) < limit:
-            reply = await self._aws.call("s3", "ListObjectsV2", query | {"MaxKeys": limit - len(found)})
-            objects = (each for each in reply.get("Contents", ()) if not each["Key"].endswith("/"))
-            found += [ListedRecord(f"s3://{bucket}/{each['Key']}", each["ETag"], each["Size"]) for each in objects]
-            if not reply.get("IsTruncated"):
-                break
-            query["ContinuationToken"] = reply["NextContinuationToken"]
-        return found
+        bucket = S3Address.parse(self._folder).bucket
+        listed = await s3.listing(self._aws, self._runs_folder(recorded), limit)
+        return [ListedRecord(f"s3://{bucket}/{each['Key']}", each["ETag"], each["Size"]) for each in listed]
 
     async def read_record(self, listed: ListedRecord) -> RunRecord:
         """Raises ``UnusableRecord``, whose message names the file."""
@@ -182,15 +174,10 @@ class History:
             return f"{why}, and was skipped"
 
     async def _read_summary(self) -> Summary:
-        try:
-            summary = Summary.model_validate_json(await s3.get(self._aws, self._summary_uri))
-            if all(series.points for series in summary.series):
-                return summary
-        except AwsRefusal as refusal:
-            if refusal.code != "NoSuchKey":
-                raise
-            return Summary(taken_in={})
-        except ValidationError:
-            pass
-        self._summary_problem = f"{self._summary_uri} is damaged, and was skipped; delete it, and it is made again"
+        if stored := await self._aws.call("s3", "GetObject", s3.address(self._summary_uri), excused="NoSuchKey"):
+            with suppress(ValidationError):
+                summary = Summary.model_validate_json(stored["Body"])
+                if all(series.points for series in summary.series):
+                    return summary
+            self._summary_problem = f"{self._summary_uri} is damaged, and was skipped; delete it, and it is made again"
         return Summary(taken_in={})

@@ -83,14 +83,7 @@ class SlurmTestGoal(SlurmJobGoal):
         if uri.startswith("/"):
             return []
         bucket, prefix = S3Address.parse(uri)
-        query, listed = {"Bucket": bucket, "Prefix": prefix}, list[dict[str, Any]]()
-        while len(listed) <= MAX_CHANNEL_OBJECTS:
-            page = await self.aws.call("s3", "ListObjectsV2", query)
-            listed += [each for each in page.get("Contents", ()) if not each["Key"].endswith("/")]
-            if not page.get("IsTruncated"):
-                break
-            query["ContinuationToken"] = page["NextContinuationToken"]
-        if not listed:
+        if not (listed := await s3.listing(self.aws, uri, MAX_CHANNEL_OBJECTS + 1)):
             raise WrongRequest(f"channels.{channel}: there is nothing at {uri}; correct the address")
         if len(listed) > MAX_CHANNEL_OBJECTS or sum(each["Size"] for each in listed) > MAX_CHANNEL_BYTES:
             raise WrongRequest(
