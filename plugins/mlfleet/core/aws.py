@@ -6,9 +6,8 @@ from collections.abc import AsyncGenerator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from pydantic import BaseModel, ConfigDict
-
 from mlfleet.core.aws_errors import AwsOutage, AwsRefusal
+from mlfleet.core.frozen import Frozen
 from mlfleet.core.pacing import Pacer
 from mlfleet.core.shared import import_aside, shared
 
@@ -23,10 +22,8 @@ DEFAULT_CONN_ID = "aws_default"
 _PAGE_TOKENS = {"s3": ("NextContinuationToken", "ContinuationToken"), "logs": ("nextToken", "nextToken")}
 
 
-class Aws(BaseModel):
+class Aws(Frozen):
     """An account and region. With no ``conn_id`` the SDK's own credentials apply and Airflow is not needed."""
-
-    model_config = ConfigDict(frozen=True)
 
     conn_id: str | None = DEFAULT_CONN_ID
     region_name: str | None = None

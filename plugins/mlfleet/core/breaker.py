@@ -5,19 +5,19 @@ from __future__ import annotations
 from datetime import datetime, timedelta
 from typing import Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict
+from pydantic import AwareDatetime
+
+from mlfleet.core.frozen import Frozen
 
 #: The pause doubles this many times, so the longest is eight times the first.
 _DOUBLINGS = 3
 
 
-class Breaker(BaseModel):
+class Breaker(Frozen):
     """The failures of one thing, such as a nodeset or a pool, since it last worked. Pure: the caller stores it.
 
     Replace it with ``Breaker()`` once the thing has proved that it works. Having started is no proof.
     """
-
-    model_config = ConfigDict(frozen=True)
 
     failures: int = 0
     pauses: int = 0
@@ -38,8 +38,8 @@ class Breaker(BaseModel):
 
         What fails during a pause was started before it, so it does not lengthen the pause.
         """
-        counted = self.model_copy(update={"failures": self.failures + 1, "cause": cause})
+        counted = self.but(failures=self.failures + 1, cause=cause)
         if self.paused(now) or (counted.failures < limit and not self.on_trial(now)):
             return counted
         length = timedelta(seconds=pause * 2 ** min(self.pauses, _DOUBLINGS))
-        return counted.model_copy(update={"pauses": self.pauses + 1, "until": now + length})
+        return counted.but(pauses=self.pauses + 1, until=now + length)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from mlfleet.core import documents, settings
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.frozen import Frozen
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 Source = Mapping[str, Any] | str | os.PathLike[str]
@@ -21,11 +22,10 @@ DOCUMENT_SUFFIXES = (".yaml", ".yml", ".json")
 _MAX_PROBLEMS = 10
 
 
-class UserModel(BaseModel):
+class UserModel(Frozen):
     """A part of a user's file. An empty optional value means the default; a mistyped key is an error."""
 
     model_config = ConfigDict(
-        frozen=True,
         extra="forbid",
         coerce_numbers_to_str=True,
         populate_by_name=True,

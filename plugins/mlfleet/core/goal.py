@@ -8,8 +8,9 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, ClassVar, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
+from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import Owner
 from mlfleet.core.steps import Memory, Notes, Step, Wait
 
@@ -27,10 +28,8 @@ class Restart(StrEnum):
     CLEAR_AFTER_SUCCESS = "clear_after_success"
 
 
-class Terms(BaseModel):
+class Terms(Frozen):
     """What one try of a task is bound by. It is fixed when the try starts, so a handover changes nothing."""
-
-    model_config = ConfigDict(frozen=True)
 
     owner: Owner
     started_at: datetime

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote
 
-from pydantic import BaseModel, ConfigDict
+from mlfleet.core.frozen import Frozen
 
 TAG_PREFIX = "mlfleet:"
 _TAG_VALUE_LIMIT = 256
@@ -23,10 +23,8 @@ def fingerprint(value: Any, length: int = 16) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:length]
 
 
-class Owner(BaseModel):
+class Owner(Frozen):
     """One task instance of one deployment. It stays the same across retries and clears; see also ``Holding``."""
-
-    model_config = ConfigDict(frozen=True)
 
     deployment: str
     dag_id: str
@@ -40,14 +38,12 @@ class Owner(BaseModel):
         return fingerprint([self.deployment, self.dag_id, self.task_id, self.run_id, self.map_index])
 
 
-class Holding(BaseModel):
+class Holding(Frozen):
     """Which job or ticket a task instance calls its own.
 
     A run that is deleted and made again has the same owners, and for a scheduled run no field of Airflow's differs.
     But its tasks' stored state is new. So work of the same owner from before that, if not adopted, is the old run's.
     """
-
-    model_config = ConfigDict(frozen=True)
 
     name: str
     #: When the task instance's first try started.
@@ -57,13 +53,11 @@ class Holding(BaseModel):
         return name != self.name and created_at < self.since
 
 
-class OwnerTags(BaseModel):
+class OwnerTags(Frozen):
     """What we write on a job, so that a later try and the janitor can tell whose it is and when it is due.
 
     ``detached`` work is meant to outlive its task, so only its ``deadline`` may end it.
     """
-
-    model_config = ConfigDict(frozen=True)
 
     owner: Owner
     request_hash: str = ""

@@ -12,9 +12,10 @@ import random
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, cast
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from mlfleet.core.errors import NoCapacity, WrongRequest
+from mlfleet.core.frozen import Frozen
 from mlfleet.core.goal import Terms, task_log
 from mlfleet.core.steps import Wait
 
@@ -26,10 +27,8 @@ class LeaseLost(NoCapacity):
     """The ticket was released, cancelled or has lapsed. No job may be started on it."""
 
 
-class JobRef(BaseModel):
+class JobRef(Frozen):
     """Enough to find a job from another task or installation. It is stored in the bucket: no secrets."""
-
-    model_config = ConfigDict(frozen=True)
 
     system: str
     name: str

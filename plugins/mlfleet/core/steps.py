@@ -5,23 +5,19 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Self
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from mlfleet.core.errors import FleetError
+from mlfleet.core.frozen import Frozen
 
 
-class Memory(BaseModel):
+class Memory(Frozen):
     """What a task must not forget if it dies: kept in the task state store, so small and free of secrets.
 
     Give every field a default, so that what an older release stored still loads.
     """
-
-    model_config = ConfigDict(frozen=True)
-
-    def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
 
 
 class Notes(BaseModel):

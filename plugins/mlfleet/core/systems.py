@@ -17,12 +17,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, cast
 
-from pydantic import BaseModel, ConfigDict
-
 import mlfleet
 from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
 from mlfleet.core.config import UserModel
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import OwnerTags
 from mlfleet.core.lease import JobRef
 
@@ -61,10 +60,8 @@ class AwsPlace(Place):
         return Aws(conn_id=self.aws_conn_id, region_name=self.region_name)
 
 
-class LiveJob(BaseModel):
+class LiveJob(Frozen):
     """A job that has our owner tags and has not ended. It may be another deployment's."""
-
-    model_config = ConfigDict(frozen=True)
 
     ref: JobRef
     #: Tells the job from every other, through whichever connection it was found.

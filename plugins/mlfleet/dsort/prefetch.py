@@ -11,9 +11,10 @@ from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import Any
 
-from pydantic import AliasPath, BaseModel, ConfigDict, Field
+from pydantic import AliasPath, BaseModel, Field
 
 from mlfleet.core.errors import WorkFailed
+from mlfleet.core.frozen import Frozen
 from mlfleet.core.goal import Terms
 from mlfleet.core.steps import Act, Fail, Wait
 
@@ -36,10 +37,8 @@ class PrefetchShare(BaseModel):
         return self.error or self.abort_error or ("it was aborted" if self.aborted else "")
 
 
-class Prefetch(BaseModel):
+class Prefetch(Frozen):
     """What a task remembers of its prefetch. It is stored before the start is sent."""
-
-    model_config = ConfigDict(frozen=True)
 
     bucket: dict[str, Any]
     request_hash: str
@@ -85,7 +84,7 @@ def decide_prefetch(
         )
     if prefetch.try_number != terms.try_number:
         if running:
-            return Keep(f"Adopted {label}", prefetch.model_copy(update={"try_number": terms.try_number}))
+            return Keep(f"Adopted {label}", prefetch.but(try_number=terms.try_number))
         return Keep(f"The earlier {label} has ended; a new one copies whatever it left", None)
     if running:
         return Wait(f"The {label} is copying the input into the cluster")
@@ -93,4 +92,4 @@ def decide_prefetch(
     if failures:
         return Fail(WorkFailed(f"The {label} failed: {failures[0][:500]}"))
     copied = sum(share.objects for share in shares)
-    return Keep(f"The {label} copied {copied} shards", prefetch.model_copy(update={"done": True}))
+    return Keep(f"The {label} copied {copied} shards", prefetch.but(done=True))

@@ -254,7 +254,7 @@ class ReshardGoal(JobGoal[TokenJobs]):
         except (NotSent, Throttled, WrongRequest):
             self.memory = self.memory.but(prefetch=None)
             raise
-        self.memory = self.memory.but(prefetch=prefetch.model_copy(update={"id": prefetch_id}))
+        self.memory = self.memory.but(prefetch=prefetch.but(id=prefetch_id))
 
     async def _abort_prefetch(self) -> None:
         if (prefetch := self.memory.prefetch) and prefetch.id and not prefetch.done:

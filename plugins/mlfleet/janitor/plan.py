@@ -9,6 +9,7 @@ from enum import Enum, auto
 
 from pydantic import BaseModel, ConfigDict
 
+from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import Holding, Owner
 from mlfleet.core.lease import JobRef
 from mlfleet.core.runtime import ENDED_STATES, state_key
@@ -20,10 +21,10 @@ from mlfleet.pool.store.runs import AT_WORK, work_lives
 _OF_A_DELETED_RUN = "its run was deleted, and a new one has the same id"
 
 
-class Item(BaseModel):
+class Item(Frozen):
     """A live job or ticket of this deployment."""
 
-    model_config = ConfigDict(frozen=True, extra="allow")
+    model_config = ConfigDict(extra="allow")
 
     kind: str
     noun: str = ""

@@ -78,7 +78,7 @@ async def with_its_job(ticket: Item) -> list[Item]:
     job = live and Item.of_job(live, kind, kind.service)
     if job is None and not await pool.job_is_live(holder, version.now):
         return [ticket]  # It ended between the two reads.
-    return [ticket.model_copy(update={"carries": job.key if job else holder.job.name}), *([job] if job else [])]
+    return [ticket.but(carries=job.key if job else holder.job.name), *([job] if job else [])]
 
 
 async def free(ticket: Item, has_cause: Callable[[Item, datetime], Awaitable[bool]]) -> Freeing:
@@ -94,7 +94,7 @@ async def free(ticket: Item, has_cause: Callable[[Item, datetime], Awaitable[boo
     if entry:
         if holder and await pool.job_is_live(holder, view.now):
             return Freeing.NOT_YET
-        if not await has_cause(ticket.model_copy(update={"due_at": holder and holder.expires_at}), view.now):
+        if not await has_cause(ticket.but(due_at=holder and holder.expires_at), view.now):
             return Freeing.NO_CAUSE
         ending = Ending(reason=Reason.LAPSED if holder and holder.expired(view.now) else Reason.CANCELLED)
 

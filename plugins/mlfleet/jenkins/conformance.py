@@ -35,7 +35,7 @@ class JenkinsSuite(ConformanceSuite):
         # A fleet of its own, so that no round takes the agent for one of the pool's.
         self._name = name = f"mlfleet-verify-{run.token}"
         self._fleet, self._may_have_launched = Fleet(settings.deployment(), name), False
-        self._pool = self._config.pools[self._pool_name].model_copy(update={"labels": (name,)})
+        self._pool = self._config.pools[self._pool_name].but(labels=(name,))
         run.undo(f"the node {name}", lambda: self._controller.delete_node(name))
         run.undo(f"the instance named {name}", self._terminate)
         await self._check_queue(run)

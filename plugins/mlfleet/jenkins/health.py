@@ -76,5 +76,5 @@ def _carried_over(health: Health, pool: Pool) -> Health:
     if health.failed_starts:
         starts = Breaker(failures=health.failed_starts, cause="it never connected")
         if health.failed_starts >= pool.max_failed_starts:
-            starts = starts.model_copy(update={"pauses": 1, "until": moment(health.failed_at + pool.pause_time)})
+            starts = starts.but(pauses=1, until=moment(health.failed_at + pool.pause_time))
     return Health(starts=starts, refusals=health.refusals)

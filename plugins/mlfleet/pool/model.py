@@ -7,13 +7,14 @@ import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, Field
 
 from mlfleet.core import config
 from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.core.lease import JobRef
 
@@ -92,14 +93,7 @@ class Reason(StrEnum):
     DUPLICATE = "duplicatePR"
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
-
-
-class PoolRef(_Frozen):
+class PoolRef(Frozen):
     """Where a pool is."""
 
     bucket: BucketName
@@ -122,7 +116,7 @@ class PoolRef(_Frozen):
         return Aws(conn_id=self.aws_conn_id, region_name=self.region_name)
 
 
-class QueueEntry(_Frozen):
+class QueueEntry(Frozen):
     """What admission needs to know of a ticket. For ours, all of it is in the ticket's key in the queue."""
 
     name: str
@@ -220,13 +214,13 @@ def _digest(deployment: str) -> str:
     return fingerprint(deployment, 6)
 
 
-class Ending(_Frozen):
+class Ending(Frozen):
     reason: Reason
     status: Status = Status.RUNTIME_ERROR
     successor: Ticket | None = None
 
 
-class Holder(_Frozen):
+class Holder(Frozen):
     """A ticket that holds instances. Its times are the store's, so hosts' clocks cannot cut a lease short."""
 
     entry: QueueEntry
@@ -254,7 +248,7 @@ class Holder(_Frozen):
         return self.but(accepted=True, expires_at=now + timedelta(seconds=self.entry.lease))
 
 
-class Tombstone(_Frozen):
+class Tombstone(Frozen):
     """A ticket that has ended. It stays until its key has left the queue, or it would be granted again."""
 
     entry: QueueEntry

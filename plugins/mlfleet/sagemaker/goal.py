@@ -90,14 +90,14 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
             deadline = max(utcnow(), self.memory.plan_ends_at or utcnow()) + longest_life(
                 json.loads(self.request), self.api
             )
-        return owner_tags.model_copy(update={"deadline": deadline})
+        return owner_tags.but(deadline=deadline)
 
     @property
     def place(self) -> Aws:
         """The connection and region of the present generation, which a clear may have left behind."""
         place = self.memory.place
         moved = any(getattr(self.aws, key) != value for key, value in place.items())
-        return self.aws.model_copy(update=place) if moved else self.aws
+        return self.aws.but(**place) if moved else self.aws
 
     @property
     def untried_types(self) -> tuple[str, ...]:

@@ -48,7 +48,7 @@ class ComputeSuite(ConformanceSuite):
         run.undo(f"the VM {request.nodes[0]}", lambda: self._remove(run))
 
         try:
-            await google.template(nodeset.model_copy(update={"instance_template": cluster.name}))
+            await google.template(nodeset.but(instance_template=cluster.name))
             run.expect("A missing template is reported as missing", False)
         except NotFound:
             run.expect("A missing template is reported as missing", True)

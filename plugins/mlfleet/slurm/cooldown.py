@@ -60,7 +60,7 @@ class CoolDown(Breaker):
         recent = (*before.recent, failure)[-_MAX_RECENT:]
         # A rest keeps the cause that began it.
         kept = before if before.paused(failure.at) or not pause else counted
-        return kept.model_copy(update={"recent": recent, "settings": _settings(nodeset)})
+        return kept.but(recent=recent, settings=_settings(nodeset))
 
     def settled(self, joined_at: datetime | None, now: datetime) -> Self:
         """Forget old failures, and stop counting once a node has joined since the latest."""
@@ -68,7 +68,7 @@ class CoolDown(Breaker):
             return self
         if not (recent := tuple(each for each in self.recent if now - each.at < MEMORY)):
             return type(self)()
-        kept = self.model_copy(update={"recent": recent})
+        kept = self.but(recent=recent)
         return kept._forgiven() if joined_at and joined_at > max(recent[-1].at, self.until or recent[-1].at) else kept
 
     def _forgiven(self) -> Self:

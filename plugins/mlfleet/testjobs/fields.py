@@ -254,7 +254,7 @@ class MatrixEntry(Defaults):
         values |= {field: getattr(defaults, field) | getattr(self, field) for field in _MERGED}
         values["environment"] = {name: text for name, text in values["environment"].items() if text is not None}
         own = self.slurm.model_dump(exclude_unset=True) | {"options": defaults.slurm.options | self.slurm.options}
-        values["slurm"] = defaults.slurm.model_copy(update=own)
+        values["slurm"] = defaults.slurm.but(**own)
         return values
 
 

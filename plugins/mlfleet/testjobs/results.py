@@ -53,7 +53,7 @@ ROUNDS = (Round(PLAN, "test"), Round("plan_rerun", "rerun"), Round("plan_rerun_2
 
 def sibling(owner: Owner, task_id: str, map_index: int = -1) -> Owner:
     """Return another task of the same run."""
-    return owner.model_copy(update={"task_id": task_id, "map_index": map_index})
+    return owner.but(task_id=task_id, map_index=map_index)
 
 
 async def judge_test(aws: Aws, test: Expectation, terms: Terms) -> Result:

@@ -63,7 +63,7 @@ async def signed_link(aws: Aws, uri: str) -> str:
     # Left to itself the SDK signs links the old way and for the global host, and newer regions refuse both.
     regional = {"addressing_style": "virtual"} if console_of(usual) else {}
     options = {"signature_version": "s3v4", "s3": regional | (usual.meta.config.s3 or {})}
-    client = await aws.model_copy(update={"botocore_config": options}).client("s3")
+    client = await aws.but(botocore_config=options).client("s3")
     return str(await client.generate_presigned_url("get_object", Params=address(uri), ExpiresIn=_LINK_SECONDS))
 
 

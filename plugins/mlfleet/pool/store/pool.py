@@ -136,7 +136,7 @@ class PoolStore:
     def _reachable(self, job: lease.JobRef) -> lease.JobRef:
         if self.bucket.aws.conn_id is None and job.place.get("conn_id"):
             # Outside Airflow there are no connections. The job's system checks that the account is the right one.
-            return job.model_copy(update={"place": job.place | {"conn_id": None}})
+            return job.but(place=job.place | {"conn_id": None})
         return job
 
     async def _admit(self, present: Collection[str], ledger: Ledger, now: datetime) -> PoolSnapshot:

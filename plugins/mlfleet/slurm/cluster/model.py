@@ -61,7 +61,7 @@ class Cluster(Section):
         read = {"nodeset": Nodeset.model_fields, "nodeset_tpu": TpuNodeset.model_fields, "": cls.model_fields}
         read |= {"partitions": Partition.model_fields, "dws_flex": Flex.model_fields}
         warnings = [f"nodeset.{name}: {each.unsupported}" for name, each in cluster.nodeset.items() if each.unsupported]
-        return cluster.model_copy(update={"warnings": (*warnings, *unread_keys(document, read))})
+        return cluster.but(warnings=(*warnings, *unread_keys(document, read)))
 
     @property
     def name(self) -> str:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import httpx
-from pydantic import BaseModel, ConfigDict
 
 from mlfleet.core.errors import FleetError, NoCapacity, Unavailable, WrongRequest
+from mlfleet.core.frozen import Frozen
 
 # A reply spells a reason "rateLimitExceeded", and an operation "RATE_LIMIT_EXCEEDED". These match the second form.
 _THROTTLE = re.compile(
@@ -49,10 +49,8 @@ class InUse(WrongRequest):
     """Another resource still uses it, or an operation on it has not finished."""
 
 
-class GoogleCause(BaseModel):
+class GoogleCause(Frozen):
     """Why something could not be made."""
-
-    model_config = ConfigDict(frozen=True)
 
     code: str
     message: str = ""

@@ -116,7 +116,7 @@ class Decision:
         if not chosen:
             return None
         waves = [
-            wave.model_copy(update={"number": number, "nodes": hostlist.compress(nodes)})
+            wave.but(number=number, nodes=hostlist.compress(nodes))
             for number, (wave, nodes) in enumerate(chosen.items(), self.memory.next_wave)
         ]
         memory = self.memory.but(waves=(*self.memory.waves, *waves), next_wave=self.memory.next_wave + len(waves))

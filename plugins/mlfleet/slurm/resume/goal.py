@@ -74,7 +74,7 @@ class ResumeGoal(Goal[ResumeSnapshot | None]):
         # since one that was withdrawn must be asked for anew.
         queued, settled = set(hostlist.expand(scope.group_nodes)), old.settled()
         waves = [(wave, [node for node in hostlist.expand(wave.nodes) if node not in queued]) for wave in old.waves]
-        running = (w.model_copy(update={"nodes": hostlist.compress(n)}) for w, n in waves if not settled.issuperset(n))
+        running = (w.but(nodes=hostlist.compress(n)) for w, n in waves if not settled.issuperset(n))
         return fresh.but(begun_at=old.begun_at, waves=tuple(running), next_wave=old.next_wave)
 
     async def observe(self) -> ResumeSnapshot | None:

@@ -10,8 +10,9 @@ from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
+from mlfleet.core.frozen import Frozen
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset, index_of
 from mlfleet.slurm.controller import ResumeData, SlurmJob
@@ -47,10 +48,8 @@ class NodesetFacts(BaseModel):
     rest: CoolDown | None = None
 
 
-class Wave(BaseModel):
+class Wave(Frozen):
     """Nodes that are asked for together. Planning it again gives the same requests, under the same ids."""
-
-    model_config = ConfigDict(frozen=True)
 
     number: int = 0
     nodes: str = ""

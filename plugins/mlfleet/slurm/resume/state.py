@@ -10,6 +10,7 @@ from functools import cached_property
 from pydantic import BaseModel, ConfigDict, Field
 
 from mlfleet.core.errors import FleetError, TryAgain
+from mlfleet.core.frozen import Frozen
 from mlfleet.core.steps import Memory, Notes
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.controller import Node
@@ -17,10 +18,8 @@ from mlfleet.slurm.google import GoogleCause, GoogleHook, Group, Tpu, Vm
 from mlfleet.slurm.resume.plan import ExclusiveJob, NodesetFacts, Planner, Request, Wave
 
 
-class ResumeScope(BaseModel):
+class ResumeScope(Frozen):
     """Where a resume works: enough to withdraw it after its arguments have changed."""
-
-    model_config = ConfigDict(frozen=True)
 
     gcp_conn_id: str = ""
     slurm_conn_id: str = ""
@@ -36,9 +35,7 @@ class ResumeScope(BaseModel):
         return GoogleHook(self.gcp_conn_id, self.project, self.cluster, self.regions)
 
 
-class Failure(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Failure(Frozen):
     cause: GoogleCause
     nodes: str
     #: The nodes are not ours to change, so Slurm is not told.
@@ -74,7 +71,7 @@ class ResumeMemory(Memory):
         """Widen the scope to every VM that was asked for and has not started, since a template can make one queue."""
         unfinished = self.planned().difference(hostlist.expand([self.started, self.scope.group_nodes]))
         nodes = unfinished.union(hostlist.expand(self.scope.pending_nodes))
-        return self.scope.model_copy(update={"pending_nodes": hostlist.compress(nodes, sort=True)})
+        return self.scope.but(pending_nodes=hostlist.compress(nodes, sort=True))
 
 
 class RequestProgress(BaseModel):
