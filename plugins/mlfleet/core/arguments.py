@@ -36,3 +36,9 @@ def flag(name: str, value: object) -> bool:
     if text not in ("true", "false", "1", "0", "yes", "no"):
         raise WrongRequest(f"{name}: {value!r} is neither true nor false")
     return text in ("true", "1", "yes")
+
+
+def connection_id(conn_type: str, value: object) -> str:
+    if not isinstance(value, str) or is_unset(value):
+        raise WrongRequest(f"{conn_type}_conn_id: give the id of a connection of type {conn_type}")
+    return value.strip()

@@ -6,7 +6,7 @@ import logging
 from abc import abstractmethod
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -53,9 +53,6 @@ class Goal(BaseModel, Generic[SnapshotT]):
     Any method may run twice, or in two processes at once. Raising ``TryAgain`` backs off and starts the
     pass over. What other errors do, and when ``cancel`` is called, is in ``core/withdrawal.py``.
     """
-
-    #: The class path that triggers store, once the class has moved from it. List it in the package's ``MOVED_GOALS``.
-    stored_as: ClassVar[str]
 
     terms: Terms
     #: Narrow the type in a subclass. A change is stored before the next step, which from a triggerer

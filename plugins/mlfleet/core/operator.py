@@ -16,7 +16,8 @@ from airflow.sdk.exceptions import (
 )
 
 from mlfleet.core import airflow_internals, runtime
-from mlfleet.core.arguments import Duration, flag, optional_seconds, seconds
+from mlfleet.core.arguments import Duration, flag, is_unset, optional_seconds, seconds
+from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TimedOut, WrongRequest
 from mlfleet.core.goal import Goal, Terms, task_log
@@ -24,6 +25,8 @@ from mlfleet.core.loop import Exit
 from mlfleet.core.steps import Done, Fail
 from mlfleet.core.tries import Try, fail_the_test_command
 from mlfleet.core.trigger import ReconcileTrigger, pack_goal
+
+AWS_FIELDS = ("aws_conn_id", "region_name")
 
 #: How long after the deadline a worker takes over from a triggerer that has not ended the wait.
 _TRIGGER_SLACK = timedelta(seconds=60)
@@ -172,6 +175,8 @@ class ReconcileOperator(_Reconciling, BaseOperator):
     :param deferrable: wait in the triggerer. The default is ``[operators] default_deferrable``.
     """
 
+    usual_poll_interval: ClassVar[float] = 30.0
+
     def __init__(
         self,
         *,
@@ -186,7 +191,7 @@ class ReconcileOperator(_Reconciling, BaseOperator):
         self.deferrable = _default_deferrable(deferrable)
 
     def default_poll_interval(self, timeout: float | None) -> float:
-        return 30.0
+        return self.usual_poll_interval
 
     def execute(self, context: Context) -> Any:
         return self._execute(context)
@@ -258,3 +263,21 @@ class ReconcileSensor(_Reconciling, BaseSensorOperator):
         if self.never_fail or (self.soft_fail and isinstance(error, FleetError)):
             return AirflowSkipException(f"Skipped instead of failed: {error}")
         return AirflowSensorTimeout(str(error)) if isinstance(error, TimedOut) else super()._for_airflow(error)
+
+
+class AwsTask(BaseOperator):
+    """The arguments of an operator or a sensor that calls AWS.
+
+    :param aws_conn_id: the account. With None, the SDK's own credentials apply. (templated)
+    :param region_name: overrides the connection's region. (templated)
+    """
+
+    def __init__(
+        self, *, aws_conn_id: str | None = DEFAULT_CONN_ID, region_name: str | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.aws_conn_id = aws_conn_id
+        self.region_name = region_name
+
+    def _aws(self) -> Aws:
+        return Aws(conn_id=self.aws_conn_id, region_name=None if is_unset(self.region_name) else self.region_name)

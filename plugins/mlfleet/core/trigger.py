@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import sys
 from collections.abc import AsyncIterator
 from contextlib import closing, suppress
 from functools import partial
@@ -104,7 +105,14 @@ class ReconcileTrigger(BaseTrigger):
 
 
 def stored_path(goal_class: type[Goal[Any]]) -> str:
-    return str(vars(goal_class).get("stored_as") or f"{goal_class.__module__}.{goal_class.__qualname__}")
+    """A goal that has moved keeps its first path, which an older triggerer can load too."""
+    path = f"{goal_class.__module__}.{goal_class.__qualname__}"
+    moved = getattr(sys.modules.get(_package(path)), "MOVED_GOALS", {})
+    return str(next((first for first, present in moved.items() if present == path), path))
+
+
+def _package(path: str) -> str:
+    return ".".join(path.split(".")[:-1][:2])
 
 
 def pack_goal(goal: Goal[Any]) -> str:
@@ -128,6 +136,6 @@ def unpack_goal(packed: str | None) -> Goal[Any] | None:
 
 async def _load(path: str) -> type[Goal[Any]]:
     """Import a goal. A package's ``MOVED_GOALS`` maps each stored path that has moved to the present one."""
-    package = await import_aside(".".join(path.split(".")[:-1][:2]))
+    package = await import_aside(_package(path))
     module, _, name = getattr(package, "MOVED_GOALS", {}).get(path, path).rpartition(".")
     return cast("type[Goal[Any]]", getattr(await import_aside(module), name))

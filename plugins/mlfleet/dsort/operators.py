@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from airflow.sdk import Context
 
-from mlfleet.core.arguments import Duration, flag, is_unset
+from mlfleet.core.arguments import Duration, connection_id, flag, is_unset
 from mlfleet.core.config import Source
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Terms
@@ -80,7 +80,7 @@ class DsortOperator(ReconcileOperator):
         return max(fitting, default=_POLL_INTERVALS[0])
 
     def goal(self, terms: Terms, context: Context) -> ReshardGoal:
-        spec, conn_id = load_spec(self.spec, self.output_to), _conn_id(self.aistore_conn_id)
+        spec, conn_id = load_spec(self.spec, self.output_to), connection_id("aistore", self.aistore_conn_id)
         request, detached = spec.to_request(), not flag("wait_for_completion", self.wait_for_completion)
         return ReshardGoal(
             terms=terms,
@@ -131,7 +131,7 @@ class DsortSensor(ReconcileSensor):
         return AwaitGoal(
             terms=terms,
             job_id=_job_id(self.job_id),
-            conn_id=_conn_id(self.aistore_conn_id),
+            conn_id=connection_id("aistore", self.aistore_conn_id),
             abort_on_timeout=flag("abort_on_timeout", self.abort_on_timeout),
             verbose=flag("verbose", self.verbose),
         )
@@ -145,6 +145,7 @@ class AbortDsortOperator(ReconcileOperator):
     """
 
     template_fields: Sequence[str] = ("job_id", "aistore_conn_id")
+    usual_poll_interval = 2.0
 
     def __init__(
         self,
@@ -158,11 +159,10 @@ class AbortDsortOperator(ReconcileOperator):
         self.job_id = job_id
         self.aistore_conn_id = aistore_conn_id
 
-    def default_poll_interval(self, timeout: float | None) -> float:
-        return 2.0
-
     def goal(self, terms: Terms, context: Context) -> AbortGoal:
-        return AbortGoal(terms=terms, job_id=_job_id(self.job_id), conn_id=_conn_id(self.aistore_conn_id))
+        return AbortGoal(
+            terms=terms, job_id=_job_id(self.job_id), conn_id=connection_id("aistore", self.aistore_conn_id)
+        )
 
 
 def _job_id(value: object) -> str:
@@ -171,9 +171,3 @@ def _job_id(value: object) -> str:
     if not isinstance(job_id, str) or is_unset(job_id) or not JOB_ID.fullmatch(job_id.strip()):
         raise WrongRequest(f"job_id: {str(job_id)[:80]!r} is not a dSort job's id, which looks like srt-M8ld-VU_i")
     return job_id.strip()
-
-
-def _conn_id(value: object) -> str:
-    if not isinstance(value, str) or is_unset(value):
-        raise WrongRequest("aistore_conn_id: give the id of a connection of type aistore")
-    return value.strip()

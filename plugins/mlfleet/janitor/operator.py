@@ -34,6 +34,7 @@ class JanitorOperator(ReconcileOperator):
     """
 
     template_fields: Sequence[str] = ("places", "grace", "cap", "plan_only", "timeout", "poll_interval")
+    usual_poll_interval = 10.0
 
     def __init__(
         self,
@@ -50,9 +51,6 @@ class JanitorOperator(ReconcileOperator):
         self.grace = grace
         self.cap = cap
         self.plan_only = dry_run  # BaseOperator has a method named dry_run.
-
-    def default_poll_interval(self, timeout: float | None) -> float:
-        return 10.0
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
         from mlfleet.janitor.goal import JanitorGoal  # Late: a DAG file need not load the pool.

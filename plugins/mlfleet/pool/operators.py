@@ -11,10 +11,9 @@ from pydantic import Field
 
 from mlfleet.core import config, runtime
 from mlfleet.core.arguments import Duration, is_unset, optional_seconds
-from mlfleet.core.aws import DEFAULT_CONN_ID
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Goal, Terms
-from mlfleet.core.operator import ReconcileOperator, ReconcileSensor
+from mlfleet.core.operator import AwsTask, ReconcileOperator, ReconcileSensor
 from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal
 from mlfleet.pool.goals.update import SetLimitGoal, UpdateGoal
@@ -35,28 +34,15 @@ class _AcquireArguments(config.UserModel):
     priority: Priority = 0
 
 
-class _PoolOperator(ReconcileOperator):
+class _PoolOperator(AwsTask, ReconcileOperator):
     template_fields: Sequence[str] = (*PoolRef.model_fields, "timeout", "poll_interval")
+    usual_poll_interval = _POLL_SECONDS
 
-    def __init__(
-        self,
-        *,
-        bucket: str,
-        instance_type: str,
-        job_type: str = "training",
-        aws_conn_id: str | None = DEFAULT_CONN_ID,
-        region_name: str | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, bucket: str, instance_type: str, job_type: str = "training", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.bucket = bucket
         self.instance_type = instance_type
         self.job_type = job_type
-        self.aws_conn_id = aws_conn_id
-        self.region_name = region_name
-
-    def default_poll_interval(self, timeout: float | None) -> float:
-        return _POLL_SECONDS
 
     def _ref(self) -> PoolRef:
         fields = {name: getattr(self, name) for name in PoolRef.model_fields}
@@ -142,6 +128,7 @@ class ReleaseTicketOperator(ReconcileOperator):
     """
 
     template_fields: Sequence[str] = ("ticket", "status", "report", "timeout", "poll_interval")
+    usual_poll_interval = _POLL_SECONDS
 
     def __init__(
         self,
@@ -155,9 +142,6 @@ class ReleaseTicketOperator(ReconcileOperator):
         self.ticket = ticket
         self.status = status
         self.report = report
-
-    def default_poll_interval(self, timeout: float | None) -> float:
-        return _POLL_SECONDS
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
         status = None if is_unset(self.status) else Status.parse(self.status)

@@ -12,12 +12,12 @@ from airflow.sdk import Context
 from mlfleet.core import airflow_internals
 from mlfleet.core import config as user_config
 from mlfleet.core.arguments import Duration, flag, is_unset, optional_seconds
-from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
+from mlfleet.core.aws import Aws
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Terms
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.lease import open_lease, own_tickets
-from mlfleet.core.operator import ReconcileOperator
+from mlfleet.core.operator import AWS_FIELDS, AwsTask, ReconcileOperator
 from mlfleet.core.s3 import S3Address
 from mlfleet.sagemaker import links, request
 from mlfleet.sagemaker.api import find, s3_addresses
@@ -29,11 +29,37 @@ from mlfleet.sagemaker.transform import TransformGoal
 if TYPE_CHECKING:
     from airflow.providers.openlineage.extractors import OperatorLineage
 
-AWS_FIELDS = ("aws_conn_id", "region_name", "verify")
 _NO_TICKET: Any = ...
 
 
-class _JobOperator(ReconcileOperator):
+class SageMakerTask(AwsTask):
+    """The connection's options, as the Amazon provider's tasks take them. ``region`` is its older ``region_name``."""
+
+    template_fields: Sequence[str] = (*AWS_FIELDS, "verify")
+
+    def __init__(
+        self,
+        *,
+        verify: bool | str | None = None,
+        botocore_config: dict[str, Any] | None = None,
+        region: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.region_name = self.region_name or region
+        self.verify = verify
+        self.botocore_config = botocore_config
+
+    def _aws(self) -> Aws:
+        fields = {"conn_id": self.aws_conn_id, "region_name": self.region_name, "verify": self.verify}
+        given: dict[str, Any] = {name: None if is_unset(value) else value for name, value in fields.items()}
+        if str(self.verify).lower() in ("true", "false"):  # Any other text is the path of a CA bundle.
+            given["verify"] = flag("verify", self.verify)
+        given["botocore_config"] = self.botocore_config
+        return user_config.validate(Aws, given, "aws_conn_id and its options")
+
+
+class _JobOperator(SageMakerTask, ReconcileOperator):
     """Run one SageMaker job of any kind.
 
     :param config: the Create call's request, or a YAML or JSON file of it. The job's name in it is a prefix.
@@ -58,7 +84,7 @@ class _JobOperator(ReconcileOperator):
         "wait_for_completion",
         "print_log",
         "retry_failed_workload",
-        *AWS_FIELDS,
+        *SageMakerTask.template_fields,
     )
     template_fields_renderers: ClassVar[dict[str, str]] = {"config": "json"}
     output_key = "output_uri"
@@ -68,10 +94,6 @@ class _JobOperator(ReconcileOperator):
         self,
         *,
         config: user_config.Source,
-        aws_conn_id: str | None = DEFAULT_CONN_ID,
-        region_name: str | None = None,
-        verify: bool | str | None = None,
-        botocore_config: dict[str, Any] | None = None,
         ticket: Any = _NO_TICKET,
         ticket_pool: Mapping[str, Any] | str | None = None,
         fallback_instance_types: Sequence[str] | str | None = None,
@@ -85,7 +107,6 @@ class _JobOperator(ReconcileOperator):
         max_attempts: int | None = None,
         check_if_job_exists: bool = True,
         action_if_job_exists: str = "timestamp",
-        region: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -94,10 +115,6 @@ class _JobOperator(ReconcileOperator):
             **kwargs,
         )
         self.config = config
-        self.aws_conn_id = aws_conn_id
-        self.region_name = region_name or region
-        self.verify = verify
-        self.botocore_config = botocore_config
         self.ticket = None if ticket is _NO_TICKET else ticket
         self.ticket_pool = ticket_pool
         self.fallback_instance_types = fallback_instance_types
@@ -117,7 +134,7 @@ class _JobOperator(ReconcileOperator):
 
     def goal(self, terms: Terms, context: Context) -> SageMakerGoal:
         job = request.load_config(self.config, self.goal_class.api)
-        aws, operations = aws_of(self), job.s3_operations
+        aws, operations = self._aws(), job.s3_operations
         detached = not flag("wait_for_completion", self.wait_for_completion)
         timeout = optional_seconds("timeout", self.timeout)
         # Being detached counts, since the janitor would end an adopted job that is not tagged so.
@@ -303,11 +320,3 @@ class TransformJobOperator(_JobOperator):
         yield from super()._arguments_that_cannot_apply()
         if not self.check_if_model_exists or self.action_if_model_exists != "timestamp":
             yield "check_if_model_exists and action_if_model_exists are ignored: the Model's ModelName is a prefix"
-
-
-def aws_of(task: Any) -> Aws:
-    fields = {"conn_id": task.aws_conn_id, "region_name": task.region_name, "verify": task.verify}
-    given: dict[str, Any] = {name: None if is_unset(value) else value for name, value in fields.items()}
-    if str(task.verify).lower() in ("true", "false"):  # Any other text is the path of a CA bundle.
-        given["verify"] = flag("verify", task.verify)
-    return user_config.validate(Aws, given | {"botocore_config": task.botocore_config}, "aws_conn_id and its options")

@@ -1,25 +1,53 @@
-"""Readers for the arguments that resume, suspend and sync have in common."""
+"""The arguments that resume, suspend and sync have in common."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import Any
 
-from mlfleet.core.arguments import is_unset
+from mlfleet.core.arguments import flag, is_unset
 from mlfleet.core.config import Source
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import task_log
-from mlfleet.slurm import hostlist
-from mlfleet.slurm.cluster import Cluster
+from mlfleet.core.operator import ReconcileOperator
+from mlfleet.slurm import controller, google, hostlist
+from mlfleet.slurm.cluster import DEFAULT_CLUSTER_FILE, Cluster
 
 _MAX_SHOWN = 500
 
 
-def load_cluster(source: Source, gcp_conn_id: str) -> Cluster:
-    cluster = Cluster.load(source, gcp_conn_id)
-    for warning in cluster.warnings:
-        task_log.warning("%s", warning)
-    return cluster
+class ClusterOperator(ReconcileOperator):
+    """An operator that powers a cluster's nodes.
+
+    :param cluster: Cluster Toolkit's configuration: a ``gs://`` address, a folder, a file or a mapping. Templated.
+    :param dry_run: return the plan and change nothing. Templated.
+    """
+
+    template_fields: Sequence[str] = ("cluster", "slurm_conn_id", "gcp_conn_id", "plan_only")
+    usual_poll_interval = 10.0
+
+    def __init__(
+        self,
+        *,
+        cluster: Source = DEFAULT_CLUSTER_FILE,
+        slurm_conn_id: str = controller.DEFAULT_CONN_ID,
+        gcp_conn_id: str = google.DEFAULT_CONN_ID,
+        dry_run: bool | str = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.cluster = cluster
+        self.slurm_conn_id = slurm_conn_id
+        self.gcp_conn_id = gcp_conn_id
+        self.plan_only = dry_run  # BaseOperator has a method named dry_run.
+
+    def _goal_fields(self) -> dict[str, Any]:
+        cluster = Cluster.load(self.cluster, self.gcp_conn_id)
+        for warning in cluster.warnings:
+            task_log.warning("%s", warning)
+        connections = {"slurm_conn_id": self.slurm_conn_id, "gcp_conn_id": self.gcp_conn_id}
+        return {"cluster": cluster, "dry_run": flag("dry_run", self.plan_only), **connections}
 
 
 def unknown_nodes(cluster: Cluster, nodes: Iterable[str]) -> str | None:

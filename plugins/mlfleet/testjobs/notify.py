@@ -44,7 +44,6 @@ class NotifyOperator(QuickOperator):
     baselines says anything.
     """
 
-    template_fields: Sequence[str] = ("aws_conn_id", "region_name")
     reason = "Looking for changes to tell the owners of"
 
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:

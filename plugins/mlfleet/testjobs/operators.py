@@ -10,11 +10,11 @@ from airflow.sdk import BaseOperatorLink, Context, conf
 
 from mlfleet.core import airflow_internals, runtime
 from mlfleet.core.arguments import flag, is_unset
-from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
+from mlfleet.core.aws import Aws
 from mlfleet.core.config import Source
 from mlfleet.core.errors import WorkFailed, WrongRequest
 from mlfleet.core.goal import Goal, Terms, task_log
-from mlfleet.core.operator import ReconcileOperator
+from mlfleet.core.operator import AWS_FIELDS, AwsTask, ReconcileOperator
 from mlfleet.core.steps import Done
 from mlfleet.pool.inventory import read_pool
 from mlfleet.pool.model import PoolRef
@@ -29,7 +29,6 @@ from mlfleet.testjobs.results import REQUEST_KEY, RESHARD, RESULT_KEY, ROUNDS, S
 from mlfleet.testjobs.run import Report, plan_reruns, write_report
 
 _NAMED_FAILURES = 10
-_AWS_FIELDS = ("aws_conn_id", "region_name")
 
 
 def planned(planner: str, field: str | None = None) -> Any:
@@ -72,7 +71,7 @@ class PlanTestsOperator(QuickOperator):
         overrides a variable. (templated)
     """
 
-    template_fields: Sequence[str] = ("matrix", "tests", "tags", "variables", "supersede", "record", *_AWS_FIELDS)
+    template_fields: Sequence[str] = ("matrix", "tests", "tags", "variables", "supersede", "record", *AWS_FIELDS)
     reason = "Checking the matrix and uploading its scripts"
     #: Has the scheduler read the XCom that skips a task, also after the skipped task is cleared.
     _can_skip_downstream = True
@@ -175,7 +174,7 @@ async def _refuse_to_queue_inline(aws: Aws, plan: RunPlan) -> None:
             )
 
 
-class RunTestOperator(ReconcileOperator):
+class RunTestOperator(AwsTask, ReconcileOperator):
     """Run one test's job, wherever the matrix says that it runs, under that system's operator's rules.
 
     A SageMaker job takes and gives back its own ticket, which the task publishes as ``ticket``.
@@ -183,22 +182,13 @@ class RunTestOperator(ReconcileOperator):
     :param planned: the planned test, as ``planned(...)`` gives it. (templated)
     """
 
-    template_fields: Sequence[str] = ("planned", *_AWS_FIELDS)
+    template_fields: Sequence[str] = ("planned", *AWS_FIELDS)
     template_fields_renderers: ClassVar[dict[str, str]] = {"planned": "json"}
     operator_extra_links = (TrainingJobLink(), TrainingLogsLink())
 
-    def __init__(
-        self,
-        *,
-        planned: Any,
-        aws_conn_id: str | None = DEFAULT_CONN_ID,
-        region_name: str | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, planned: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.planned = planned
-        self.aws_conn_id = aws_conn_id
-        self.region_name = region_name
 
     def execute(self, context: Context) -> Any:
         test = PlannedTest.model_validate(self.planned)
@@ -212,18 +202,11 @@ class RunTestOperator(ReconcileOperator):
             return super().resume_execution(next_method, next_kwargs, context)
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
-        return self._operator().goal(terms, context)
-
-    def leftover(self, terms: Terms) -> Goal[Any] | None:
-        return self._operator().leftover(terms)
-
-    def deliver(self, result: Any, context: Context) -> Any:
-        return self._operator().deliver(result, context)
-
-    def _operator(self) -> ReconcileOperator:
         test = PlannedTest.model_validate(self.planned)
-        aws = Aws(conn_id=self.aws_conn_id, region_name=self.region_name)
-        return backend_for(test.test.runs_on, aws).operator(test, self.task_id)
+        return backend_for(test.test.runs_on, self._aws()).goal(test, terms, context)
+
+    def leftover(self, terms: Terms) -> Goal[Any]:
+        return backend_for(PlannedTest.model_validate(self.planned).test.runs_on, self._aws()).leftover(terms)
 
     @contextmanager
     def _showing_ticket(self, context: Context) -> Iterator[None]:
@@ -243,7 +226,7 @@ class VerdictOperator(QuickOperator):
     :param test: the ``test`` argument that the plan gave this group. (templated)
     """
 
-    template_fields: Sequence[str] = ("test", *_AWS_FIELDS)
+    template_fields: Sequence[str] = ("test", *AWS_FIELDS)
     reason = "Judging the test"
 
     def __init__(self, *, test: Mapping[str, Any] | Callable[..., Any], **kwargs: Any) -> None:
@@ -269,7 +252,6 @@ class PlanRerunsOperator(QuickOperator):
     Its task id says which round it plans: ``plan_rerun`` or ``plan_rerun_2``.
     """
 
-    template_fields: Sequence[str] = _AWS_FIELDS
     reason = "Looking for tests to run again"
 
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
@@ -305,7 +287,6 @@ class ReportOperator(QuickOperator):
     is published even when it fails, and so are the files, as ``html`` and ``junit``.
     """
 
-    template_fields: Sequence[str] = _AWS_FIELDS
     operator_extra_links = (ReportLink(), ReportConsoleLink())
     reason = "Writing the report"
     links: Mapping[str, str] = {}

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from typing import Any
 
 from airflow.sdk import Context
 
 from mlfleet.core.arguments import Duration
-from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
+from mlfleet.core.aws import Aws
 from mlfleet.core.goal import Goal, Terms
-from mlfleet.core.operator import ReconcileOperator
+from mlfleet.core.operator import AWS_FIELDS, AwsTask, ReconcileOperator
 from mlfleet.core.steps import Act, Done, Step
 
 
@@ -32,30 +32,21 @@ class QuickGoal(Goal[None]):
         self.done = await self.work()
 
 
-class QuickOperator(ReconcileOperator):
+class QuickOperator(AwsTask, ReconcileOperator):
     """Run ``work`` on the worker.
 
     :param timeout: how long S3 may stay away before the try fails.
     """
 
+    template_fields: Sequence[str] = AWS_FIELDS
     reason: str
 
-    def __init__(
-        self,
-        *,
-        aws_conn_id: str | None = DEFAULT_CONN_ID,
-        region_name: str | None = None,
-        timeout: Duration | None = 600,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, timeout: Duration | None = 600, **kwargs: Any) -> None:
         kwargs["deferrable"] = False
         super().__init__(timeout=timeout, **kwargs)
-        self.aws_conn_id = aws_conn_id
-        self.region_name = region_name
 
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
         raise NotImplementedError
 
     def goal(self, terms: Terms, context: Context) -> QuickGoal:
-        aws = Aws(conn_id=self.aws_conn_id, region_name=self.region_name)
-        return QuickGoal(terms=terms, reason=self.reason, work=lambda: self.work(aws, terms, context))
+        return QuickGoal(terms=terms, reason=self.reason, work=lambda: self.work(self._aws(), terms, context))

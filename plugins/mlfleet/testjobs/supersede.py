@@ -160,15 +160,13 @@ class SupersedeOperator(ReconcileOperator):
     """
 
     template_fields: Sequence[str] = ("key",)
+    usual_poll_interval = 5.0
 
     def __init__(self, *, key: str | None, deferrable: bool = True, **kwargs: Any) -> None:
         # With nothing downstream it would be the last to get a worker, behind the very tasks that it is to end.
         kwargs.setdefault("priority_weight", _FIRST_IN_LINE)
         super().__init__(deferrable=deferrable, **kwargs)
         self.key = key
-
-    def default_poll_interval(self, timeout: float | None) -> float:
-        return 5.0
 
     def goal(self, terms: Terms, context: Context) -> SupersedeGoal:
         if is_unset(self.key):

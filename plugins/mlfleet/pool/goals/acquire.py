@@ -6,7 +6,7 @@ import asyncio
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, PrivateAttr
 
@@ -73,8 +73,6 @@ class AcquireSnapshot:
 
 
 class AcquireGoal(Goal[AcquireSnapshot]):
-    stored_as: ClassVar = "mlfleet.pool.acquire.AcquireGoal"
-
     memory: AcquireMemory = AcquireMemory()
     notes: AcquireNotes = Field(default_factory=AcquireNotes)
     #: None when the arguments were refused, and all that is left to do is ``cancel``.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, PrivateAttr
 
@@ -44,8 +44,6 @@ class ReleaseSnapshot:
 
 
 class ReleaseGoal(Goal[ReleaseSnapshot]):
-    stored_as: ClassVar = "mlfleet.pool.release.ReleaseGoal"
-
     memory: ReleaseMemory = ReleaseMemory()
     notes: ReleaseNotes = Field(default_factory=ReleaseNotes)
     ticket: Ticket | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import PrivateAttr
 
@@ -28,8 +28,6 @@ class _OneWrite(Goal[Result]):
 
 
 class SetLimitGoal(_OneWrite):
-    stored_as: ClassVar = "mlfleet.pool.goals.SetLimitGoal"
-
     ref: PoolRef
     limit: int
     ageing: float | None = None
@@ -51,8 +49,6 @@ class SetLimitGoal(_OneWrite):
 
 
 class UpdateGoal(_OneWrite):
-    stored_as: ClassVar = "mlfleet.pool.goals.UpdateGoal"
-
     ticket: Ticket
     status: Status
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import ClassVar
 
 from mlfleet.core.errors import TimedOut, WorkFailed
 from mlfleet.core.goal import Goal
@@ -22,8 +21,6 @@ class TicketSnapshot:
 
 
 class WatchGoal(Goal[TicketSnapshot]):
-    stored_as: ClassVar = "mlfleet.pool.goals.WatchGoal"
-
     ticket: Ticket
     wanted: list[Status]
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from airflow.sdk import Context
 
-from mlfleet.core.arguments import Duration, flag, is_unset, optional_seconds
+from mlfleet.core.arguments import Duration, connection_id, flag, optional_seconds
 from mlfleet.core.config import Source
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Terms
@@ -53,6 +53,7 @@ class SlurmJobOperator(ReconcileOperator):
     )
     template_fields_renderers = {"script": "bash", "options": "json"}  # noqa: RUF012 - Airflow declares it this way
     output_key: ClassVar = "output"
+    usual_poll_interval = 10.0
 
     def __init__(
         self,
@@ -77,11 +78,11 @@ class SlurmJobOperator(ReconcileOperator):
         self.print_log = print_log
         self.retry_failed_workload = retry_failed_workload
 
-    def default_poll_interval(self, timeout: float | None) -> float:
-        return 10.0
-
     def goal(self, terms: Terms, context: Context) -> SlurmJobGoal:
-        request, conn_id = load_request(self.script, self.options, self.environment), _conn_id(self.slurm_conn_id)
+        request, conn_id = (
+            load_request(self.script, self.options, self.environment),
+            connection_id("slurm", self.slurm_conn_id),
+        )
         detached = not flag("wait_for_completion", self.wait_for_completion)
         # A name or a comment changes no work, and may be a template that differs in every try.
         work = request.model_dump() | {"options": request.options | {"job-name": "", "comment": ""}}
@@ -132,7 +133,7 @@ class SlurmJobSensor(ReconcileSensor):
         return AwaitSlurmJob(
             terms=terms,
             job_id=_job_id(self.job_id),
-            conn_id=_conn_id(self.slurm_conn_id),
+            conn_id=connection_id("slurm", self.slurm_conn_id),
             cancel_on_timeout=flag("cancel_on_timeout", self.cancel_on_timeout),
             print_log=flag("print_log", self.print_log),
         )
@@ -148,6 +149,7 @@ class CancelSlurmJobOperator(ReconcileOperator):
     """
 
     template_fields: Sequence[str] = ("job_id", "slurm_conn_id")
+    usual_poll_interval = 2.0
 
     def __init__(
         self, *, job_id: JobId, slurm_conn_id: str = DEFAULT_CONN_ID, timeout: Duration | None = 600, **kwargs: Any
@@ -156,11 +158,10 @@ class CancelSlurmJobOperator(ReconcileOperator):
         self.job_id = job_id
         self.slurm_conn_id = slurm_conn_id
 
-    def default_poll_interval(self, timeout: float | None) -> float:
-        return 2.0
-
     def goal(self, terms: Terms, context: Context) -> CancelSlurmJob:
-        return CancelSlurmJob(terms=terms, job_id=_job_id(self.job_id), conn_id=_conn_id(self.slurm_conn_id))
+        return CancelSlurmJob(
+            terms=terms, job_id=_job_id(self.job_id), conn_id=connection_id("slurm", self.slurm_conn_id)
+        )
 
 
 def _job_id(value: object) -> int:
@@ -168,9 +169,3 @@ def _job_id(value: object) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
         raise WrongRequest(f"job_id: {text[:80]!r} is not a Slurm job's id; give the number that sbatch printed")
     return int(text)
-
-
-def _conn_id(value: object) -> str:
-    if not isinstance(value, str) or is_unset(value):
-        raise WrongRequest("slurm_conn_id: give the id of a connection of type slurm")
-    return value.strip()

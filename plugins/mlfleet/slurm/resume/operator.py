@@ -14,10 +14,9 @@ from mlfleet.core.arguments import Duration, flag, is_unset, seconds
 from mlfleet.core.config import Source
 from mlfleet.core.errors import Unavailable, WrongRequest
 from mlfleet.core.goal import Goal, Terms, task_log
-from mlfleet.core.operator import ReconcileOperator
-from mlfleet.slurm import controller, google, hostlist
-from mlfleet.slurm.arguments import load_cluster, node_names, optional_time, unknown_nodes
-from mlfleet.slurm.cluster import DEFAULT_CLUSTER_FILE, TpuNodeset
+from mlfleet.slurm import hostlist
+from mlfleet.slurm.arguments import ClusterOperator, node_names, optional_time, unknown_nodes
+from mlfleet.slurm.cluster import TpuNodeset
 from mlfleet.slurm.cluster.source import folder_of
 from mlfleet.slurm.controller import ResumeData
 from mlfleet.slurm.resume.goal import ResumeGoal
@@ -27,17 +26,15 @@ from mlfleet.slurm.resume.preview import PreviewGoal
 _MAX_SCRIPT_BYTES = 256 * 1024
 
 
-class ResumeNodesOperator(ReconcileOperator):
+class ResumeNodesOperator(ClusterOperator):
     """Start a machine for each node that Slurm is powering up, and hand back the nodes that cannot have one.
 
     A retry or a clear adopts the requests that are running. A mark or the deadline withdraws those that are still
     queued, and never deletes a machine that works. The task fails if a node is unknown, or if none could be
-    started. Otherwise it returns ``requests``, ``started`` and ``failed``.
+    started. Otherwise it returns ``requests``, ``started`` and ``failed``. A dry run needs neither Slurm nor Google.
 
     :param nodes: a hostlist, or a list of them.
-    :param cluster: Cluster Toolkit's configuration: a ``gs://`` address, a folder, a file or a mapping.
     :param resume_data: the content of Slurm's resume file. Without it, Slurm is asked for the jobs.
-    :param dry_run: return the plan and change nothing. It needs neither Slurm nor Google.
     :param requested_at: when Slurm asked. A running VM that is older than this is replaced rather than adopted.
     :param cool_down: how long a nodeset first rests when its nodes cannot start; 0 for not at all.
     :param power_up: first ask Slurm to power up the nodes that are powered down, for a run started by hand.
@@ -46,12 +43,9 @@ class ResumeNodesOperator(ReconcileOperator):
     """
 
     template_fields = (
+        *ClusterOperator.template_fields,
         "nodes",
-        "cluster",
         "resume_data",
-        "slurm_conn_id",
-        "gcp_conn_id",
-        "plan_only",
         "requested_at",
         "cool_down",
         "power_up",
@@ -62,11 +56,7 @@ class ResumeNodesOperator(ReconcileOperator):
         self,
         *,
         nodes: str | Iterable[str],
-        cluster: Source = DEFAULT_CLUSTER_FILE,
         resume_data: Source | None = None,
-        slurm_conn_id: str = controller.DEFAULT_CONN_ID,
-        gcp_conn_id: str = google.DEFAULT_CONN_ID,
-        dry_run: bool | str = False,
         requested_at: datetime | str | None = None,
         cool_down: Duration = 600,
         power_up: bool | str = False,
@@ -75,44 +65,29 @@ class ResumeNodesOperator(ReconcileOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.nodes = nodes
-        self.cluster = cluster
         self.resume_data = resume_data
-        self.slurm_conn_id = slurm_conn_id
-        self.gcp_conn_id = gcp_conn_id
-        self.plan_only = dry_run
         self.requested_at = requested_at
         self.cool_down = cool_down
         self.power_up = power_up
         self.tpu_startup_script = tpu_startup_script
 
-    def default_poll_interval(self, timeout: float | None) -> float:
-        return 10.0
-
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
-        nodes, cluster = node_names(self.nodes), load_cluster(self.cluster, self.gcp_conn_id)
-        cool_down, power_up = seconds("cool_down", self.cool_down, allow_zero=True), flag("power_up", self.power_up)
-        request: dict[str, Any] = {
+        nodes, request = node_names(self.nodes), self._goal_fields()
+        cluster, cool_down = request["cluster"], seconds("cool_down", self.cool_down, allow_zero=True)
+        request |= {
             "terms": terms,
-            "cluster": cluster,
             "nodes": hostlist.compress(nodes),
             "resume_data": ResumeData.load(self.resume_data),
-            "gcp_conn_id": self.gcp_conn_id,
             "requested_at": optional_time("requested_at", self.requested_at),
-            "power_up": power_up,
+            "power_up": flag("power_up", self.power_up),
         }
-        if flag("dry_run", self.plan_only):
+        if request.pop("dry_run"):
             return PreviewGoal(**request)
         # Slurm's own list may mix ours with others. Then ours are started, and the task fails afterwards.
         if not request["requested_at"] and (problem := unknown_nodes(cluster, nodes)):
             raise WrongRequest(problem)
         has_tpus = any(isinstance(cluster.nodeset_of(node), TpuNodeset) for node in nodes)
-        script = self._startup_script() if has_tpus else ""
-        return ResumeGoal(
-            **request,
-            slurm_conn_id=self.slurm_conn_id,
-            cool_down=cool_down,
-            tpu_startup_script=script,
-        )
+        return ResumeGoal(**request, cool_down=cool_down, tpu_startup_script=self._startup_script() if has_tpus else "")
 
     def leftover(self, terms: Terms) -> Goal[Any]:
         # Its ``cancel`` reads only the memory.

@@ -87,8 +87,6 @@ class SuspendPlan(Removal):
 
 
 class SuspendGoal(Goal[SuspendSnapshot]):
-    stored_as = "mlfleet.slurm.suspend.SuspendGoal"
-
     cluster: Cluster
     nodes: str = ""
     requested_at: datetime | None = None

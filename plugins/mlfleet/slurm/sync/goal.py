@@ -92,8 +92,6 @@ class Apply:
 
 
 class SyncGoal(Goal[SyncSnapshot]):
-    stored_as = "mlfleet.slurm.sync.SyncGoal"
-
     notes: SyncNotes = Field(default_factory=SyncNotes)
     cluster: Cluster
     grace: float = 60

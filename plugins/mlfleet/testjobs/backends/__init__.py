@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any, cast
 
 from mlfleet.core.aws import Aws
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.identity import Owner
 from mlfleet.testjobs.matrix import Cell, Matrix
 from mlfleet.testjobs.metrics import Log
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, PlannedTest
 
 if TYPE_CHECKING:
-    from mlfleet.core.operator import ReconcileOperator
+    from airflow.sdk import Context
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,16 @@ class Backend(ABC):
         return planned.config
 
     @abstractmethod
-    def operator(self, planned: PlannedTest, task_id: str) -> ReconcileOperator:
-        """Return an operator that runs the job, and that does not retry a failure of the test's own making.
+    def goal(self, planned: PlannedTest, terms: Terms, context: Context) -> Goal[Any]:
+        """Return the ``train`` task's goal, which does not retry a failure of the test's own making."""
 
-        It belongs to no DAG. The ``train`` task uses its ``goal``, ``leftover`` and ``deliver``.
-        """
+    @abstractmethod
+    def leftover(self, terms: Terms) -> Goal[Any]:
+        """Return a goal that can ``cancel`` from memory alone."""
 
     @abstractmethod
     def ending(self, test: Expectation, outcome: Mapping[str, Any], result: Mapping[str, Any]) -> JobEnding:
-        """Read what that operator left: its ``outcome`` XCom, and its result or the details of its failure."""
+        """Read what the task left: its ``outcome`` XCom, and its result or the details of its failure."""
 
     @abstractmethod
     async def find_jobs(self, test: Expectation, train: Owner) -> list[JobSummary] | None:

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 from mlfleet.core.aws_console import console_of
 from mlfleet.core.cloudwatch import LogGroup
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.identity import Owner
 from mlfleet.core.secrets import hide
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.model import LIVE_STATUSES, secrets_in
 from mlfleet.sagemaker.request import fallback_types, job_name, load_config
+from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.testjobs import junit, s3
 from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles
 from mlfleet.testjobs.matrix import Cell, Matrix
@@ -25,7 +27,7 @@ from mlfleet.testjobs.metrics.printed import LogEntry
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, PlannedTest, Verdict
 
 if TYPE_CHECKING:
-    from mlfleet.core.operator import ReconcileOperator
+    from airflow.sdk import Context
 
 OWNER_TAG = "mlfleet-owner"
 #: The causes of a failed job that are the test's own doing. ``TrainingJobOperator`` does not retry these.
@@ -85,11 +87,11 @@ class SageMakerBackend(Backend):
             resources["VolumeSizeInGB"] += 1
         return planned.config | {"ResourceConfig": resources}
 
-    def operator(self, planned: PlannedTest, task_id: str) -> ReconcileOperator:
+    def goal(self, planned: PlannedTest, terms: Terms, context: Context) -> Goal[Any]:
         from mlfleet.sagemaker import TrainingJobOperator  # Late: a matrix is checked without Airflow.
 
         return TrainingJobOperator(
-            task_id=task_id,
+            task_id=terms.owner.task_id,
             config=planned.config,
             aws_conn_id=self.aws.conn_id,
             region_name=self.aws.region_name,
@@ -101,7 +103,10 @@ class SageMakerBackend(Backend):
             },
             fallback_instance_types=planned.fallbacks,
             retry_failed_workload=False,
-        )
+        ).goal(terms, context)
+
+    def leftover(self, terms: Terms) -> Goal[Any]:
+        return TrainingGoal(terms=terms, request_hash="")
 
     def ending(self, test: Expectation, outcome: Mapping[str, Any], result: Mapping[str, Any]) -> JobEnding:
         attempts = [*result.get("earlier_attempts", ()), result]

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.identity import Owner
+from mlfleet.core.goal import Goal, Terms
+from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.core.secrets import hide
-from mlfleet.slurm.jobs.request import check_options
+from mlfleet.slurm.jobs.request import JobRequest, check_options
 from mlfleet.slurm.jobs.status import OWN_CAUSES, Cause
 from mlfleet.testjobs import junit, s3
 from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles
@@ -23,7 +24,8 @@ from mlfleet.testjobs.metrics.printed import LogEntry
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, PlannedTest, Verdict
 
 if TYPE_CHECKING:
-    from mlfleet.core.operator import ReconcileOperator
+    from airflow.sdk import Context
+
     from mlfleet.slurm.jobs.files import ClusterFiles
 
 _SET_ELSEWHERE = {
@@ -82,11 +84,26 @@ class SlurmBackend(Backend):
             except WrongRequest as error:
                 raise type(error)(f"tests: {name!r}: {error}") from None
 
-    def operator(self, planned: PlannedTest, task_id: str) -> ReconcileOperator:
-        from mlfleet.testjobs.backends.slurm.goal import SlurmTestOperator
+    def goal(self, planned: PlannedTest, terms: Terms, context: Context) -> Goal[Any]:
+        from mlfleet.testjobs.backends.slurm.goal import SlurmTestGoal
 
         test = SlurmTest.model_validate(planned.config)
-        return SlurmTestOperator(task_id=task_id, test=test, aws=self.aws, queue_timeout=planned.queue_timeout)
+        return SlurmTestGoal(
+            terms=terms,
+            test=test,
+            aws=self.aws,
+            conn_id=test.conn_id,
+            # Only its secrets are read. ``stage`` returns the request that is sent.
+            request=JobRequest(environment=test.hyperparameters | test.environment),
+            request_hash=fingerprint(test.model_dump()),
+            queue_timeout=planned.queue_timeout,
+            retry_failed_workload=False,
+        )
+
+    def leftover(self, terms: Terms) -> Goal[Any]:
+        from mlfleet.slurm.jobs.goal import SlurmJobGoal
+
+        return SlurmJobGoal(terms=terms, request_hash="")
 
     def ending(self, test: Expectation, outcome: Mapping[str, Any], result: Mapping[str, Any]) -> JobEnding:
         ending = JobEnding(message=outcome.get("message", "its job had not completed when the train task ended"))

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import json
 import posixpath
-from typing import Any
 
-from airflow.sdk import Context
 from pydantic import Field
 
 from mlfleet.core.aws import Aws
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.goal import Terms, task_log
-from mlfleet.core.identity import fingerprint
-from mlfleet.core.operator import ReconcileOperator
+from mlfleet.core.goal import task_log
 from mlfleet.core.s3 import S3Address
 from mlfleet.core.secrets import secret_values
 from mlfleet.slurm.jobs.files import ClusterFiles
@@ -105,29 +101,3 @@ def _relative(key: str, prefix: str) -> str:
     if ".." in (path := key.removeprefix(folder)).split("/"):
         raise WrongRequest(f"channels: the key {key!r} would lead out of its channel's folder; rename it")
     return path
-
-
-class SlurmTestOperator(ReconcileOperator):
-    """What the ``train`` task borrows its goal from."""
-
-    def __init__(self, *, test: SlurmTest, aws: Aws, queue_timeout: float, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.test = test
-        self.aws = aws
-        self.queue_timeout = queue_timeout
-
-    def goal(self, terms: Terms, context: Context) -> SlurmTestGoal:
-        return SlurmTestGoal(
-            terms=terms,
-            test=self.test,
-            aws=self.aws,
-            conn_id=self.test.conn_id,
-            # Only its secrets are read. ``stage`` returns the request that is sent.
-            request=JobRequest(environment=self.test.hyperparameters | self.test.environment),
-            request_hash=fingerprint(self.test.model_dump()),
-            queue_timeout=self.queue_timeout,
-            retry_failed_workload=False,
-        )
-
-    def leftover(self, terms: Terms) -> SlurmJobGoal:
-        return SlurmJobGoal(terms=terms, request_hash="")
