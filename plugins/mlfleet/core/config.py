@@ -121,9 +121,13 @@ def validate(model: type[ModelT], data: Any, origin: str) -> ModelT:
         problems = [_describe(each["loc"], each["type"], each["msg"]) for each in error.errors()]
     except (re.error, OverflowError, RecursionError) as error:  # Pydantic lets these out of a validator.
         problems = [f"a value is malformed or too large: {error}"]
+    raise refusal(problems, origin)
+
+
+def refusal(problems: list[str], origin: str) -> WrongRequest:
     if len(problems) > _MAX_PROBLEMS:
         problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS} more"]
-    raise WrongRequest("\n".join(f"{origin}: {problem}" for problem in problems))
+    return WrongRequest("\n".join(f"{origin}: {problem}" for problem in problems))
 
 
 def _describe(location: tuple[int | str, ...], kind: str, message: str) -> str:

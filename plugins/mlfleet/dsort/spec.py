@@ -12,11 +12,12 @@ from ipaddress import ip_address
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator, model_validator
+from pydantic import AfterValidator, Field, StringConstraints, field_validator, model_validator
 
 from mlfleet.core import config
 from mlfleet.core.arguments import is_unset
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.fields import ANY_CASE, shaped
 from mlfleet.core.goal import task_log
 from mlfleet.dsort.templates import SPECIAL, NameTemplate
 
@@ -26,6 +27,7 @@ EXTENSIONS = (".tar", ".tgz", ".tar.gz", ".tar.lz4", ".zip")
 _SCHEMES = {"ais": "ais", "aws": "s3", "gcp": "gs", "azure": "az", "oci": "oc", "ht": "ht"}
 _PROVIDERS = {name: provider for provider, scheme in _SCHEMES.items() for name in (provider, scheme)}
 _SIZE = re.compile(r"[0-9]{1,18}B?|[0-9]{1,6}(\.[0-9]+)?[KMGT](I?B)?", re.IGNORECASE)
+_BUCKET_NAME = r"(?!\.$|.*\.\.)[A-Za-z0-9_.-]{1,255}"
 _REACTIONS = ("missing_shards", "duplicated_records", "ekm_malformed_line", "ekm_missing_key")
 
 
@@ -63,8 +65,7 @@ Text = Annotated[str, StringConstraints(strip_whitespace=True, max_length=1024)]
 Size = Annotated[Text, AfterValidator(_size)]
 Extension = Annotated[Text, AfterValidator(_extension)]
 TemplateText = Annotated[Text, AfterValidator(_template)]
-_ANY_CASE = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
-Reaction = Annotated[Literal["ignore", "warn", "abort"], _ANY_CASE]
+Reaction = Annotated[Literal["ignore", "warn", "abort"], ANY_CASE]
 
 
 class _Section(config.UserModel):
@@ -104,7 +105,7 @@ class Namespace(_Section):
 
 
 class Bucket(_Section):
-    name: Text
+    name: Annotated[Text, shaped(_BUCKET_NAME, "give the bucket's name alone, in letters, digits, '-', '_' and '.'")]
     provider: Text = "ais"
     namespace: Namespace | None = None
 
@@ -118,13 +119,6 @@ class Bucket(_Section):
                 "namespace": {"uuid": scoped[1], "name": scoped[2]},
             }
         return {"provider": scheme, "name": name.removesuffix("/")}
-
-    @field_validator("name")
-    @classmethod
-    def _check_name(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,255}", name) or ".." in name or name == ".":
-            raise ValueError("give the bucket's name alone, in letters, digits, '-', '_' and '.'")
-        return name
 
     @field_validator("provider")
     @classmethod
@@ -173,11 +167,11 @@ class InputFormat(_Section):
 class Algorithm(_Section):
     synonyms: ClassVar = {"ext": "extension", "contentkeytype": "content_key_type"}
 
-    kind: Annotated[Literal["alphanumeric", "none", "shuffle", "md5", "content"], _ANY_CASE] = "alphanumeric"
+    kind: Annotated[Literal["alphanumeric", "none", "shuffle", "md5", "content"], ANY_CASE] = "alphanumeric"
     decreasing: bool = False
     seed: Annotated[Text, AfterValidator(_seed)] | None = None
     extension: Text | None = None
-    content_key_type: Annotated[Literal["int", "float", "string"], _ANY_CASE] | None = None
+    content_key_type: Annotated[Literal["int", "float", "string"], ANY_CASE] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from mlfleet.core.config import UserModel
+from mlfleet.core.fields import ANY_CASE, shaped
 from mlfleet.jenkins import labels
 
 DEFAULT_FILE = "jenkins/pools.yaml"
@@ -21,10 +22,6 @@ _WEEK = 7 * 86400
 
 def _words(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
-
-
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _one_line(text: str) -> str:
@@ -41,6 +38,10 @@ def _label(text: str) -> str:
 
 Line = Annotated[str, Field(max_length=255), AfterValidator(_one_line)]
 Lines = Annotated[tuple[Line, ...], BeforeValidator(_words), Field(max_length=20)]
+TemplateVersion = Annotated[
+    str, shaped(r"[1-9][0-9]*|\$Default|\$Latest", "give a version number, $Default or $Latest")
+]
+Tunnel = Annotated[Line, shaped(r"(\[[0-9A-Fa-f:]+\]|[\w.-]*)(:\d*)?", "give host:port, such as agents.example:50000")]
 
 
 class LaunchOption(NamedTuple):
@@ -73,21 +74,14 @@ class Pool(UserModel):
     pause_time: float = Field(default=900, ge=0, le=_WEEK)
     unlabelled_jobs: bool = False
 
-    launch_template_version: str = "$Default"
+    launch_template_version: TemplateVersion = "$Default"
     subnets: Lines = ()
     instance_types: Lines = ()
-    market: Annotated[Literal["on-demand", "spot", "spot-then-on-demand"], BeforeValidator(_lower)] = "on-demand"
+    market: Annotated[Literal["on-demand", "spot", "spot-then-on-demand"], ANY_CASE] = "on-demand"
 
-    os: Annotated[Literal["linux", "windows"], BeforeValidator(_lower)] = "linux"
+    os: Annotated[Literal["linux", "windows"], ANY_CASE] = "linux"
     work_dir: Line | None = None
     setup: str = ""
-
-    @field_validator("launch_template_version")
-    @classmethod
-    def _version(cls, version: str) -> str:
-        if not re.fullmatch(r"[1-9][0-9]*|\$Default|\$Latest", version):
-            raise ValueError("give a version number, $Default or $Latest")
-        return version
 
     @field_validator("setup")
     @classmethod
@@ -125,7 +119,7 @@ class Pools(UserModel):
     #: Takes the place of the controller's address in ownership, so that the address can change.
     controller: Line | None = None
     agent_url: Line | None = None
-    tunnel: Line | None = None
+    tunnel: Tunnel | None = None
 
     @field_validator("pools")
     @classmethod
@@ -146,13 +140,6 @@ class Pools(UserModel):
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
             raise ValueError("give a whole URL without credentials, such as https://jenkins.internal/")
         return url.rstrip("/") + "/"
-
-    @field_validator("tunnel")
-    @classmethod
-    def _tunnel(cls, tunnel: str | None) -> str | None:
-        if tunnel is not None and not re.fullmatch(r"(\[[0-9A-Fa-f:]+\]|[\w.-]*)(:\d*)?", tunnel):
-            raise ValueError("give host:port, such as agents.example:50000")
-        return tunnel
 
     def pool(self, name: str) -> Pool:
         return self.pools.get(name, REMOVED_POOL)

@@ -14,6 +14,7 @@ from pydantic import AwareDatetime, BaseModel, BeforeValidator, Field
 from mlfleet.core import config
 from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.fields import matching
 from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.core.lease import JobRef
@@ -34,19 +35,16 @@ _HISTORY = 20
 _OUR_NAME = re.compile(r"mlf-[a-z0-9-]*[0-9a-f]{16}(x\d+)?_[\d-]{19}")
 
 
-def _shaped(pattern: str, fix: str) -> BeforeValidator:
-    def check(value: object) -> str:
-        if not isinstance(value, str) or not re.fullmatch(pattern, value.strip()):
-            raise ValueError(fix)
-        return value.strip()
-
-    return BeforeValidator(check)
-
-
-BucketName = Annotated[str, _shaped(r"[A-Za-z0-9._-]{3,255}", "give a bucket's name, without s3:// or a path")]
-InstanceType = Annotated[str, _shaped(r"[a-z0-9][a-z0-9.-]{0,63}", "give an instance type, such as ml.g5.12xlarge")]
+BucketName = Annotated[
+    str, BeforeValidator(matching(r"[A-Za-z0-9._-]{3,255}", "give a bucket's name, without s3:// or a path"))
+]
+InstanceType = Annotated[
+    str, BeforeValidator(matching(r"[a-z0-9][a-z0-9.-]{0,63}", "give an instance type, such as ml.g5.12xlarge"))
+]
 #: No hyphen: it follows the instance type, after one, in the pool's name.
-JobType = Annotated[str, _shaped(r"[A-Za-z0-9_]{1,64}", "give one word of letters, digits and _, such as training")]
+JobType = Annotated[
+    str, BeforeValidator(matching(r"[A-Za-z0-9_]{1,64}", "give one word of letters, digits and _, such as training"))
+]
 Instances = Annotated[int, Field(ge=1, le=MAX_INSTANCES)]
 Priority = Annotated[int, Field(ge=-100, le=100)]
 

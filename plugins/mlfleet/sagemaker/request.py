@@ -24,7 +24,6 @@ MAX_TAGS = 50
 MAX_FALLBACKS = 10
 
 _NAME_LIMIT = 63
-_MAX_PROBLEMS = 10
 #: A date with a time of day, or seconds since 1970, and the fraction or the few random digits that may follow.
 _FRESH = re.compile(r"(?<![0-9a-f])(?:20\d\d(?:[-_:T]?\d\d){4}|1\d{9})\d*(?:[-_:.][0-9a-f]{1,6}(?![0-9a-z]))*")
 _NAMED_AFTER_THE_JOB = ("sagemaker_job_name", "S3OutputPath", "S3Output", "CheckpointConfig")
@@ -69,11 +68,8 @@ def load_config(source: config.Source, api: Api = TRAINING) -> JobConfig:
     else:
         request, problems = _fit(given, f"Create{api.name}Job", api.name_key)
     prefix = request.pop(api.name_key, "")
-    problems = problems or _conflicts(request)
-    if len(problems) > _MAX_PROBLEMS:
-        problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS} more"]
-    if problems:
-        raise WrongRequest("\n".join(f"{origin}: {problem}" for problem in problems))
+    if problems := problems or _conflicts(request):
+        raise config.refusal(problems, origin)
     return JobConfig(origin, prefix, request, operations)
 
 

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from mlfleet.core.config import UserModel
+from mlfleet.core.fields import ANY_CASE, listed, shaped
 
 #: A test's first job, and two more for retries and for confirming a regression.
 MAX_ROUNDS = 3
@@ -30,12 +31,7 @@ _BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
 
 
 def _shaped(pattern: str, fix: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"{fix}, not {text[:100]!r}")
-        return text
-
-    return AfterValidator(check)
+    return shaped(pattern, f"{fix}, not {{value}}")
 
 
 def _stripped(value: Any) -> Any:
@@ -57,16 +53,8 @@ def _scalar_text(value: Any) -> Any:
     return "" if value is None else _json_text(value)
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int | float) else value
-
-
 def _split_at_commas(value: Any) -> Any:
-    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else _listed(value)
-
-
-def _keyword(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else listed(value)
 
 
 def _filled_in(text: str) -> str:
@@ -115,7 +103,7 @@ Channel = Annotated[
 InstanceType = Annotated[Filled, _shaped(r"ml\.[a-z0-9-]+\.[a-z0-9-]+", "give a type such as ml.g5.xlarge")]
 Hyperparameter = Annotated[str, Field(max_length=2500), BeforeValidator(_json_text, json_schema_input_type=Any)]
 Seconds = Annotated[int, Field(ge=1, le=_MAX_SECONDS)]
-AxisValues = Annotated[tuple[Value, ...], BeforeValidator(_listed, json_schema_input_type=tuple[Value, ...] | Value)]
+AxisValues = Annotated[tuple[Value, ...], BeforeValidator(listed, json_schema_input_type=tuple[Value, ...] | Value)]
 
 
 class _Described(UserModel):
@@ -131,7 +119,7 @@ class Threshold(_Described):
     """The highest value that passes."""
     regex: str | None = Field(default=None, max_length=500)
     """Finds the value in a line of the log, as its first group."""
-    better: Annotated[Literal["higher", "lower"], BeforeValidator(_keyword)] | None = None
+    better: Annotated[Literal["higher", "lower"], ANY_CASE] | None = None
     """Turns on the comparison with earlier runs."""
     tolerance: Annotated[str, BeforeValidator(_percent)] = "1%"
     """The smallest change from earlier runs that matters."""
@@ -192,7 +180,7 @@ class Defaults(Axes):
         tuple[Name, ...], BeforeValidator(_split_at_commas, json_schema_input_type=tuple[Name, ...] | Name)
     ] = ()
     """Labels by which a run can pick tests."""
-    runs_on: Annotated[Literal["sagemaker", "slurm"], BeforeValidator(_keyword)] = "sagemaker"
+    runs_on: Annotated[Literal["sagemaker", "slurm"], ANY_CASE] = "sagemaker"
     """Where the test's job runs."""
     image: Filled = ""
     """The container image."""
@@ -206,7 +194,7 @@ class Defaults(Axes):
     """Tried in order when there is no capacity."""
     instances: int = Field(default=1, ge=1, le=10_000)
     """How many instances or nodes the job has."""
-    distribution: Annotated[Literal["torchrun", "mpi"], BeforeValidator(_keyword)] | None = None
+    distribution: Annotated[Literal["torchrun", "mpi"], ANY_CASE] | None = None
     """The launcher that starts the script on every instance."""
     volume_gb: int = Field(default=30, ge=1)
     """The size of each instance's disk."""

@@ -7,24 +7,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    Field,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from mlfleet.core import config
 from mlfleet.core.config import Source
 from mlfleet.slurm.cluster.keys import unread_keys
-from mlfleet.slurm.cluster.nodesets import PROJECT, Flex, Nodeset, Section, TpuNodeset, Words, shaped
+from mlfleet.slurm.cluster.nodesets import PROJECT, Flex, Nodeset, Section, TpuNodeset, Words, like
 from mlfleet.slurm.cluster.source import read_cluster
 
 DEFAULT_CLUSTER_FILE = "slurm/config.yaml"
 
 _MAX_VM_NAME = 63
 
-ClusterName = Annotated[str, shaped("[a-z][-a-z0-9]*", "hpc: lower-case letters, digits and hyphens, a letter first")]
+ClusterName = Annotated[str, like("[a-z][-a-z0-9]*", "hpc: lower-case letters, digits and hyphens, a letter first")]
 
 
 class Partition(Section):
@@ -41,7 +36,7 @@ class Cluster(Section):
     """A node is named ``<cluster>-<nodeset>-<index>``, from 0 with the static ones first, and so is its VM."""
 
     slurm_cluster_name: ClusterName
-    project: Annotated[str, shaped(PROJECT, "my-project")]
+    project: Annotated[str, like(PROJECT, "my-project")]
     nodeset: dict[str, Nodeset] = Field(default_factory=dict)
     nodeset_tpu: dict[str, TpuNodeset] = Field(default_factory=dict)
     partitions: dict[str, Partition] = Field(default_factory=dict)
@@ -49,7 +44,7 @@ class Cluster(Section):
     bucket_path: str = ""
     #: Seconds that a VM's startup script may take.
     compute_startup_scripts_timeout: int = Field(default=300, ge=0)
-    universe_domain: Annotated[str, shaped(r"[-a-z0-9.]+", "googleapis.com")] = "googleapis.com"
+    universe_domain: Annotated[str, like(r"[-a-z0-9.]+", "googleapis.com")] = "googleapis.com"
     #: What the source asks for that mlfleet does not do.
     warnings: tuple[str, ...] = ()
 

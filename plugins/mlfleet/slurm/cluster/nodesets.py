@@ -7,16 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from mlfleet.core.config import UserModel
+from mlfleet.core.fields import listed, shaped
 
 MAX_NODES_PER_NODESET = 262_144
 WEEK_SECONDS = 7 * 86400
@@ -31,36 +25,27 @@ _TPU_TYPE = re.compile(r"(v2|v3|v4|v5p|v5litepod|v6e)-([1-9][0-9]{0,5})")
 _TPU_VERSIONS = {"V5LITEPOD": "V5LITE_POD", "V5E": "V5LITE_POD"}
 
 
-def shaped(pattern: str, example: str) -> AfterValidator:
+def like(pattern: str, example: str) -> AfterValidator:
     # These values become parts of URLs and filters, so nothing else may pass.
-    def check(text: str) -> str:
-        if text and not re.fullmatch(pattern, text):
-            raise ValueError(f"write it like {example}")
-        return text
-
-    return AfterValidator(check)
+    return shaped(f"(?:{pattern})?", f"write it like {example}")
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-NodesetName = Annotated[str, shaped(_PART, "gpu or a3-large: lower-case letters, digits and hyphens")]
-Zone = Annotated[str, Field(min_length=1), shaped(_ZONE, "us-central1-a")]
-Zones = Annotated[tuple[Zone, ...], BeforeValidator(_listed)]
-Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+NodesetName = Annotated[str, like(_PART, "gpu or a3-large: lower-case letters, digits and hyphens")]
+Zone = Annotated[str, Field(min_length=1), like(_ZONE, "us-central1-a")]
+Zones = Annotated[tuple[Zone, ...], BeforeValidator(listed)]
+Words = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Count = Annotated[int, Field(ge=0, le=MAX_NODES_PER_NODESET)]
-Topology = Annotated[str, shaped(r"[1-9][0-9]{0,3}(?:x[1-9][0-9]{0,3}){1,2}", "2x2 or 2x2x4")]
+Topology = Annotated[str, like(r"[1-9][0-9]{0,3}(?:x[1-9][0-9]{0,3}){1,2}", "2x2 or 2x2x4")]
 TemplateLink = Annotated[
     str,
-    shaped(
+    like(
         rf"{_LINK}(?:(?:projects/{PROJECT}/)?(?:global|regions/{_NAME})/instanceTemplates/)?{_NAME}",
         "projects/my-project/global/instanceTemplates/my-template",
     ),
 ]
 ReservationName = Annotated[
     str,
-    shaped(
+    like(
         rf"(?:projects/{PROJECT}/reservations/)?{_PART}"
         rf"(?:/reservationBlocks/{_PART}(?:/reservationSubBlocks/{_PART})?)?",
         "my-reservation or projects/my-project/reservations/my-reservation",
@@ -68,7 +53,7 @@ ReservationName = Annotated[
 ]
 FutureReservationName = Annotated[
     str,
-    shaped(
+    like(
         rf"{_LINK}(?:projects/{PROJECT}/zones/{_ZONE}/futureReservations/)?{_PART}",
         "projects/my-project/zones/us-central1-a/futureReservations/my-reservation",
     ),
@@ -208,7 +193,7 @@ class TpuNodeset(_Nodes):
 
     zone: Zone
     tf_version: str
-    node_type: Annotated[str, shaped(_TPU_TYPE.pattern, "v4-8 or v5litepod-16")] = ""
+    node_type: Annotated[str, like(_TPU_TYPE.pattern, "v4-8 or v5litepod-16")] = ""
     accelerator_config: Accelerator = Accelerator()
     preemptible: bool = False
     preserve_tpu: bool = False
