@@ -69,13 +69,13 @@ class Verification:
         """Have something removed at the end, after Ctrl-C too. Call it before creating: the reply may be lost."""
         self.undoings.append((what, step))
 
-    async def until(self, what: str, look: Callable[[], Awaitable[T | None]]) -> T:
-        """Return the first true answer of ``look``, riding out passing errors."""
+    async def until(self, what: str, look: Callable[[], Awaitable[T | None]], holds: Callable[[T], object] = bool) -> T:
+        """Return the first answer of ``look`` of which something ``holds``, riding out passing errors."""
         began, last = monotonic(), ""
         while (waited := monotonic() - began) < self.patience:
             self._heed_interrupt()
             try:
-                if found := await look():
+                if (found := await look()) is not None and holds(found):
                     return found
             except TryAgain as error:
                 last = f": {error}"
@@ -85,6 +85,15 @@ class Verification:
     def _heed_interrupt(self) -> None:
         if self.interrupted and not self.undoing:
             raise FleetError("It was interrupted")
+
+
+async def refusal_of(call: Awaitable[object], kind: type[FleetError]) -> str:
+    """Return the message with which a call is refused, or "" if it goes through."""
+    try:
+        await call
+    except kind as refusal:
+        return str(refusal) or kind.__name__
+    return ""
 
 
 class ConformanceSuite(ABC):

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mlfleet.core import config, runtime
-from mlfleet.core.errors import WrongRequest
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,4 @@ def parts(counts: Iterable[tuple[str, int]], tones: dict[str, str], capacity: in
 
 async def in_use(file: str, conn_id: str) -> bool:
     """Say whether the site uses a system. ``mlfleet init`` writes every system's file, so that alone does not tell."""
-    try:
-        return config.resolve(file).exists() and bool(await runtime.connection(conn_id))
-    except WrongRequest:
-        return False
+    return config.resolve(file).exists() and await runtime.has_connection(conn_id)

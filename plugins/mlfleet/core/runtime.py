@@ -20,7 +20,7 @@ from mlfleet.core.airflow_internals import in_task as in_task
 from mlfleet.core.airflow_internals import is_tasks_test as is_tasks_test
 from mlfleet.core.airflow_internals import runs_inline as runs_inline
 from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import TryAgain, Unavailable
+from mlfleet.core.errors import TryAgain, Unavailable, WrongRequest
 from mlfleet.core.goal import Terms, task_log
 from mlfleet.core.identity import Holding, Owner
 
@@ -59,6 +59,12 @@ async def connection(conn_id: str) -> Connection:
         if not exists:
             break
     raise Unavailable(f"There is no connection {conn_id!r}; add it under Admin > Connections or name another")
+
+
+async def has_connection(conn_id: str) -> bool:
+    with suppress(WrongRequest):
+        return bool(await connection(conn_id))
+    return False
 
 
 async def task_states(

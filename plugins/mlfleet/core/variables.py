@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from airflow.sdk import Variable
+from pydantic import TypeAdapter, ValidationError
 
 from mlfleet.core import runtime
 from mlfleet.core.errors import TryAgain
+from mlfleet.core.goal import task_log
+
+T = TypeVar("T")
 
 
 async def read(key: str) -> str | None:
@@ -17,6 +21,15 @@ async def read(key: str) -> str | None:
     if text is None and runtime.in_task() and key in await keys(key):
         raise TryAgain(f"Airflow has the Variable {key} but did not return it")
     return text
+
+
+async def load(key: str, kind: type[T], loss: str) -> T:
+    """Return a Variable's JSON, or an empty ``kind`` if it is not set or is damaged. ``loss`` is what that costs."""
+    try:
+        return TypeAdapter(kind).validate_json(await read(key) or "{}")
+    except ValidationError:
+        task_log.warning("The Variable %s is damaged, so %s", key, loss)
+        return kind()
 
 
 async def write(key: str, text: str, description: str | None = None) -> None:

@@ -75,10 +75,8 @@ class Examination:
 
 async def is_present(conn_id: str, stored_ids: Collection[str] = ()) -> bool:
     """Say whether tasks would find the connection. ``stored_ids`` are those in Airflow's database."""
-    try:
-        return bool(await runtime.connection(conn_id))
-    except WrongRequest:
-        pass
+    if await runtime.has_connection(conn_id):
+        return True
     # Airflow reports a connection that it cannot read as absent.
     if os.environ.get(variable := f"AIRFLOW_CONN_{conn_id.upper()}"):
         raise WrongRequest(f"Airflow cannot read {variable}; write it as valid JSON or as a URI")

@@ -6,7 +6,7 @@ import io
 import tarfile
 from typing import Any, ClassVar
 
-from mlfleet.core.conformance import ConformanceSuite, Verification
+from mlfleet.core.conformance import ConformanceSuite, Verification, refusal_of
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.systems import LoadedFiles
 from mlfleet.dsort.hook import DEFAULT_CONN_ID, AIStoreHook
@@ -34,7 +34,8 @@ class DsortSuite(ConformanceSuite):
         run.undo(f"the bucket ais://{self._bucket}", lambda: self._hook.destroy_bucket(self._bucket))
         run.undo("the dSort jobs", self._abort_all)
         run.expect("A job that nobody started is unknown", await self._hook.get_job(f"srt-{run.token}") is None)
-        run.expect("A start on a missing bucket is refused", await self._is_refused())
+        refusal = await refusal_of(self._start(_SHARDS), WrongRequest)
+        run.expect("A start on a missing bucket is refused", "HTTP 404" in refusal)
         await self._hook.create_bucket(self._bucket)
         for shard in range(_SHARDS):
             await self._hook.put_object(self._bucket, f"in-{shard}.tar", _shard(shard))
@@ -68,19 +69,10 @@ class DsortSuite(ConformanceSuite):
         description = Description("", token(owner_tags.owner, self._started), owner_tags)
         return await self._hook.start_job(load_spec(spec | changes).to_request() | {"description": str(description)})
 
-    async def _is_refused(self) -> bool:
-        try:
-            await self._start(_SHARDS)
-        except WrongRequest as refusal:
-            return "HTTP 404" in str(refusal)
-        return False
-
     async def _ending(self, job_id: str) -> DsortJob:
-        async def ended() -> DsortJob | None:
-            job = await self._hook.get_job(job_id)
-            return job if job and not job.running else None
-
-        return await self._run.until("a dSort job to end", ended)
+        return await self._run.until(
+            "a dSort job to end", lambda: self._hook.get_job(job_id), lambda job: not job.running
+        )
 
     async def _abort_all(self) -> None:
         for job in await self._hook.list_jobs(self._run.owner_tags.owner.key, only_active=True):

@@ -11,7 +11,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from mlfleet.core import runtime, variables
 from mlfleet.core.errors import TryAgain
-from mlfleet.core.goal import task_log
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.janitor.plan import FirstSeen, Item, RunState
 from mlfleet.janitor.report import REPORT_VARIABLE, SweepReport
@@ -45,11 +44,7 @@ class RunReader:
 
 
 async def load_sightings(janitor: Owner) -> dict[str, FirstSeen]:
-    try:
-        return _SIGHTINGS.validate_json(await variables.read(_key(janitor)) or "{}")
-    except ValidationError:
-        task_log.warning("The Variable %s is damaged, so every grace period starts over", _key(janitor))
-        return {}
+    return await variables.load(_key(janitor), dict[str, FirstSeen], "every grace period starts over")
 
 
 async def save_sightings(janitor: Owner, sightings: Mapping[str, FirstSeen]) -> None:

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 from enum import StrEnum
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from mlfleet.core import variables
 from mlfleet.core.breaker import Breaker
-from mlfleet.core.goal import task_log
 
 
 class State(StrEnum):
@@ -95,11 +94,7 @@ class LedgerStore:
         self.key = f"mlfleet_jenkins_{fleet_id}"
 
     async def load(self) -> Ledger:
-        try:
-            return Ledger.model_validate_json(await variables.read(self.key) or "{}")
-        except ValidationError:
-            task_log.warning("The Variable %s cannot be read, so every agent's clock starts again", self.key)
-            return Ledger()
+        return await variables.load(self.key, Ledger, "every agent's clock starts again")
 
     async def save(self, ledger: Ledger) -> None:
         about = "The Jenkins autoscaler's clocks and last round. Deleting it ends every pool's pause."

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from mlfleet.core.archive import pack_source
 from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
 from mlfleet.core.cloudwatch import LogGroup
-from mlfleet.core.conformance import ConformanceSuite, Verification
+from mlfleet.core.conformance import ConformanceSuite, Verification, refusal_of
 from mlfleet.core.errors import WorkFailed, WrongRequest
 from mlfleet.core.identity import OwnerTags
 from mlfleet.core.s3 import S3Address
@@ -61,7 +61,8 @@ class SageMakerSuite(ConformanceSuite):
         run.undo(f"the training job {name}", lambda: hook.stop(aws, name))
         await hook.create(aws, request, TRAINING)
         job = await run.until("the job to show", lambda: hook.describe(aws, name))
-        run.expect("A second job of the same name is refused", await self._name_is_taken(request))
+        taken = await refusal_of(hook.create(aws, request, TRAINING), NameTaken)
+        run.expect("A second job of the same name is refused", taken)
         owner_tags = OwnerTags.from_tags(await hook.tags(aws, job.arn))
         run.expect(
             "A job's owner tags are read back, so it can be adopted",
@@ -122,13 +123,6 @@ class SageMakerSuite(ConformanceSuite):
             "StoppingCondition": {"MaxRuntimeInSeconds": 1800},
             "Tags": [{"Key": key, "Value": value} for key, value in run.owner_tags.to_tags().items()],
         }
-
-    async def _name_is_taken(self, request: dict[str, Any]) -> bool:
-        try:
-            await hook.create(self._aws, request, TRAINING)
-        except NameTaken:
-            return True
-        return False
 
     async def _ended(self) -> SageMakerJob | None:
         job = await hook.describe(self._aws, self._name)

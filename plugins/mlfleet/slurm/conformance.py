@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import ClassVar
 
-from mlfleet.core.conformance import ConformanceSuite, Verification
+from mlfleet.core.conformance import ConformanceSuite, Verification, refusal_of
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.systems import LoadedFiles
 from mlfleet.slurm.cluster import Cluster, Nodeset
@@ -47,11 +47,8 @@ class ComputeSuite(ConformanceSuite):
         self._sent: list[Operation] = []
         run.undo(f"the VM {request.nodes[0]}", lambda: self._remove(run))
 
-        try:
-            await google.template(nodeset.but(instance_template=cluster.name))
-            run.expect("A missing template is reported as missing", False)
-        except NotFound:
-            run.expect("A missing template is reported as missing", True)
+        missing = await refusal_of(google.template(nodeset.but(instance_template=cluster.name)), NotFound)
+        run.expect("A missing template is reported as missing", missing)
         first, again = await self._send(call), await self._send(call)
         run.expect("A repeated requestId returns the first operation", again.path == first.path)
         ended = await self._ended(run, first)
@@ -81,11 +78,8 @@ class ComputeSuite(ConformanceSuite):
         self._sent.append(sent := await self._google.insert(call.operation, path, call.body, call.request_id))
         return sent
 
-    async def _ended(self, run: Verification, operation: Operation) -> Operation:
-        async def look() -> Operation | None:
-            return latest if (latest := await self._google.operation(operation.path)).done else None
-
-        return await run.until("an operation to end", look)
+    async def _ended(self, run: Verification, sent: Operation) -> Operation:
+        return await run.until("an operation to end", lambda: self._google.operation(sent.path), lambda now: now.done)
 
     async def _remove(self, run: Verification) -> None:
         async def gone() -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
-from pydantic import AwareDatetime, BaseModel, ValidationError
+from pydantic import AwareDatetime, BaseModel
 
 from mlfleet.core import runtime, variables
 from mlfleet.core.breaker import Breaker
@@ -89,11 +89,7 @@ def variable_name(cluster: str, nodeset: str) -> str:
 
 async def read_cool_down(cluster: str, nodeset: str) -> CoolDown:
     """Return a nodeset's record, which is empty if it has none. An outage raises ``TryAgain``."""
-    try:
-        return CoolDown.model_validate_json(await variables.read(variable_name(cluster, nodeset)) or "{}")
-    except ValidationError:
-        task_log.warning("Ignoring the Variable %s, which mlfleet did not write", variable_name(cluster, nodeset))
-        return CoolDown()
+    return await variables.load(variable_name(cluster, nodeset), CoolDown, "the nodeset's failures are forgotten")
 
 
 async def read_cool_downs(cluster: Cluster) -> dict[str, CoolDown]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
@@ -34,28 +33,20 @@ class SlurmSuite(ConformanceSuite):
         second = await queue.submit_held(
             replace(submission, options=submission.options | {"dependency": f"afterok:{first}"})
         )
-        found = await self._until(run, "both jobs to be listed", lambda jobs: len(jobs) == 2)
+        found = await run.until("both jobs to be listed", self._jobs, lambda jobs: len(jobs) == 2)
         run.expect("A job is found by the token in its comment", found.keys() == {first, second})
         run.expect("Its comment keeps the owner tags whole", found[first].owner_tags == tags)
         run.expect(
             "A job that is submitted held stays held", all(job.held for job in found.values()), found[first].reason
         )
         await queue.release(second)
-        found = await self._until(run, "the release to show", lambda jobs: not jobs[second].held)
+        found = await run.until("the release to show", self._jobs, lambda jobs: not jobs[second].held)
         run.expect("A release lets only that job go", found[first].held, found[second].reason)
         await queue.cancel([second, first])
-        await self._until(run, "the jobs to end", lambda jobs: not any(job.live for job in jobs.values()))
+        await run.until("the jobs to end", self._jobs, lambda jobs: jobs and not any(job.live for job in jobs.values()))
         states = {job.state for job in await queue.read(first)}
         run.expect("A cancelled job can still be read by its id", states == {"CANCELLED"}, ", ".join(states))
         await queue.cancel([first])
-
-    async def _until(
-        self, run: Verification, what: str, check: Callable[[dict[int, JobRecord]], bool]
-    ) -> dict[int, JobRecord]:
-        async def look() -> dict[int, JobRecord] | None:
-            return jobs if check(jobs := await self._jobs()) else None
-
-        return await run.until(what, look)
 
     async def _jobs(self) -> dict[int, JobRecord]:
         return {job.job_id: job for job in await QueueSource(self.conn_id).read(Sought(token=self._token))}

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from mlfleet.core import runtime
-from mlfleet.core.errors import WrongRequest
 from mlfleet.core.lease import JobRef
 from mlfleet.core.systems import JobKind, LiveJob, Place
 from mlfleet.slurm import hostlist
@@ -20,7 +19,7 @@ class SlurmJobs(JobKind):
     service = "Slurm"
 
     async def live_jobs(self, place: Place) -> list[LiveJob]:
-        if place.optional and not await _exists(place.conn_id):
+        if place.optional and not await runtime.has_connection(place.conn_id):
             return []
         by_id = defaultdict(list)
         for record in await (await connect_queue(place.conn_id)).listing():
@@ -36,13 +35,6 @@ class SlurmJobs(JobKind):
 
 
 SLURM_JOBS = SlurmJobs()
-
-
-async def _exists(conn_id: str) -> bool:
-    try:
-        return bool(await runtime.connection(conn_id))
-    except WrongRequest:
-        return False
 
 
 def _live_job(conn_id: str, records: Sequence[JobRecord]) -> LiveJob | None:
