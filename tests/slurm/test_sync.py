@@ -12,6 +12,8 @@ from mlfleet.slurm import controller, inventory
 from mlfleet.slurm.claims import node_claims
 from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.cooldown import CoolDown
+from mlfleet.slurm.google import DEFAULT_CONN_ID, GoogleHook
+from mlfleet.slurm.machines import read_machines
 from tests.slurm.sync_lab import GOING, HOUR, OFF, REGION, UP, ZONE, ago, simulated_lab
 
 SPOT = {"scheduling": {"provisioningModel": "SPOT"}}
@@ -305,9 +307,8 @@ def test_the_inventory_groups_nodes_and_machines(lab):
         ("busy", "lab-cpu-[0-1]", 2, ""),
         ("off", "lab-cpu-[3-9]", 7, ""),
     ]
-    assert [(row.kind, row.status, row.nodes) for row in lab.airflow.in_triggerer(inventory.machines(cluster))] == [
-        ("vm", "RUNNING", "lab-cpu-[0-1]"),
-        ("flex request", "QUEUED", "lab-flex-0"),
-        ("tpu", "READY", "lab-pod-[0-1]"),
-    ]
+    machines = lab.airflow.in_triggerer(read_machines(GoogleHook(DEFAULT_CONN_ID, cluster.project, "lab"), cluster))
+    assert {(vm.name, vm.status) for vm in machines.vms} == {("lab-cpu-0", "RUNNING"), ("lab-cpu-1", "RUNNING")}
+    assert [group.queued for group in machines.groups] == [{"lab-flex-0"}]
+    assert [(tpu.state, tpu.nodes) for tpu in machines.tpus] == [("READY", ("lab-pod-0", "lab-pod-1"))]
     assert lab.writes() == before

@@ -8,11 +8,15 @@ from mlfleet.core.identity import Owner, OwnerTags
 from mlfleet.core.lease import JobRef
 from mlfleet.core.systems import LiveJob
 from mlfleet.janitor.report import SweepFinding, SweepReport
-from mlfleet.jenkins.inventory import AgentView, FleetView, PauseView, PoolView
-from mlfleet.jenkins.ledger import LastRound
+from mlfleet.jenkins.agents import Agent
+from mlfleet.jenkins.inventory import FleetView, PauseView
+from mlfleet.jenkins.ledger import AgentEntry, LastRound
+from mlfleet.jenkins.plan import PoolPlan
+from mlfleet.jenkins.pools import Pool
 from mlfleet.pool.inventory import LiveTicket, PoolState
 from mlfleet.pool.model import PoolRef
-from mlfleet.slurm.inventory import FailureRow, NodeRow, RestRow
+from mlfleet.slurm.cooldown import FailedStart
+from mlfleet.slurm.inventory import NodeRow, RestRow
 from mlfleet.slurm.panel import Nodes
 from mlfleet.ui.cache import CachedRead, Feed
 from mlfleet.ui.records import RunReport
@@ -135,14 +139,14 @@ def _node_rows(nodes, text):
 def _slurm_troubles(text):
     cause = f"QUOTA_EXCEEDED: Quota 'NVIDIA_A100_GPUS' exceeded. Limit: 8.0 in region us-central1.{text}"
     rest = RestRow(nodeset=f"gpu{text}", until=ago(-8), cause=cause, variable=f"mlfleet.slurm.rest.hpc.gpu{text}")
-    return [rest], [FailureRow(nodes=f"hpc-gpu-[8-15]{text}", cause=cause, at=ago(2))]
+    return [rest], [FailedStart(nodes=f"hpc-gpu-[8-15]{text}", cause=cause, at=ago(2), event="")]
 
 
 def _agents(text):
     def agent_pool(name, states, limit, waiting):
-        agents = [AgentView(name="a", state=state, since=NOW, instance_ids=[], kept=False) for state in states]
-        sizes = {"max_agents": limit, "executors": 1, "waiting": waiting, "would_launch": 0}
-        return PoolView(name=name + text, labels=[name + text], agents=agents, **sizes)
+        agents = [Agent("a", name, None, (), AgentEntry(state=state)) for state in states]
+        pool = Pool(labels=name, launch_template=name, max_agents=limit).but(labels=(name + text,))
+        return PoolPlan(name + text, pool, agents, waiting=waiting)
 
     pools = [
         agent_pool("cpu", ["busy"] * 4 + ["idle", "starting"], 10, 0),

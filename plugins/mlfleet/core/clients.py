@@ -29,9 +29,7 @@ class ClientHolder(Generic[ClientT]):
     """
 
     def __init__(
-        self,
-        look_up: Callable[[], Awaitable[Any]],
-        build: Callable[[Any], AbstractAsyncContextManager[ClientT]],
+        self, look_up: Callable[[], Awaitable[Any]], build: Callable[[Any], AbstractAsyncContextManager[ClientT]]
     ) -> None:
         self._look_up = look_up
         self._build = build

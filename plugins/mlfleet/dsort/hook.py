@@ -54,7 +54,7 @@ class AIStoreHook(BaseHook):
         super().__init__(**kwargs)
         self.aistore_conn_id = aistore_conn_id
         # A 5xx is read here, since its message names the target that is away.
-        self._service = HttpService("dsort", aistore_conn_id, build_client, is_outage=lambda _: False)
+        self._send = HttpService("dsort", aistore_conn_id, build_client, is_outage=lambda _: False).request
 
     def test_connection(self) -> tuple[bool, str]:
         try:
@@ -75,17 +75,16 @@ class AIStoreHook(BaseHook):
         request = request | {
             key: await self._by_uuid(request[key]) for key in ("input_bck", "output_bck") if key in request
         }
-        response = await self._service.request("Start", "POST", "v1/sort", json=request, timeout=_SLOW_CALL)
+        response = await self._send("Start", "POST", "v1/sort", json=request, timeout=_SLOW_CALL)
         if "stats.NodeStatus" in _message(response):
             raise WrongRequest(f"{self._cluster} cannot choose a sorter by dsorter_mem_threshold; give dsorter_type")
         return self._new_id(response, "start the job")
 
     async def get_job(self, job_id: str) -> DsortJob | None:
         """Ask every target about a job. None means that none of them knows it."""
-        response = await self._service.request("Get", "GET", "v1/sort", params={"uuid": job_id})
+        response = await self._send("Get", "GET", "v1/sort", params={"uuid": job_id})
         if _is_unknown(response):
             return None
-        self._raise_for(response, "read a job")
 
         def read(targets: Any) -> DsortJob:
             if isinstance(targets, list):
@@ -100,8 +99,7 @@ class AIStoreHook(BaseHook):
         """List the jobs whose description matches. Targets that are away are left out without a word."""
         query = {"regex": regex, "only_active": "true" if only_active else ""}
         params = {name: value for name, value in query.items() if value}
-        response = await self._service.request("List", "GET", "v1/sort", params=params)
-        self._raise_for(response, "list jobs")
+        response = await self._send("List", "GET", "v1/sort", params=params)
 
         def read(entries: Any) -> list[DsortJob]:
             return [DsortJob.of_entry(JobInfo.model_validate(each)) for each in entries or ()]
@@ -111,16 +109,14 @@ class AIStoreHook(BaseHook):
 
     async def abort_job(self, job_id: str) -> None:
         """Abort a job. That it has ended, or is unknown, is no error."""
-        response = await self._service.request(
-            "Abort", "DELETE", "v1/sort/abort", params={"uuid": job_id}, timeout=_SLOW_CALL
-        )
+        response = await self._send("Abort", "DELETE", "v1/sort/abort", params={"uuid": job_id}, timeout=_SLOW_CALL)
         if not _is_unknown(response):
             self._raise_for(response, "abort a job")
 
     async def start_prefetch(self, bucket: dict[str, Any], names: dict[str, Any]) -> str:
         """Copy objects from the cloud into the cluster, unless it has their latest version. Return the id."""
         space = bucket.get("namespace", {})
-        response = await self._service.request(
+        response = await self._send(
             "Prefetch",
             "POST",
             f"v1/buckets/{bucket['name']}",
@@ -133,42 +129,37 @@ class AIStoreHook(BaseHook):
     async def get_prefetches(self, bucket: dict[str, Any], prefetch_id: str) -> list[PrefetchShare]:
         """Return each target's share of one prefetch or, with no id, of those that are running on the bucket."""
         wanted = {"id": prefetch_id} if prefetch_id else {"bck": await self._by_uuid(bucket), "show_active": True}
-        response = await self._service.request(
+        response = await self._send(
             "GetPrefetch", "GET", "v1/cluster", params={"what": "qryxstats"}, json=wanted | {"kind": _PREFETCH}
         )
         if _is_unknown(response):
             return []
-        self._raise_for(response, "read a prefetch")
-        return self._parse(
-            response,
-            "read a prefetch",
-            lambda targets: [PrefetchShare.model_validate(each) for shares in targets.values() for each in shares],
-        )
+
+        def read(targets: Any) -> list[PrefetchShare]:
+            return [PrefetchShare.model_validate(each) for shares in targets.values() for each in shares]
+
+        return self._parse(response, "read a prefetch", read)
 
     async def abort_prefetch(self, prefetch_id: str) -> None:
         """Abort a prefetch. That it has ended, or is unknown, is no error."""
         assert prefetch_id, "without an id, every prefetch on the cluster would be aborted"
         order = {"action": "stop", "value": {"ID": prefetch_id, "Kind": _PREFETCH}}
-        self._raise_for(
-            await self._service.request("AbortPrefetch", "PUT", "v1/cluster", json=order), "abort a prefetch"
-        )
+        self._raise_for(await self._send("AbortPrefetch", "PUT", "v1/cluster", json=order), "abort a prefetch")
 
     async def create_bucket(self, name: str) -> None:
-        reply = await self._service.request(
+        reply = await self._send(
             "CreateBucket", "POST", f"v1/buckets/{name}", params=_OWN, json={"action": "create-bck"}
         )
         self._raise_for(reply, "create a bucket")
 
     async def put_object(self, bucket: str, name: str, content: bytes) -> None:
-        reply = await self._service.request(
-            "PutObject", "PUT", f"v1/objects/{bucket}/{name}", params=_OWN, content=content
-        )
+        reply = await self._send("PutObject", "PUT", f"v1/objects/{bucket}/{name}", params=_OWN, content=content)
         if reply.is_redirect:  # To the target that will hold it, which wants the token too.
-            reply = await self._service.request("PutObject", "PUT", reply.headers["Location"], content=content)
+            reply = await self._send("PutObject", "PUT", reply.headers["Location"], content=content)
         self._raise_for(reply, "store an object")
 
     async def destroy_bucket(self, name: str) -> None:
-        reply = await self._service.request(
+        reply = await self._send(
             "DestroyBucket", "DELETE", f"v1/buckets/{name}", params=_OWN, json={"action": "destroy-bck"}
         )
         if not _is_unknown(reply):
@@ -178,12 +169,11 @@ class AIStoreHook(BaseHook):
         """Replace a remote cluster's alias with its id. The proxy takes either, but dSort's targets do not."""
         if not (alias := bucket.get("namespace", {}).get("uuid")):
             return bucket
-        reply = await self._service.request("Remotes", "GET", "v1/cluster", params={"what": "remote"})
-        self._raise_for(reply, "list remote clusters")
+        reply = await self._send("Remotes", "GET", "v1/cluster", params={"what": "remote"})
         ids = self._parse(
             reply,
             "list remote clusters",
-            lambda found: {each.get("alias"): each.get("uuid") for each in found.get("a") or ()},
+            lambda got: {each.get("alias"): each.get("uuid") for each in got.get("a") or ()},
         )
         return bucket | {"namespace": bucket["namespace"] | {"uuid": ids.get(alias, alias)}}
 
@@ -198,6 +188,7 @@ class AIStoreHook(BaseHook):
         return f"The AIStore cluster of connection {self.aistore_conn_id!r}"
 
     def _parse(self, response: httpx.Response, purpose: str, read: Callable[[Any], T]) -> T:
+        self._raise_for(response, purpose)
         try:
             return read(json.loads(response.content))
         except (ValueError, TypeError, AttributeError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import IntEnum
 from typing import Any
@@ -126,18 +126,15 @@ class DsortJob:
 
     @classmethod
     def of_targets(cls, targets: list[JobInfo]) -> DsortJob:
-        first = targets[0]
         extraction, _, creation = zip(*(target.phases for target in targets), strict=True)
         errors = _messages(target.metrics.errors for target in targets)
         starts = [at for target in targets if (at := target.started_time) and at.year > 1]
-        return cls(
-            id=first.id,
-            description=Description.parse(first.metrics.description),
+        return replace(
+            cls.of_entry(targets[0]),
             aborted=any(target.aborted for target in targets),
             archived=all(target.archived for target in targets),
             started_at=min(starts, default=None),
             phase=min(target.phase for target in targets),
-            output_bucket=_uri(first.destination),
             # Every target repeats the whole input's size; the other counters are its own share.
             input_shards=max(each.total_count for each in extraction),
             shards_read=sum(each.extracted_count for each in extraction),

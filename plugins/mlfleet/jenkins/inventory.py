@@ -3,51 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
-from datetime import UTC, datetime
-
-from pydantic import BaseModel
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
 
 from mlfleet.core import config, settings
 from mlfleet.core.aws import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.jenkins.health import failed_starts
-from mlfleet.jenkins.ledger import Health, LastRound, State
+from mlfleet.jenkins.ledger import Health, LastRound
 from mlfleet.jenkins.plan import PoolPlan, RoundPlan, plan_round
 from mlfleet.jenkins.pools import DEFAULT_CONN_ID, DEFAULT_FILE, Pools
 from mlfleet.jenkins.scaler import Scaler
 
 
-class AgentView(BaseModel):
-    name: str
-    state: State
-    since: datetime
-    instance_ids: list[str]
-    kept: bool
-
-
-class PoolView(BaseModel):
-    name: str
-    labels: list[str]
-    max_agents: int
-    executors: int
-    #: Builds that wait for this pool, however young.
-    waiting: int
-    #: How many agents a round would launch now.
-    would_launch: int
-    agents: list[AgentView]
-
-
-class PauseView(BaseModel):
+class PauseView(NamedTuple):
     pool: str
     #: None once the pause is over, while the pool tries one agent at a time.
     until: datetime | None
     cause: str
 
 
-class FleetView(BaseModel):
+@dataclass(frozen=True)
+class FleetView:
     controller: str
-    pools: list[PoolView]
+    pools: list[PoolPlan]
     #: Above all, builds that launch nothing. They quote text from Jenkins, so escape them.
     warnings: list[str]
     #: What the latest round that was not a dry run did, and why. ``at`` is in epoch seconds.
@@ -56,7 +37,7 @@ class FleetView(BaseModel):
     last_change: LastRound | None = None
     #: How many waiting builds launch nothing.
     unserved: int = 0
-    pauses: list[PauseView] = []
+    pauses: Sequence[PauseView] = ()
     #: The Variable whose deletion ends every pause.
     variable: str = ""
     wrong_controller: bool = False
@@ -73,7 +54,7 @@ async def fleet(
     pause_warnings = {pool.pause for pool in plan.pools}
     return FleetView(
         controller=scaler.fleet.controller,
-        pools=[_view(pool) for pool in plan.pools],
+        pools=plan.pools,
         warnings=[warning for warning in plan.warnings if warning not in pause_warnings],
         last_round=plan.ledger.last_round,
         last_change=plan.ledger.last_change,
@@ -89,30 +70,6 @@ def _pauses(plan: RoundPlan, now: datetime) -> Iterator[PauseView]:
         health = plan.ledger.health.get(pool.name, Health())
         if pool.pause:
             until = health.starts.until if health.starts.paused(now) else None
-            yield PauseView(pool=pool.name, until=until, cause=failed_starts(health.starts))
+            yield PauseView(pool.name, until, failed_starts(health.starts))
         if health.refusals.paused(now):
-            yield PauseView(
-                pool=pool.name, until=health.refusals.until, cause=f"EC2 refused it: {health.refusals.cause}"
-            )
-
-
-def _view(plan: PoolPlan) -> PoolView:
-    agents = [
-        AgentView(
-            name=agent.name,
-            state=agent.state,
-            since=datetime.fromtimestamp(agent.entry.since, UTC),
-            instance_ids=[instance.id for instance in agent.instances if instance.alive],
-            kept=bool(agent.kept),
-        )
-        for agent in plan.agents
-    ]
-    return PoolView(
-        name=plan.name,
-        labels=list(plan.pool.labels),
-        max_agents=plan.pool.max_agents,
-        executors=plan.pool.executors,
-        waiting=plan.waiting + plan.too_young,
-        would_launch=plan.launch,
-        agents=agents,
-    )
+            yield PauseView(pool.name, health.refusals.until, f"EC2 refused it: {health.refusals.cause}")

@@ -10,7 +10,8 @@ from mlfleet.core.shared import import_aside
 from mlfleet.jenkins.system import CONN_ID, POOLS_FILE
 
 if TYPE_CHECKING:
-    from mlfleet.jenkins.inventory import FleetView, PoolView
+    from mlfleet.jenkins.inventory import FleetView
+    from mlfleet.jenkins.plan import PoolPlan
 
 AGENT_TONES = {
     "busy": "busy",
@@ -38,7 +39,7 @@ def headline(fleet: FleetView | None) -> tuple[str, str]:
         return "", ""
     if fleet.wrong_controller:
         return "Stopped: this may be the wrong controller", "bad"
-    paused, waiting = len({pause.pool for pause in fleet.pauses}), sum(pool.waiting for pool in fleet.pools)
+    paused, waiting = len({pause.pool for pause in fleet.pauses}), sum(pool.queued for pool in fleet.pools)
     facts = [
         (paused, "pool", "paused"),
         (fleet.unserved, "build", "that no pool serves"),
@@ -48,6 +49,6 @@ def headline(fleet: FleetView | None) -> tuple[str, str]:
     return line or "No build waiting", "bad" if paused or fleet.unserved else "warn" if waiting else ""
 
 
-def agent_bar(pools: Sequence[PoolView]) -> list[Part]:
+def agent_bar(pools: Sequence[PoolPlan]) -> list[Part]:
     states = ((agent.state.replace("_", " "), 1) for pool in pools for agent in pool.agents)
-    return parts(states, AGENT_TONES, sum(pool.max_agents for pool in pools))
+    return parts(states, AGENT_TONES, sum(each.pool.max_agents for each in pools))

@@ -57,6 +57,11 @@ class PoolPlan:
         return Counter(agent.state for agent in self.agents)
 
     @property
+    def queued(self) -> int:
+        """Builds that wait for this pool, however young."""
+        return self.waiting + self.too_young
+
+    @property
     def reason(self) -> str:
         later = len(self.wanted) + self.warm_wanted - self.launch
         facts = [

@@ -7,11 +7,10 @@ from datetime import UTC, datetime
 from pydantic import BaseModel
 
 from mlfleet.core.clock import utcnow
-from mlfleet.slurm import controller, google, hostlist
+from mlfleet.slurm import controller, hostlist
 from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.controller import Node
-from mlfleet.slurm.cooldown import MEMORY, read_cool_downs, resting_until, variable_name
-from mlfleet.slurm.machines import read_machines
+from mlfleet.slurm.cooldown import MEMORY, FailedStart, read_cool_downs, resting_until, variable_name
 
 #: The phases of a node, those that need attention first.
 PHASES = ("unlisted", "down", "resting", "drained", "silent", "powering up", "busy", "idle", "powering down", "off")
@@ -32,20 +31,6 @@ class NodeRow(BaseModel):
     count: int
 
 
-class MachineRow(BaseModel):
-    """The nodes of one nodeset whose machines are alike."""
-
-    nodeset: str
-    #: ``vm``, ``tpu`` or ``flex request``.
-    kind: str
-    #: As Google writes it. A flex request is ``QUEUED``.
-    status: str
-    #: Empty for a flex request, which has no zone yet.
-    zone: str
-    nodes: str
-    count: int
-
-
 class RestRow(BaseModel):
     """A nodeset for which no machine is asked just now."""
 
@@ -56,18 +41,9 @@ class RestRow(BaseModel):
     variable: str
 
 
-class FailureRow(BaseModel):
-    """The nodes of one nodeset that have failed to start in the last day for one cause."""
-
-    nodes: str
-    cause: str
-    #: The latest time.
-    at: datetime
-
-
-async def troubles(cluster: Cluster) -> tuple[list[RestRow], list[FailureRow]]:
-    """Return the rests, and the failures with the latest first. Slurm itself forgets a cause once a node is back."""
-    now, rests, failures = utcnow(), [], dict[tuple[str, str], FailureRow]()
+async def troubles(cluster: Cluster) -> tuple[list[RestRow], list[FailedStart]]:
+    """Return the rests, and the last day's failures by cause, the latest first. Slurm itself soon forgets them."""
+    now, rests, failures = utcnow(), [], dict[tuple[str, str], FailedStart]()
     for nodeset, record in (await read_cool_downs(cluster)).items():
         if record.until and record.paused(now):
             variable = variable_name(cluster.name, nodeset)
@@ -77,7 +53,7 @@ async def troubles(cluster: Cluster) -> tuple[list[RestRow], list[FailureRow]]:
         for each in (each for each in record.recent if now - each.at < MEMORY):
             earlier = failures.get(key := (nodeset, each.cause.partition(":")[0]))
             nodes = hostlist.compress(set(hostlist.expand([each.nodes, earlier.nodes if earlier else ""])))
-            failures[key] = FailureRow(nodes=nodes, cause=each.cause, at=each.at)
+            failures[key] = each.model_copy(update={"nodes": nodes})
     return rests, sorted(failures.values(), key=lambda row: row.at, reverse=True)
 
 
@@ -101,26 +77,6 @@ async def nodes(cluster: Cluster, slurm_conn_id: str = controller.DEFAULT_CONN_I
         for (nodeset, _, reason), found in alike.items()
     ]
     return sorted(rows, key=lambda row: (row.nodeset, PHASES.index(row.phase), row.state, row.reason))
-
-
-async def machines(cluster: Cluster, gcp_conn_id: str = google.DEFAULT_CONN_ID) -> list[MachineRow]:
-    """Return the cluster's VMs, TPUs and queued flex nodes. A partial listing raises."""
-    found = await read_machines(google.GoogleHook(gcp_conn_id, cluster.project, cluster.name), cluster)
-    for error in found.unread.values():
-        raise error
-    alike: dict[tuple[str, str, str], list[str]] = {}
-    for vm in found.vms:
-        alike.setdefault(("vm", vm.status, vm.zone), []).append(vm.name)
-    for tpu in found.tpus:
-        alike.setdefault(("tpu", tpu.state, tpu.zone), []).extend(tpu.nodes)
-    for group in found.groups:
-        alike.setdefault(("flex request", "QUEUED", ""), []).extend(group.queued)
-    rows = [
-        MachineRow(nodeset=nodeset, kind=kind, status=status, zone=zone, nodes=hostlist.compress(some), count=len(some))
-        for (kind, status, zone), names in alike.items()
-        for nodeset, some in cluster.by_nodeset(names).items()
-    ]
-    return sorted(rows, key=lambda row: (row.nodeset, row.kind, row.status, row.zone))
 
 
 def phase_of(node: Node) -> str:

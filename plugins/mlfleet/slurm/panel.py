@@ -13,7 +13,8 @@ from mlfleet.core.shared import import_aside
 from mlfleet.slurm.system import CLUSTER_FILE, CONN_ID
 
 if TYPE_CHECKING:
-    from mlfleet.slurm.inventory import FailureRow, NodeRow, RestRow
+    from mlfleet.slurm.cooldown import FailedStart
+    from mlfleet.slurm.inventory import NodeRow, RestRow
 
 NODE_TONES = {
     "busy": "busy",
@@ -36,7 +37,7 @@ class Nodes:
     cluster: str
     rows: list[NodeRow]
     rests: list[RestRow] = field(default_factory=list)
-    failures: list[FailureRow] = field(default_factory=list)
+    failures: list[FailedStart] = field(default_factory=list)
 
 
 async def read() -> Nodes | None:

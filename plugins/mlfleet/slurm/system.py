@@ -61,11 +61,14 @@ async def _check_controller(conn_id: str, cluster: Cluster | None) -> str:
 
 
 async def _check_compute(conn_id: str, cluster: Cluster) -> str:
-    from mlfleet.slurm import google, inventory
     from mlfleet.slurm.cluster import Nodeset
+    from mlfleet.slurm.google import GoogleHook
+    from mlfleet.slurm.machines import read_machines
 
-    machines = await inventory.machines(cluster, conn_id)
-    hook, problems = google.GoogleHook(conn_id, cluster.project, cluster.name), []
+    hook = GoogleHook(conn_id, cluster.project, cluster.name)
+    machines, problems = await read_machines(hook, cluster), []
+    for unread in machines.unread.values():
+        raise unread
     for name, nodeset in cluster.nodesets.items():
         if isinstance(nodeset, Nodeset):
             try:
@@ -76,7 +79,7 @@ async def _check_compute(conn_id: str, cluster: Cluster) -> str:
             if conflict := nodeset.unsupported or nodeset.forbidden_mix(template.machine_type, spot=template.spot):
                 problems.append(f"nodeset.{name}: {conflict}")
     refuse(problems)
-    return f"Every template of {cluster.name} exists. Machines: {sum(row.count for row in machines)}"
+    return f"Every template of {cluster.name} exists. Machines: {len(machines.nodes())}"
 
 
 def _probes(loaded: LoadedFiles) -> Iterator[Probe]:

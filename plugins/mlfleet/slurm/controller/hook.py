@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
+from typing import TypeVar
 
 from airflow.sdk import BaseHook, Connection
 
@@ -13,23 +14,43 @@ from mlfleet.core.clients import ClientHolder
 from mlfleet.core.errors import FleetError
 from mlfleet.core.shared import run_sync, shared
 from mlfleet.core.watch import shared_listing
-from mlfleet.slurm.controller.commands import Commands, run_here
+from mlfleet.slurm.controller.commands import Commands, Runner, run_here
 from mlfleet.slurm.controller.model import Node
 from mlfleet.slurm.controller.protocol import Controller
 from mlfleet.slurm.controller.rest import RestController
+from mlfleet.slurm.controller.rest_api import RestApi
 from mlfleet.slurm.controller.scontrol import ScontrolController
 from mlfleet.slurm.controller.settings import ConnectionSettings
 from mlfleet.slurm.controller.ssh import SshRunner
+
+R = TypeVar("R")
+C = TypeVar("C")
 
 DEFAULT_CONN_ID = "slurm_default"
 
 
 async def connect(conn_id: str = DEFAULT_CONN_ID) -> Controller:
-    """Return the connection's controller, which every task in this event loop shares."""
-    holder = shared(
-        ("slurm", conn_id), lambda: ClientHolder(partial(runtime.connection, conn_id), partial(_open, conn_id))
-    )
-    return await holder.client()
+    return await shared_client(conn_id, RestController, ScontrolController)
+
+
+async def shared_client(
+    conn_id: str, by_rest: Callable[[RestApi], R], by_commands: Callable[[Commands], C], run_locally: Runner = run_here
+) -> R | C:
+    """Return the client for the connection's transport, which every task in this event loop shares."""
+
+    @asynccontextmanager
+    async def opened(connection: Connection) -> AsyncIterator[R | C]:
+        settings = ConnectionSettings.of(connection)
+        if settings.transport == "rest":
+            yield by_rest(RestApi(conn_id, settings, (connection.login or "").strip()))
+        elif settings.ssh_conn_id:
+            async with aclosing(SshRunner(settings.ssh_conn_id)) as runner:
+                yield by_commands(Commands(conn_id, settings, runner))
+        else:
+            yield by_commands(Commands(conn_id, settings, run_locally))
+
+    look_up = partial(runtime.connection, conn_id)
+    return await shared((by_commands, conn_id), lambda: ClientHolder(look_up, opened)).client()
 
 
 async def shared_nodes(conn_id: str) -> dict[str, Node]:
@@ -39,18 +60,6 @@ async def shared_nodes(conn_id: str) -> dict[str, Node]:
         return await (await connect(conn_id)).nodes()
 
     return await shared_listing("slurm.nodes", conn_id, fetch)
-
-
-@asynccontextmanager
-async def _open(conn_id: str, connection: Connection) -> AsyncIterator[Controller]:
-    settings = ConnectionSettings.of(connection)
-    if settings.transport == "rest":
-        yield RestController(conn_id, settings)
-    elif settings.ssh_conn_id:
-        async with aclosing(SshRunner(settings.ssh_conn_id)) as runner:
-            yield ScontrolController(Commands(conn_id, settings, runner))
-    else:
-        yield ScontrolController(Commands(conn_id, settings, run_here))
 
 
 class SlurmHook(BaseHook):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -48,6 +49,24 @@ def error_for(message: str, where: str) -> FleetError:
 
 def job_is_gone(error: Refused) -> bool:
     return any(text in str(error).lower() for text in _JOB_GONE)
+
+
+@contextmanager
+def excusing_a_gone_job() -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        if not job_is_gone(error):
+            raise
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Slurm has no reason to refuse a read, so a refusal is a passing fault."""
+    try:
+        yield
+    except Refused as error:
+        raise TryAgain(str(error)) from None
 
 
 def one_line(text: str) -> str:
@@ -115,10 +134,8 @@ def jobs(body: bytes, where: str) -> dict[int, SlurmJob]:
 
 
 def listing(body: bytes, key: str, where: str) -> list[dict[str, Any]]:
-    try:
+    with reading():
         entries = document(body, where).get(key)
-    except Refused as error:
-        raise TryAgain(str(error)) from None
     if not isinstance(entries, list):
         raise TryAgain(f"{where}: the reply holds no list of {key}")
     return entries

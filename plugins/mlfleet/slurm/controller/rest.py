@@ -13,16 +13,14 @@ from mlfleet.slurm.controller import replies
 from mlfleet.slurm.controller.model import Node, NodeChange, SlurmJob
 from mlfleet.slurm.controller.protocol import Refused, Unsupported, checked_reason
 from mlfleet.slurm.controller.rest_api import RestApi
-from mlfleet.slurm.controller.settings import ConnectionSettings
 
 _FIRST_WITH_UPDATES = "v0.0.39"
 _PARALLEL_UPDATES = 8
 
 
 class RestController:
-    def __init__(self, conn_id: str, settings: ConnectionSettings) -> None:
-        self._api = RestApi(conn_id, settings)
-        self._call, self._where = self._api.call, self._api.where
+    def __init__(self, api: RestApi) -> None:
+        self._api, self._call, self._where = api, api.call, api.where
         #: The API version, if any, that has turned down an update of several nodes in one call.
         self._no_bulk_in = ""
 
@@ -48,13 +46,10 @@ class RestController:
         await self._update_each({name: {"address": [ip], "hostname": [name]} for name, ip in addresses.items()})
 
     async def comment(self, job_id: int, text: str) -> bool:
-        try:
+        with replies.excusing_a_gone_job():
             await self._update("UpdateJob", f"job/{job_id:d}", {"admin_comment": replies.one_line(text)})
-        except Refused as error:
-            if replies.job_is_gone(error):
-                return False
-            raise
-        return True
+            return True
+        return False
 
     async def notify(self, job_id: int, text: str) -> bool:
         return False

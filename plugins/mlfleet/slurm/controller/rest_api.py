@@ -54,7 +54,8 @@ def _client(connection: Connection) -> httpx.AsyncClient:
 
 
 class RestApi:
-    def __init__(self, conn_id: str, settings: ConnectionSettings) -> None:
+    def __init__(self, conn_id: str, settings: ConnectionSettings, login: str) -> None:
+        self.settings, self.login = settings, login
         self.where = f"slurmrestd on connection {conn_id!r}"
         self._http = HttpService("slurm", conn_id, _client, is_outage=_is_outage)
         self._offered = (settings.api_version,) if settings.api_version else _VERSIONS

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
 from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import TryAgain, WrongRequest
+from mlfleet.core.errors import WrongRequest
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.controller import replies
 from mlfleet.slurm.controller.commands import Commands
@@ -102,19 +102,14 @@ class ScontrolController:
             raise refusal
 
     async def _to_job(self, *arguments: str) -> bool:
-        try:
+        with replies.excusing_a_gone_job():
             await self._run("scontrol", *arguments)
-        except Refused as error:
-            if replies.job_is_gone(error):
-                return False
-            raise
-        return True
+            return True
+        return False
 
     async def _read(self, program: str, *arguments: str) -> bytes:
-        try:
+        with replies.reading():
             return await self._run(program, *arguments)
-        except Refused as error:
-            raise TryAgain(str(error)) from None
 
 
 def _hostlists(names: Sequence[str]) -> Iterator[str]:

@@ -90,14 +90,11 @@ class CommandQueue:
     async def _squeue(self, *which: str) -> list[JobRecord]:
         separator = _separator()
         layout = "--Format=" + ",".join(f"{field}:{separator}" for field in _SQUEUE_FIELDS)
-        try:
+        text = b""
+        with replies.reading(), replies.excusing_a_gone_job():
             text = await self._commands.output(
                 "squeue", "--all", "--states=all", "--noheader", *which, layout, env=_ENV
             )
-        except Refused as error:
-            if replies.job_is_gone(error):
-                return []
-            raise TryAgain(str(error)) from None
         return await asyncio.to_thread(lambda: [_from_squeue(row) for row in _rows(text, separator, _SQUEUE_FIELDS)])
 
 

@@ -4,26 +4,19 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from mlfleet.core import runtime
-from mlfleet.core.clients import ClientHolder
 from mlfleet.core.shared import shared
 from mlfleet.core.watch import Watcher
-from mlfleet.slurm.controller.commands import Commands, run_here
-from mlfleet.slurm.controller.settings import ConnectionSettings
-from mlfleet.slurm.controller.ssh import SshRunner
+from mlfleet.slurm.controller.commands import run_here
+from mlfleet.slurm.controller.hook import shared_client
 from mlfleet.slurm.jobs.command_queue import CommandQueue
 from mlfleet.slurm.jobs.model import JobRecord
 from mlfleet.slurm.jobs.queue import JobQueue
 from mlfleet.slurm.jobs.rest_queue import RestQueue
-
-if TYPE_CHECKING:
-    from airflow.sdk import Connection
 
 #: sbatch hands its environment to the job, and a worker's holds Airflow's keys. Only these are kept.
 _KEPT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG")
@@ -31,21 +24,8 @@ _KEPT_FOR_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
 async def connect_queue(conn_id: str) -> JobQueue:
-    look_up, build = partial(runtime.connection, conn_id), partial(_open, conn_id)
-    return await shared(("slurm.queue", conn_id), lambda: ClientHolder(look_up, build)).client()
-
-
-@asynccontextmanager
-async def _open(conn_id: str, connection: Connection) -> AsyncIterator[JobQueue]:
-    settings = ConnectionSettings.of(connection)
-    if settings.transport == "rest":
-        yield RestQueue(conn_id, settings, (connection.login or "").strip())
-    elif settings.ssh_conn_id:
-        async with aclosing(SshRunner(settings.ssh_conn_id)) as runner:
-            yield CommandQueue(Commands(conn_id, settings, runner))
-    else:
-        env = {name: os.environ[name] for name in (*_KEPT_VARIABLES, *_KEPT_FOR_SLURM) if name in os.environ}
-        yield CommandQueue(Commands(conn_id, settings, partial(run_here, env=env)))
+    env = {name: os.environ[name] for name in (*_KEPT_VARIABLES, *_KEPT_FOR_SLURM) if name in os.environ}
+    return await shared_client(conn_id, RestQueue, CommandQueue, partial(run_here, env=env))
 
 
 class Sought(NamedTuple):

@@ -9,9 +9,8 @@ from typing import Any
 import httpx
 
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.slurm.controller import Refused, Unsupported, replies
+from mlfleet.slurm.controller import Unsupported, replies
 from mlfleet.slurm.controller.rest_api import RestApi, is_slurms
-from mlfleet.slurm.controller.settings import ConnectionSettings
 from mlfleet.slurm.jobs.model import JobRecord
 from mlfleet.slurm.jobs.rest_options import job_description
 from mlfleet.slurm.jobs.submission import Submission
@@ -26,10 +25,8 @@ _ENVIRONMENT = ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/b
 class RestQueue:
     files = None
 
-    def __init__(self, conn_id: str, settings: ConnectionSettings, login: str) -> None:
-        self._api = RestApi(conn_id, settings)
-        self._jobs_dir = settings.jobs_dir or _DEFAULT_JOBS_DIR
-        self._login = login
+    def __init__(self, api: RestApi) -> None:
+        self._api, self._login, self._jobs_dir = api, api.login, api.settings.jobs_dir or _DEFAULT_JOBS_DIR
 
     async def jobs_dir(self) -> str:
         if not self._jobs_dir.startswith("/"):
@@ -48,14 +45,11 @@ class RestQueue:
 
     async def cancel(self, job_ids: Collection[int]) -> None:
         for job_id in job_ids:
-            try:
+            with replies.excusing_a_gone_job():
                 reply = await self._change("CancelJob", "DELETE", f"job/{job_id:d}")
                 # From 24.05 a failure comes with HTTP 200, in a list of its own.
                 if failures := [each["error"]["string"] for each in reply.get("status") or () if each["error"]["code"]]:
                     raise replies.error_for("; ".join(failures), self._api.where)
-            except Refused as error:
-                if not replies.job_is_gone(error):
-                    raise
 
     async def listing(self, *, everyone: bool = False) -> list[JobRecord]:
         records = await self._read("GetJobs", "jobs")
@@ -72,14 +66,10 @@ class RestQueue:
 
     async def _read(self, operation: str, path: str) -> list[JobRecord]:
         await self._version()
-        try:
-            body = await self._api.call(operation, "GET", path)
-        except Refused as error:
-            if replies.job_is_gone(error):
-                return []
-            raise TryAgain(str(error)) from None
-        where = self._api.where
-        return await asyncio.to_thread(lambda: list(map(_from_controller, replies.listing(body, "jobs", where))))
+        with replies.reading(), replies.excusing_a_gone_job():
+            body, where = await self._api.call(operation, "GET", path), self._api.where
+            return await asyncio.to_thread(lambda: list(map(_from_controller, replies.listing(body, "jobs", where))))
+        return []
 
     async def _change(self, operation: str, method: str, path: str, **options: Any) -> dict[str, Any]:
         await self._version()
