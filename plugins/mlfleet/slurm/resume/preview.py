@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -16,30 +15,19 @@ from mlfleet.core.table import log_table
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import unknown_nodes
 from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset
-from mlfleet.slurm.controller import ResumeData
-from mlfleet.slurm.google import GoogleCause, GoogleHook, Group, Tpu, Vm
-from mlfleet.slurm.resume.plan import RESTING, NodesetFacts, Planner, Wave, exclusive_jobs, refusal, result
+from mlfleet.slurm.controller import Node, ResumeData
+from mlfleet.slurm.google import GoogleCause, GoogleHook
+from mlfleet.slurm.resume.bodies import Bodies
+from mlfleet.slurm.resume.plan import RESTING, NodesetFacts, Planner, Wave, exclusive_jobs, result
 from mlfleet.slurm.resume.reader import read_facts
 from mlfleet.slurm.resume.standing import Inspection, Standing
-from mlfleet.slurm.resume.state import ResumeMemory
-from mlfleet.slurm.resume.verdicts import NOT_IN_CLUSTER, released_after
+from mlfleet.slurm.resume.state import ResumeMemory, ResumeSnapshot
+from mlfleet.slurm.resume.verdicts import Failed, Judge
 
 _PATIENCE_SECONDS = 30
 
 
-@dataclass
-class PreviewSnapshot:
-    facts: dict[str, NodesetFacts] = field(default_factory=dict)
-    vms: list[Vm] = field(default_factory=list)
-    tpus: list[Tpu] = field(default_factory=list)
-    groups: list[Group] = field(default_factory=list)
-    #: Nodesets whose reading has shown that they would fail.
-    refusals: dict[str, GoogleCause] = field(default_factory=dict)
-    #: Google could not be read in full, so the plan rests on assumptions.
-    partial: bool = False
-
-
-class PreviewGoal(Goal[PreviewSnapshot | None]):
+class PreviewGoal(Goal[ResumeSnapshot | None]):
     #: Kept as it is, so that a dry run between two real ones loses nothing.
     memory: ResumeMemory = ResumeMemory()
     cluster: Cluster
@@ -50,18 +38,23 @@ class PreviewGoal(Goal[PreviewSnapshot | None]):
     power_up: bool = False
 
     _shown: dict[str, Any] | None = PrivateAttr(default=None)
+    #: Google could not be read in full, so the plan rests on assumptions.
+    _partial: bool = PrivateAttr(default=False)
 
-    async def observe(self) -> PreviewSnapshot | None:
+    async def observe(self) -> ResumeSnapshot | None:
+        """Return what a real run would first see, if Slurm wanted every node."""
         if self._shown is not None:
             return None
-        snapshot = PreviewSnapshot()
-        by_nodeset = self.cluster.by_nodeset(hostlist.expand(self.nodes))
-        await asyncio.gather(*(self._read(snapshot, name, nodes) for name, nodes in by_nodeset.items()))
+        cluster, nodes = self.cluster, hostlist.expand(self.nodes)
+        facts = dict.fromkeys(cluster.nodesets, NodesetFacts())
+        planner = Planner(cluster, exclusive_jobs(cluster, self.resume_data, {}), facts)
+        snapshot = ResumeSnapshot(planner, nodes, slurm=dict.fromkeys(nodes, Node("", frozenset({"POWERING_UP"}))))
+        await asyncio.gather(*(self._read(snapshot, facts, *each) for each in cluster.by_nodeset(nodes).items()))
         return snapshot
 
-    def decide(self, snapshot: PreviewSnapshot | None, now: datetime) -> Step:
+    def decide(self, snapshot: ResumeSnapshot | None, now: datetime) -> Step:
         if snapshot:
-            basis = ", assuming what could not be read" if snapshot.partial else ""
+            basis = ", assuming what could not be read" if self._partial else ""
             return Act(f"Dry run: nothing will be changed{basis}", self._plan(snapshot, now))
         plan = self._shown or {}
         if problem := unknown_nodes(self.cluster, hostlist.expand(self.nodes)):
@@ -80,58 +73,38 @@ class PreviewGoal(Goal[PreviewSnapshot | None]):
             task_log.info("It would start only nodes that Slurm is powering up; for the others, tick power_up")
         self._shown = action
 
-    def _plan(self, snapshot: PreviewSnapshot, now: datetime) -> dict[str, Any]:
-        cluster, nodes = self.cluster, hostlist.expand(self.nodes)
-        facts = dict.fromkeys(cluster.nodesets, NodesetFacts()) | snapshot.facts
-        planner = Planner(cluster, exclusive_jobs(cluster, self.resume_data, {}), facts)
-        inspection = Inspection(cluster, self.terms.owner.key, now, self.requested_at)
+    def _plan(self, snapshot: ResumeSnapshot, now: datetime) -> dict[str, Any]:
+        bodies, terms = Bodies(self.cluster, self.terms.owner.key, ""), self.terms.but(deadline=None)
+        inspection = Inspection(self.cluster, bodies.resume, now, self.requested_at)
         machines = inspection.machines(snapshot.vms, snapshot.tpus, snapshot.groups)
-        refusals = {name: refusal(nodeset, facts[name], now) for name, nodeset in cluster.nodesets.items()}
-        refusals |= snapshot.refusals
-        causes: dict[str, GoogleCause] = {}
-        started, missing = [], []
-        for node in nodes:
-            nodeset, machine = cluster.nodeset_of(node), machines.get(node)
-            if nodeset is None:
-                causes[node] = NOT_IN_CLUSTER
-            elif machine and machine.standing in (Standing.UP, Standing.COMING, Standing.QUEUED):
+        started, missing, failed = [], [], dict[str, list[str]]()
+        for node, verdict in Judge(snapshot, machines, bodies, terms, now, by_hand=False).verdicts().items():
+            if isinstance(verdict, Failed):
+                failed.setdefault(str(verdict.cause), []).append(node)
+            elif node in machines and machines[node].standing in (Standing.UP, Standing.COMING, Standing.QUEUED):
                 started.append(node)
-            elif cause := (machine and machine.obstacle) or refusals[nodeset.nodeset_name]:
-                causes[node] = cause
             else:
                 missing.append(node)
-        planned = planner.plan(missing, Wave())
-        causes |= {node: cause for each in planned if (cause := planner.misfit(each)) for node in each.nodes}
-        doomed = {
-            job.job_id: released_after(cause)
-            for node, cause in causes.items()
-            if (job := planner.job_of.get(node)) and cause is not NOT_IN_CLUSTER
-        }
-        causes = {
-            n: doomed[job.job_id] for n in nodes if (job := planner.job_of.get(n)) and job.job_id in doomed
-        } | causes
-        failed: dict[str, list[str]] = {}
-        for node, cause in causes.items():
-            failed.setdefault(str(cause), []).append(node)
-        requests = [request for request in planned if request.nodes[0] not in causes]
-        return result(requests, [node for node in started if node not in causes], failed)
+        return result(snapshot.planner.plan(missing, Wave()), started, failed)
 
-    async def _read(self, snapshot: PreviewSnapshot, name: str, nodes: list[str]) -> None:
+    async def _read(
+        self, snapshot: ResumeSnapshot, facts: dict[str, NodesetFacts], name: str, nodes: list[str]
+    ) -> None:
         google = GoogleHook(self.gcp_conn_id, self.cluster.project, self.cluster.name)
         nodeset: Nodeset | TpuNodeset = self.cluster.nodesets[name]
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                snapshot.facts[name] = await read_facts(google, nodeset)
+                facts[name] = await read_facts(google, nodeset)
                 if isinstance(nodeset, TpuNodeset):
                     snapshot.tpus.extend(await google.tpus(nodeset.zone))
                     return
                 snapshot.groups.extend(await google.groups() if nodeset.uses_groups else ())
                 snapshot.vms.extend(await google.vms_named(nodes))
         except (FleetError, TimeoutError) as error:
-            if isinstance(error, FleetError) and (cause := GoogleCause.of(error)).code in (RESTING, "NOT_FOUND"):
-                snapshot.refusals[name] = cause
+            if isinstance(error, FleetError) and GoogleCause.of(error).code in (RESTING, "NOT_FOUND"):
+                snapshot.unreadable[name] = error
                 return
-            snapshot.partial = True
+            self._partial = True
             task_log.warning(
                 "Planning %s from the cluster file, as if it had no machines yet: %s", name, str(error) or "no reply"
             )

@@ -246,10 +246,6 @@ class _Ending:
     fallback: Ready | None
 
 
-def released_after(cause: GoogleCause) -> GoogleCause:
-    return GoogleCause(code=RELEASED, message=f"its job's other nodes failed with {cause.code}")
-
-
 def _is_blocked(verdict: Verdict) -> bool:
     return isinstance(verdict, Obstructed) or (isinstance(verdict, Waiting) and verdict.blocked)
 
@@ -261,7 +257,7 @@ def _all_or_nothing(verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
         # A node that is powered down before its VM exists would leave that VM behind.
         return dict.fromkeys(verdicts, _IN_FLIGHT)
     if failed:
-        released = Failed(released_after(failed.cause))
+        released = Failed(GoogleCause(code=RELEASED, message=f"its job's other nodes failed with {failed.cause.code}"))
         return {node: verdict if isinstance(verdict, Failed) else released for node, verdict in verdicts.items()}
     if all(isinstance(verdict, Up) for verdict in verdicts.values()):
         return verdicts
