@@ -146,5 +146,13 @@ def test_what_it_cannot_answer_for_is_named(printed, cloud, files, problem):
 @pytest.mark.parametrize(("cloud", "heading"), [("aws", "AWS"), ("gcp", "Google Cloud")])
 def test_the_manual_lists_what_the_shipped_files_need(monkeypatch, cloud, heading):
     monkeypatch.setenv("AIRFLOW__MLFLEET__INCLUDE_FOLDER", str(ROOT / "include"))
-    section = f"## {heading}\n\n{policy.table(policy.grants(site.load_files(), cloud))}"
+    section = f"## {heading}\n\n{manuals_table(policy.grants(site.load_files(), cloud))}"
     assert section in (ROOT / "docs/permissions.md").read_text(), f"Put this in the page:\n{section}"
+
+
+def manuals_table(grants):
+    reasons = {}
+    for grant in grants:
+        reasons.setdefault(grant.why, {}).update(dict.fromkeys(grant.actions))
+    rows = (f"| {why} | {', '.join(f'`{action}`' for action in actions)} |\n" for why, actions in reasons.items())
+    return "| To | Allow |\n|---|---|\n" + "".join(rows)

@@ -141,4 +141,4 @@ def etag(body):
 
 
 def refusal(code, status):
-    return AwsRefusal("s3", code, "", status, {})
+    return AwsRefusal("s3", code, "", status)

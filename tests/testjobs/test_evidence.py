@@ -16,7 +16,7 @@ LOSS = {"loss": {"max": 0.4}}
 
 
 def planned(name="one", **fields):
-    return make_plan(matrix({"name": name} | fields), None, OWNER).groups[0]
+    return make_plan(matrix({"name": name} | fields), None, OWNER).tests[0].model_dump(mode="json")
 
 
 def verdict(suite, test):

@@ -72,7 +72,7 @@ def test_a_wrong_matrix_is_refused_with_its_file_and_field(tmp_path, document, c
 )
 def test_a_file_as_people_save_it_gives_the_same_plan(tmp_path, save):
     (path := tmp_path / "matrix.yaml").write_bytes(save(SHIPPED.read_text()))
-    assert make_plan(path, None, OWNER).groups == make_plan(SHIPPED, None, OWNER).groups
+    assert make_plan(path, None, OWNER).tests == make_plan(SHIPPED, None, OWNER).tests
 
 
 def test_a_test_overrides_defaults_and_merges_their_mappings():
@@ -106,7 +106,7 @@ def test_each_run_and_each_spec_has_shards_of_its_own():
     lookalike = OWNER.model_copy(update={"run_id": OWNER.run_id.replace("+", "-")})
     edited = reshard(spec=dict(first.spec) | {"output_format": "other-{0..1}.tar"})
     assert first.shards.startswith("s3://data/shards/")
-    assert first.groups[0]["config"]["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"] == first.shards
+    assert first.tests[0].config["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"] == first.shards
     assert make_plan(matrix(), None, OWNER).shards == first.shards
     assert len({first.shards, make_plan(matrix(), None, lookalike).shards, make_plan(edited, None, OWNER).shards}) == 3
 
@@ -114,15 +114,15 @@ def test_each_run_and_each_spec_has_shards_of_its_own():
 def test_names_that_look_alike_or_are_not_ascii_get_folders_of_their_own():
     names = ["résumé", "resume", "模型", "測試", "../up", "{{ 1 }}"]
     plan = make_plan(matrix(*({"name": name} for name in names)), None, OWNER)
-    folders = {group["test"]["folder"].removeprefix(plan.folder) for group in plan.groups}
-    assert [group["test"]["name"] for group in plan.groups] == names
+    folders = {planned.test.folder.removeprefix(plan.folder) for planned in plan.tests}
+    assert [planned.test.name for planned in plan.tests] == names
     assert len(folders) == len(names)
     assert all(re.fullmatch(r"tests/[A-Za-z0-9-]+/", folder) for folder in folders)
 
 
 def test_config_adds_to_the_request():
     extra = {"EnableManagedSpotTraining": True, "StoppingCondition": {"MaxWaitTimeInSeconds": 900}}
-    request = make_plan(one(timeout=600, config=extra), None, OWNER).groups[0]["config"]
+    request = make_plan(one(timeout=600, config=extra), None, OWNER).tests[0].config
     assert request["StoppingCondition"] == {"MaxRuntimeInSeconds": 600, "MaxWaitTimeInSeconds": 900}
     assert request["EnableManagedSpotTraining"] is True
 

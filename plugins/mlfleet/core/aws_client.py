@@ -17,7 +17,6 @@ from aiobotocore.config import AioConfig
 from aiobotocore.credentials import AioRefreshableCredentials
 from aiobotocore.session import get_session
 from botocore import UNSIGNED, exceptions, xform_name
-from botocore.config import Config
 
 from mlfleet.core.aws_errors import AwsOutage, AwsRefusal
 from mlfleet.core.aws_models import loader_with
@@ -156,7 +155,7 @@ class AwsClient:
             session = hook.get_session(region_name=hook.region_name, deferrable=True)
             endpoint = hook.conn_config.get_service_endpoint_url(self.service)
             region, verify = hook.region_name, hook.verify
-            options = options or _options_of(hook.conn_config.botocore_config)
+            options = options or dict(getattr(hook.conn_config.botocore_config, "_user_provided_options", {}))
         # Read here, in a thread, so that the client which is then made on the event loop has no JSON to parse.
         session.register_component("data_loader", loader_with(self.service))
         config = AioConfig(**_DEFAULTS | options | _NO_RETRIES)
@@ -190,10 +189,6 @@ def _refresh_gently(credentials: Any) -> None:
     credentials._advisory_refresh_timeout, credentials._mandatory_refresh_timeout = 300, 120
 
 
-def _options_of(config: Config | None) -> dict[str, Any]:
-    return dict(getattr(config, "_user_provided_options", {}))
-
-
 def preload() -> None:
     """Load what the first call of nearly every task would."""
     import airflow.providers.amazon.aws.hooks.base_aws  # noqa: F401
@@ -205,13 +200,12 @@ def _translate(call: str, error: BaseException) -> FleetError:
     if isinstance(error, exceptions.ClientError):
         code = str(error.response.get("Error", {}).get("Code", ""))
         text = str(error.response.get("Error", {}).get("Message", ""))
-        metadata = error.response.get("ResponseMetadata", {})
-        status = metadata.get("HTTPStatusCode", 0)
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         if code in _THROTTLED or status == 429:
             return Throttled(f"AWS is throttling {call}")
         if status >= 500 or code in _PASSING:
             return AwsOutage(call, code, text)
-        return AwsRefusal(call, code, text, status, metadata.get("HTTPHeaders", {}))
+        return AwsRefusal(call, code, text, status)
     if isinstance(error, exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
         return WrongRequest(f"{call}: the endpoint's certificate is not trusted; set the connection's verify")
     if isinstance(error, _NO_REPLY):

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from mlfleet.core.errors import TryAgain, WrongRequest
 
 
 class AwsRefusal(WrongRequest):
     """AWS answered with a 3xx or 4xx. Hooks pick out the codes that mean something else, such as absence."""
 
-    def __init__(self, call: str, code: str, text: str, status: int, headers: Mapping[str, str]) -> None:
+    def __init__(self, call: str, code: str, text: str, status: int) -> None:
         super().__init__(f"AWS refused {call}: {code}: {text}")
-        self.code = code
-        self.text = text
-        self.status = status
-        self.headers = headers
+        self.code, self.text, self.status = code, text, status
 
 
 class AwsOutage(TryAgain):
@@ -24,4 +19,3 @@ class AwsOutage(TryAgain):
     def __init__(self, call: str, code: str, text: str) -> None:
         super().__init__(f"AWS could not serve {call}: {code}: {text}")
         self.code = code
-        self.text = text

@@ -1,4 +1,4 @@
-"""Gather every system's grants into an IAM policy, a Google custom role or the manual's table."""
+"""Gather every system's grants into an IAM policy or a Google custom role."""
 
 from __future__ import annotations
 
@@ -59,15 +59,6 @@ def custom_role(found: Iterable[Grant]) -> dict[str, Any]:
         "stage": "GA",
         "includedPermissions": permissions,
     }
-
-
-def table(found: Iterable[Grant]) -> str:
-    """Return the Markdown that docs/permissions.md holds."""
-    reasons: dict[str, dict[str, None]] = {}
-    for grant in found:
-        reasons.setdefault(grant.why, {}).update(dict.fromkeys(grant.actions))
-    rows = (f"| {why} | {', '.join(f'`{action}`' for action in actions)} |\n" for why, actions in reasons.items())
-    return "| To | Allow |\n|---|---|\n" + "".join(rows)
 
 
 def _outermost(arns: set[str]) -> tuple[str, ...]:

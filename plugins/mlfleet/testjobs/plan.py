@@ -40,10 +40,6 @@ class RunPlan:
     uploads: dict[str, bytes] = field(default_factory=dict)
 
     @property
-    def groups(self) -> list[dict[str, Any]]:
-        return [planned.model_dump(mode="json") for planned in self.tests]
-
-    @property
     def demand(self) -> Counter[str]:
         """Instances of each type that would let every test hold a ticket at once, fallbacks included."""
         wanted: Counter[str] = Counter()

@@ -2,5 +2,3 @@
 
 from mlfleet.slurm.cluster.model import DEFAULT_CLUSTER_FILE, Cluster, index_of
 from mlfleet.slurm.cluster.nodesets import WEEK_SECONDS, Nodeset, TpuNodeset, is_flex, is_spot
-
-__all__ = ["DEFAULT_CLUSTER_FILE", "WEEK_SECONDS", "Cluster", "Nodeset", "TpuNodeset", "index_of", "is_flex", "is_spot"]

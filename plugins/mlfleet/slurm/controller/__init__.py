@@ -4,19 +4,3 @@ from mlfleet.slurm.controller.hook import DEFAULT_CONN_ID, SlurmHook, connect, s
 from mlfleet.slurm.controller.model import POWER_FLAGS, Node, NodeChange, SlurmJob
 from mlfleet.slurm.controller.protocol import Controller, Refused, Unsupported
 from mlfleet.slurm.controller.resume_data import ResumeData, ResumeJob
-
-__all__ = [
-    "DEFAULT_CONN_ID",
-    "POWER_FLAGS",
-    "Controller",
-    "Node",
-    "NodeChange",
-    "Refused",
-    "ResumeData",
-    "ResumeJob",
-    "SlurmHook",
-    "SlurmJob",
-    "Unsupported",
-    "connect",
-    "shared_nodes",
-]

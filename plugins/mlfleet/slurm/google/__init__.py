@@ -4,21 +4,3 @@ from mlfleet.slurm.google.api import DEFAULT_CONN_ID
 from mlfleet.slurm.google.errors import AlreadyExists, GoogleCause, InUse, NotFound
 from mlfleet.slurm.google.hook import GoogleHook, request_id
 from mlfleet.slurm.google.model import Group, InstanceTemplate, Operation, Policy, Reservation, ResizeRequest, Tpu, Vm
-
-__all__ = [
-    "DEFAULT_CONN_ID",
-    "AlreadyExists",
-    "GoogleCause",
-    "GoogleHook",
-    "Group",
-    "InUse",
-    "InstanceTemplate",
-    "NotFound",
-    "Operation",
-    "Policy",
-    "Reservation",
-    "ResizeRequest",
-    "Tpu",
-    "Vm",
-    "request_id",
-]
