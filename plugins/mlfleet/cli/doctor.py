@@ -13,6 +13,7 @@ from mlfleet.cli import site
 from mlfleet.core import settings
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.shared import run_sync
+from mlfleet.core.text import printable
 from mlfleet.doctor.findings import Finding, Level
 
 _STYLES = {Level.OK: "green", Level.SKIPPED: "dim", Level.WARNING: "yellow", Level.PROBLEM: "bold red"}
@@ -54,5 +55,5 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _line(finding: Finding) -> Text:
-    lines = site.printable(f"{finding.subject}: {finding.message}").splitlines()
+    lines = printable(f"{finding.subject}: {finding.message}").splitlines()
     return Text.assemble((f"  {finding.level:<8} ", _STYLES[finding.level]), f"\n{_INDENT}".join(lines))

@@ -9,13 +9,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tabulate import tabulate
-
 from mlfleet.core.aws import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.retry import patiently
 from mlfleet.core.shared import run_sync
+from mlfleet.core.text import printable, table
 from mlfleet.testjobs.fields import normal_name
 from mlfleet.testjobs.history.records import MetricRecord
 from mlfleet.testjobs.history.series import Point, Series
@@ -63,9 +62,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         value = [_as_json(each) for each in series]
         text = "\n\n".join(map(_runs_table, series)) if name else _overview(series, artifacts)
-    # Names come from a bucket, and must not steer the terminal.
-    text = "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
-    print(json.dumps(value, indent=2) if args.json else text)
+    print(json.dumps(value, indent=2) if args.json else printable(text))
     return 0
 
 
@@ -88,7 +85,7 @@ def _overview(series: Sequence[Series], artifacts: str) -> str:
     if not series:
         return f"No run is recorded under {artifacts} yet"
     headings = ("TEST", "ON", "LAST RUN", "VERDICT", "PASSED", "METRIC", "LAST", "BASELINE", "STATUS", "TREND")
-    return _table([row for each in series for row in _overview_rows(each)], headings)
+    return table(headings, [row for each in series for row in _overview_rows(each)])
 
 
 def _overview_rows(series: Series) -> Iterator[Sequence[str]]:
@@ -99,14 +96,8 @@ def _overview_rows(series: Series) -> Iterator[Sequence[str]]:
         latest = values[-1]
         accepted = series.points[-1].metric(name) if not series.points[-1].verdict else None
         baseline, status = (accepted.value, accepted.status) if accepted else (latest.baseline, latest.status)
-        yield [
-            *test,
-            name,
-            number(latest.value),
-            "" if baseline is None else number(baseline),
-            status or "",
-            _trend(values),
-        ]
+        level = "" if baseline is None else number(baseline)
+        yield [*test, name, number(latest.value), level, status or "", _trend(values)]
         test = [""] * len(test)
     if not series.metric_names:
         yield test + [""] * 5
@@ -123,13 +114,8 @@ def _runs_table(series: Series) -> str:
         for point in series.points
         if point.started_at >= since
     ]
-    return f"{series.key.name} on {series.key.machines}\n" + _table(
-        rows, ("DAY (UTC)", "VERDICT", *names, "RUN", "IMAGE")
-    )
-
-
-def _table(rows: Sequence[Sequence[str]], headings: Sequence[str]) -> str:
-    return str(tabulate(rows, headings, tablefmt="plain", disable_numparse=True))
+    headings = ("DAY (UTC)", "VERDICT", *names, "RUN", "IMAGE")
+    return f"{series.key.name} on {series.key.machines}\n{table(headings, rows)}"
 
 
 def _day(point: Point) -> str:

@@ -14,6 +14,7 @@ from mlfleet.core.aws import Aws
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.retry import patiently
 from mlfleet.core.shared import run_sync
+from mlfleet.core.text import printable, table
 from mlfleet.pool import inventory, upkeep
 from mlfleet.pool.inventory import LiveTicket, PoolState
 from mlfleet.pool.legacy.executor import BUCKET_VARIABLE
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         raise WrongRequest(f"name the bucket with --bucket or {BUCKET_VARIABLE}")
     aws = Aws(conn_id=None, region_name=args.region)
     value, lines, exit_code = run_sync(patiently(lambda: args.work(aws, args), _PATIENCE_SECONDS))
-    print(json.dumps(value, indent=2) if args.json else "\n".join(map(_printable, lines)))
+    print(json.dumps(value, indent=2) if args.json else "\n".join(printable(line.replace("\n", "?")) for line in lines))
     return int(exit_code)
 
 
@@ -111,7 +112,7 @@ async def _sweep(aws: Aws, args: argparse.Namespace) -> Answer:
 def _describe(pool: PoolState) -> list[str]:
     use = "unreadable" if pool.limit is None else f"{pool.in_use} of {pool.limit} in use, {len(pool.waiting)} waiting"
     rows = [_row(ticket) for ticket in (*pool.holders, *pool.waiting)]
-    details = [*(_table([_HEADINGS, *rows]) if rows else []), *pool.problems]
+    details = [*(table(_HEADINGS, rows).splitlines() if rows else []), *pool.problems]
     return [f"{pool.name}: {use}", *(f"  {line}" for line in details)]
 
 
@@ -128,16 +129,5 @@ def _row(ticket: LiveTicket) -> Sequence[str]:
     )
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    # Never wrapped or cut to the terminal's width: a ticket's name has to be copied whole.
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
 def _time(at: datetime) -> str:
     return f"{at:%m-%d %H:%M:%S}"
-
-
-def _printable(line: str) -> str:
-    """Old requesters choose their own names, which must not steer the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in line)

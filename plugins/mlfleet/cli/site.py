@@ -31,8 +31,3 @@ def load_files() -> LoadedFiles:
     if problems := [each for each in checked.findings if each.level is Level.PROBLEM]:
         raise WrongRequest("\n".join(f"{each.subject}: {each.message}" for each in problems))
     return checked.loaded
-
-
-def printable(text: str) -> str:
-    """A service's own words may hold a terminal's escape codes."""
-    return "\n".join("".join(filter(str.isprintable, line)) for line in text.splitlines())

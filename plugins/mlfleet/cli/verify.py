@@ -17,6 +17,7 @@ from mlfleet.cli import site
 from mlfleet.core.conformance import Check, ConformanceSuite, Verification
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.shared import run_sync
+from mlfleet.core.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -78,5 +79,5 @@ async def _run_all(runs: list[tuple[ConformanceSuite, Verification]]) -> bool:
 
 
 def _show(name: str, check: Check) -> None:
-    seen = f" ({site.printable(check.seen)})" if check.seen else ""
+    seen = f" ({printable(check.seen)})" if check.seen else ""
     print(f"  {'ok' if check.holds else 'FAILED':<6} {name}: {check.claim}{seen}", flush=True)

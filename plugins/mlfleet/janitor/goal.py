@@ -16,7 +16,7 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TryAgain
 from mlfleet.core.goal import Goal, task_log
 from mlfleet.core.steps import Act, Done, Fail, Notes, Step, Wait
-from mlfleet.core.table import log_table
+from mlfleet.core.text import log_table
 from mlfleet.janitor import places, records, tickets
 from mlfleet.janitor.plan import Case, FirstSeen, Item, Use, judge, plan
 from mlfleet.janitor.report import Outcome, SweepReport

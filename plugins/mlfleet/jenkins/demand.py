@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from mlfleet.core.text import first_few
 from mlfleet.jenkins import labels, why
 from mlfleet.jenkins.model import Node, QueueItem
 from mlfleet.jenkins.pools import Pools
@@ -77,9 +78,7 @@ def read_demand(
 
 
 def listing(names: Iterable[str]) -> str:
-    unique = list(dict.fromkeys(names))
-    more = f" and {len(unique) - _NAMES_SHOWN} more" if len(unique) > _NAMES_SHOWN else ""
-    return ", ".join(_shown(name) for name in unique[:_NAMES_SHOWN]) + more
+    return first_few([_shown(name) for name in dict.fromkeys(names)], _NAMES_SHOWN)
 
 
 def _shown(text: str | None, limit: int = 120) -> str:

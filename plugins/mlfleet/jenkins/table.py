@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from mlfleet.core.goal import task_log
-from mlfleet.core.table import log_table
+from mlfleet.core.text import log_table
 from mlfleet.jenkins.ledger import State
 from mlfleet.jenkins.plan import RoundPlan
 from mlfleet.jenkins.retirement import Restoration, Retirement

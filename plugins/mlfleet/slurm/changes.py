@@ -10,7 +10,7 @@ from enum import StrEnum
 from typing import Any
 
 from mlfleet.core.errors import FleetError, TryAgain, Unavailable
-from mlfleet.core.table import log_table
+from mlfleet.core.text import log_table
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.controller import Controller, Node, NodeChange, Refused, SlurmJob
 from mlfleet.slurm.google import GoogleCause, GoogleHook, Group, InUse, Operation, Policy, Tpu, Vm

@@ -16,6 +16,7 @@ from mlfleet.core.errors import WorkFailed, WrongRequest
 from mlfleet.core.goal import Goal, Terms, task_log
 from mlfleet.core.operator import AWS_FIELDS, AwsTask, ReconcileOperator
 from mlfleet.core.steps import Done
+from mlfleet.core.text import first_few
 from mlfleet.pool.inventory import read_pool
 from mlfleet.pool.model import PoolRef
 from mlfleet.sagemaker.links import TrainingJobLink, TrainingLogsLink
@@ -306,6 +307,5 @@ class ReportOperator(QuickOperator):
             return given
         context["ti"].xcom_push(RESULT_KEY, given)
         failing = [f"{each.test.name} ({each.verdict})" for each in result.results if each.fails_the_run]
-        more = f" and {len(failing) - _NAMED_FAILURES} more" if len(failing) > _NAMED_FAILURES else ""
-        message = f"The run fails on {', '.join(failing[:_NAMED_FAILURES])}{more}; see {result.html_uri}"
+        message = f"The run fails on {first_few(failing, _NAMED_FAILURES)}; see {result.html_uri}"
         raise WorkFailed(message, retryable=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mlfleet.core.text import first_few
 from mlfleet.testjobs.metrics.printed import LastValue
 from mlfleet.testjobs.model import Expectation, JobEnding, JUnitCase, MetricReading, Result, Verdict
 
@@ -53,10 +54,7 @@ def judge(
 
 def _failed_cases(cases: Sequence[JUnitCase]) -> str | None:
     names = [case.name[:100] for case in cases if case.failed]
-    more = f" and {len(names) - _CASES_IN_A_REASON} more" if len(names) > _CASES_IN_A_REASON else ""
-    return (
-        f"{len(names)} of {len(cases)} cases failed: {', '.join(names[:_CASES_IN_A_REASON])}{more}" if names else None
-    )
+    return f"{len(names)} of {len(cases)} cases failed: {first_few(names, _CASES_IN_A_REASON)}" if names else None
 
 
 def _nothing_ran(cases: Sequence[JUnitCase]) -> str | None:

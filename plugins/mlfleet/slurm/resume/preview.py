@@ -11,7 +11,7 @@ from pydantic import PrivateAttr
 from mlfleet.core.errors import FleetError, WrongRequest
 from mlfleet.core.goal import Goal, task_log
 from mlfleet.core.steps import Act, Done, Fail, Step
-from mlfleet.core.table import log_table
+from mlfleet.core.text import log_table
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import unknown_nodes
 from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset

@@ -1,0 +1,35 @@
+"""Text for logs and terminals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
+
+from mlfleet.core.goal import task_log
+
+_MAX_ROWS = 500
+
+
+def printable(text: str) -> str:
+    """Names and messages from outside must not steer a terminal."""
+    return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+
+
+def first_few(names: Sequence[str], limit: int) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Return a line for each row, never wrapped or cut. Put a column of long text, such as a reason, last."""
+    cells = [[" ".join(str(cell).split()) for cell in row] for row in rows]
+    return str(tabulate(cells, header, tablefmt="plain", disable_numparse=True))
+
+
+def log_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    rows = list(rows)
+    task_log.info("%s:%s", title, "" if rows else " nothing")
+    for line in table(header, rows[:_MAX_ROWS]).splitlines() if rows else ():
+        task_log.info("%s", line)
+    if len(rows) > _MAX_ROWS:
+        task_log.info("and %d more rows", len(rows) - _MAX_ROWS)
