@@ -103,10 +103,10 @@ def install(plan):
     jobs, call = Jobs(plan.folder), Aws.call
     log = Path(plan.folder, f"requests-{os.getpid()}").open("a", buffering=1)  # noqa: SIM115
 
-    async def logged(aws, service, operation, params):
+    async def logged(aws, service, operation, params, **options):
         kind = "/".join((params.get("Key") or params["Prefix"]).split("/")[:2]).partition("/mlf-")[0]
         log.write(f"{operation} {kind.partition('/ml.')[0].rstrip('/')}\n")
-        return await call(aws, service, operation, params)
+        return await call(aws, service, operation, params, **options)
 
     Aws.call, systems.job_kind = logged, lambda job: jobs
     pool_store.CREATE_GRACE = timedelta(seconds=30)

@@ -91,7 +91,7 @@ class Pool(RuleBasedStateMachine):
         for logger in (goal.task_log, pool_store.log, watch.log):
             self.patch.setattr(logger, "disabled", True)
         self.patch.setattr(watch, "_PHASE", 0)
-        self.patch.setattr(Aws, "call", lambda _, *call: world.call(*call))
+        self.patch.setattr(Aws, "call", staticmethod(world.call))
         self.patch.setattr(systems, "job_kind", lambda job: self)
         for _ in range(3):
             world.spawn()
@@ -334,11 +334,11 @@ class Pool(RuleBasedStateMachine):
 
 def test_no_over_admission_double_grant_lost_ticket_or_starvation():
     thorough = settings(
-        max_examples=int(os.environ.get("POOL_EXAMPLES", 30)),
+        max_examples=int(os.environ.get("POOL_EXAMPLES", 50)),
         stateful_step_count=25,
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],
         report_multiple_bugs=False,
     )
     run_state_machine_as_test(Pool, settings=thorough)
-    assert all(Pool.seen[each] for each in ("crashes", "jobs", "released", "lapsed", "exchanged", "cancelled"))
+    assert {"crashes", "jobs", "released", "lapsed", "exchanged", "cancelled"} - set(+Pool.seen) == set()

@@ -61,10 +61,15 @@ class World:
     def now(self):
         return START + timedelta(seconds=self.seconds)
 
-    async def call(self, service, operation, params):
+    async def call(self, service, operation, params, excused=""):
         process = asyncio.get_running_loop()
         self.calls.append(call := Call(process, operation, params, process.create_future()))
-        return await call.reply
+        try:
+            return await call.reply
+        except AwsRefusal as refused:
+            if refused.code != excused:
+                raise
+            return {}
 
     def spawn(self):
         self.processes.append(process := Process(self))

@@ -55,5 +55,5 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _line(finding: Finding) -> Text:
-    lines = printable(f"{finding.subject}: {finding.message}").splitlines()
+    lines = map(printable, f"{finding.subject}: {finding.message}".splitlines())
     return Text.assemble((f"  {finding.level:<8} ", _STYLES[finding.level]), f"\n{_INDENT}".join(lines))

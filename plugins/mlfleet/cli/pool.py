@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         raise WrongRequest(f"name the bucket with --bucket or {BUCKET_VARIABLE}")
     aws = Aws(conn_id=None, region_name=args.region)
     value, lines, exit_code = run_sync(patiently(lambda: args.work(aws, args), _PATIENCE_SECONDS))
-    print(json.dumps(value, indent=2) if args.json else "\n".join(printable(line.replace("\n", "?")) for line in lines))
+    print(json.dumps(value, indent=2) if args.json else "\n".join(map(printable, lines)))
     return int(exit_code)
 
 
@@ -111,7 +111,7 @@ async def _sweep(aws: Aws, args: argparse.Namespace) -> Answer:
 
 def _describe(pool: PoolState) -> list[str]:
     use = "unreadable" if pool.limit is None else f"{pool.in_use} of {pool.limit} in use, {len(pool.waiting)} waiting"
-    rows = [_row(ticket) for ticket in (*pool.holders, *pool.waiting)]
+    rows = [map(printable, _row(ticket)) for ticket in (*pool.holders, *pool.waiting)]
     details = [*(table(_HEADINGS, rows).splitlines() if rows else []), *pool.problems]
     return [f"{pool.name}: {use}", *(f"  {line}" for line in details)]
 

@@ -22,6 +22,7 @@ from mlfleet.cli.progress import Progress
 from mlfleet.core.arguments import seconds
 from mlfleet.core.clock import monotonic, utcnow
 from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
+from mlfleet.core.text import printable
 
 DAG_ID = "training_tests"
 POLL_SECONDS = 2.0
@@ -223,5 +224,5 @@ def _write_error(file: Path, why: str) -> None:
     suites = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(suites, "testsuite", name="mlfleet test", tests="1", errors="1")
     case = ElementTree.SubElement(suite, "testcase", classname="mlfleet test", name="run")
-    ElementTree.SubElement(case, "error", message="".join(char if char.isprintable() else " " for char in why))
+    ElementTree.SubElement(case, "error", message=printable(" ".join(why.split())))
     ElementTree.ElementTree(suites).write(file, encoding="utf-8", xml_declaration=True)

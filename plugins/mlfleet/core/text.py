@@ -12,15 +12,15 @@ _MAX_ROWS = 500
 
 
 def printable(text: str) -> str:
-    """Names and messages from outside must not steer a terminal."""
-    return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+    """Return one line. Names and messages from outside must not steer a terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def first_few(names: Sequence[str], limit: int) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     """Return a line for each row, never wrapped or cut. Put a column of long text, such as a reason, last."""
     cells = [[" ".join(str(cell).split()) for cell in row] for row in rows]
     return str(tabulate(cells, header, tablefmt="plain", disable_numparse=True))
