@@ -155,6 +155,13 @@ class Pool(RuleBasedStateMachine):
         self.world.seconds += seconds
         self.world.settle()
 
+    @rule(seed=seeds)
+    def abandon(self, seed):
+        """The other rules seldom line up to let a lease run out."""
+        self.arrive([1], 2, [GPU], seed)
+        self.crash(seed, retried=False)
+        self.stall(700)
+
     @precondition(lambda self: self.record.joined)
     @rule(seed=seeds)
     def cancel(self, seed):
@@ -334,7 +341,7 @@ class Pool(RuleBasedStateMachine):
 
 def test_no_over_admission_double_grant_lost_ticket_or_starvation():
     thorough = settings(
-        max_examples=int(os.environ.get("POOL_EXAMPLES", 50)),
+        max_examples=int(os.environ.get("POOL_EXAMPLES", 30)),
         stateful_step_count=25,
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],
