@@ -61,7 +61,7 @@ class Airflow:
     def keys(self, prefix):
         return sorted(key for key in self.values if key.startswith(prefix))
 
-    def task_states(self, dag_id, run_id, task_ids):
+    def task_states(self, dag_id, run_id, task_ids, map_index):
         return {"task": self.states[run_id]} if run_id in self.states else {}
 
     def start(self, run_id, **terms):

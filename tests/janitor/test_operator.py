@@ -238,7 +238,7 @@ def test_a_granting_pass_is_run_when_asked_for(yard, monkeypatch, let_pass):
         ({"places": {"dsort": None}}, "nothing to sweep"),
         ({"places": {"pool": []}}, "did you mean 'pools'"),
         ({"places": PLACES | {"pools": [{"bucket": "s3://x"}]}}, r"pools\[0\].bucket: give a bucket's name"),
-        ({"cap": -1}, "cap: must be greater"),
+        ({"cap": -1}, "cap: '-1' is not a whole number from 0"),
         ({"grace": "soon"}, "grace: 'soon' is not a duration"),
         ({"dry_run": "Flase"}, "neither true nor false"),
     ],

@@ -83,8 +83,8 @@ def test_from_no_agents_to_finished_builds_and_back(jenkins, ec2, airflow, scale
     assert "pool waiting starting idle busy draining other max launch retire" in " ".join(caplog.text.split())
 
     view = run_sync(inventory.fleet(config))
-    assert [agent.state for agent in view.pools[0].agents] == ["busy", "busy"]
-    assert view.last_round.launch == {"gpu": 2}
+    assert [agent.state for agent in view.plan.pools[0].agents] == ["busy", "busy"]
+    assert view.plan.ledger.last_round.launch == {"gpu": 2}
     with jenkins.model() as model:
         hidden = [jenkins.token, *map(model.secret, names := agents(jenkins))]
     hidden += [base64.b64encode(each.user_data.encode()).decode() for each in ec2.running]

@@ -127,7 +127,7 @@ def test_cancel_takes_an_old_request_by_its_key(scene, command):
     ("arguments", "message"),
     [
         (["cancel", "nobody"], "no live ticket is named 'nobody'"),
-        (["set-limit", GPU, "-1"], "limit: give a whole number"),
+        (["set-limit", GPU, "-1"], "limit: '-1' is not a whole number"),
         (["set-limit", "a/b", "1"], "instance_type"),
         (["status", "--bucket", "missing"], "no bucket 'missing'"),
         (["status", "--bucket", ""], "MLFLEET_POOL_BUCKET"),

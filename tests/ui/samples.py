@@ -10,8 +10,8 @@ from mlfleet.core.systems import LiveJob
 from mlfleet.janitor.report import SweepFinding, SweepReport
 from mlfleet.jenkins.agents import Agent
 from mlfleet.jenkins.inventory import FleetView, PauseView
-from mlfleet.jenkins.ledger import AgentEntry, LastRound
-from mlfleet.jenkins.plan import PoolPlan
+from mlfleet.jenkins.ledger import AgentEntry, LastRound, Ledger
+from mlfleet.jenkins.plan import PoolPlan, RoundPlan
 from mlfleet.jenkins.pools import Pool
 from mlfleet.pool.inventory import LiveTicket, PoolState
 from mlfleet.pool.model import PoolRef
@@ -155,14 +155,8 @@ def _agents(text):
     last = LastRound(at=ago(1).timestamp(), launch={"gpu": 1}, reasons=[f"gpu: 3 builds wait; launching 1{text}"])
     pause = PauseView(pool=f"gpu{text}", until=ago(-12), cause=f"3 agents in a row failed to connect{text}")
     warnings = [text] if text else []
-    return FleetView(
-        controller=f"ci.example.com{text}",
-        pools=pools,
-        warnings=warnings,
-        last_round=last,
-        pauses=[pause],
-        variable="v",
-    )
+    plan = RoundPlan(pools, Ledger(last_round=last), warnings=warnings)
+    return FleetView(f"ci.example.com{text}", plan, [pause], "v")
 
 
 def _report(dag_id, number, text):

@@ -49,7 +49,7 @@ def test_every_system_is_read_and_an_owner_only_once(sandbox, make_cache):
     assert [(row.nodes, row.reason) for row in read["Slurm"].value.rows if row.phase == "down"] == [
         ("demo-gpu-[2-3]", "Xid 79")
     ]
-    assert sum(pool.queued for pool in read["Jenkins"].value.pools) == 10
+    assert sum(pool.queued for pool in read["Jenkins"].value.plan.pools) == 10
     wait_until(lambda: settled(cache)["s3://mlfleet-pool"].at > read["s3://mlfleet-pool"].at, "a second read")
     assert settled(cache)["s3://mlfleet-pool"].value[-1].holders[0].owner.task_id == "acquire"
     assert sum("/queue/" in call.target for call in sandbox.aws.faults.calls if call.operation == "s3.GetObject") == 1

@@ -11,7 +11,7 @@ from mlfleet.cli import slurm_demo
 from mlfleet.cli.airflow_api import AirflowApi, DagRun
 from mlfleet.cli.progress import Progress
 from mlfleet.cli.up import login_variables
-from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner
 from mlfleet.sandbox.live import LiveAirflow
 from mlfleet.sandbox.workspace import Workspace
@@ -47,14 +47,11 @@ def run(args: argparse.Namespace) -> int:
             progress.say("sandbox", f"The pool has {pools} for {len(names)} of the matrix's tests")
         progress.say("airflow", "Starting a scheduler, a triggerer and an API server")
         airflow = workspace.start_airflow(_SETTINGS)
-        try:
-            if slurm:
-                slurm.serve(airflow)
-            dag_run, state = _follow(airflow, conf, progress)
-            if slurm:
-                slurm_demo.await_suspension(slurm, progress)
-        except (RuntimeError, TimeoutError) as error:
-            raise FleetError(str(error)) from error
+        if slurm:
+            slurm.serve(airflow)
+        dag_run, state = _follow(airflow, conf, progress)
+        if slurm:
+            slurm_demo.await_suspension(slurm, progress)
         if result := dag_run.xcom("report"):
             for name, key in (("report.html", "html_uri"), ("junit.xml", "junit_uri")):
                 (workspace.folder / name).write_bytes(sandbox.read(result[key]))

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from mlfleet.cli import site
 from mlfleet.core import settings
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.arguments import seconds
 from mlfleet.core.shared import run_sync
 from mlfleet.core.text import printable
 from mlfleet.doctor.findings import Finding, Level
@@ -27,8 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.timeout > 0:
-        raise WrongRequest("--timeout: give a number of seconds above 0")
+    timeout = seconds("--timeout", args.timeout)
     site.enter(args)
     from mlfleet.doctor import airflow_setup, connections, files
 
@@ -49,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     checked = files.check_files(settings.include_folder(), records)
     show(f"Files in {settings.include_folder()}", checked.findings)
     if not args.files_only:
-        show("Connections", run_sync(connections.Examination(records, args.timeout).run(checked.loaded)))
+        show("Connections", run_sync(connections.Examination(records, timeout).run(checked.loaded)))
     console.print(f"Problems: {counts[Level.PROBLEM]}. Warnings: {counts[Level.WARNING]}.")
     return 1 if counts[Level.PROBLEM] else 0
 

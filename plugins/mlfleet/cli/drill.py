@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from rich.table import Table
 from mlfleet.cli import slurm_demo
 from mlfleet.core.clock import monotonic
 from mlfleet.core.config import unknown_key
-from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.core.errors import WrongRequest
 from mlfleet.sandbox.drills.catalogue import ALL_DRILLS, DRILLS, Subject
 from mlfleet.sandbox.drills.clusters.catalogue import Mishap
 from mlfleet.sandbox.workspace import Workspace
@@ -64,8 +63,7 @@ def _drill_jobs(args: argparse.Namespace, folder: Path, console: Console) -> tup
         slurm_demo.check_installed()
     wanted = {Subject.STOCK: args.compare_stock, Subject.SLURM: on_slurm}
     subjects = [subject for subject in Subject if wanted.get(subject, True)]
-    with _timed(console) as say:
-        scores = conduct(folder, drills, subjects, say)
+    scores = conduct(folder, drills, subjects, _timed(console))
     console.print("", _table(scores, subjects), "", sep="\n")
     failed = [score.case.dag_id for score in scores if score.case.subject is not Subject.STOCK and not score.passed]
     return {score.case.dag_id: score.problem for score in scores}, failed
@@ -74,8 +72,8 @@ def _drill_jobs(args: argparse.Namespace, folder: Path, console: Console) -> tup
 def _drill_clusters(args: argparse.Namespace, folder: Path, console: Console) -> tuple[dict[str, str], list[str]]:
     from mlfleet.sandbox.drills.clusters.conductor import conduct
 
-    with _timed(console) as say:
-        trials = conduct(folder, [name for name in _CLUSTER_NAMES if name in (args.drills or _CLUSTER_NAMES)], say)
+    names = [name for name in _CLUSTER_NAMES if name in (args.drills or _CLUSTER_NAMES)]
+    trials = conduct(folder, names, _timed(console))
     counted = ("Twins", "Orphans", "Excess", "Harmed", "False successes")
     table = Table("Drill", "Operator", "Task ended", *counted, box=None, pad_edge=False)
     for trial in trials:
@@ -86,14 +84,10 @@ def _drill_clusters(args: argparse.Namespace, folder: Path, console: Console) ->
     return {trial.scene.case.dag_id: trial.problem for trial in trials}, failed
 
 
-@contextmanager
-def _timed(console: Console) -> Iterator[Callable[[str], None]]:
-    """Yield a function that prints a step with its time. If Airflow itself fails, the command says so plainly."""
+def _timed(console: Console) -> Callable[[str], None]:
+    """Return a function that prints a step with its time."""
     began = monotonic()
-    try:
-        yield lambda what: console.print(f"{monotonic() - began:4.0f} s  {what}")
-    except (RuntimeError, TimeoutError) as error:
-        raise FleetError(str(error)) from error
+    return lambda what: console.print(f"{monotonic() - began:4.0f} s  {what}")
 
 
 def _table(scores: list[Score], subjects: list[Subject]) -> Table:

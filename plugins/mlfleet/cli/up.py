@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from mlfleet.cli.airflow_api import PASSWORD_VARIABLE, URL_VARIABLE, USER_VARIABLE
-from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.core.errors import WrongRequest
 from mlfleet.sandbox.airflow_home import USER
 from mlfleet.sandbox.live import LiveAirflow
 from mlfleet.sandbox.processes import wait_until
@@ -30,21 +30,18 @@ def run(args: argparse.Namespace) -> int:
         workspace.start_sandbox(fleets=True).simulate_history()
         airflow = workspace.start_airflow({"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false"}, port=port)
         workspace.write_env_file(workspace.folder.parent / "env", login_variables(airflow))
-        try:
-            # So that the first page a user sees has them.
-            wanted = {dag_id for dag_id in _PIPELINE_DAGS if (workspace.dags / f"{dag_id}.py").exists()}
-            wait_until(lambda: _parsed(airflow, wanted), "the DAGs to be parsed", 600, interval=1)
-            print(
-                f"\n  Airflow   {airflow.home.url}\n  Login     {USER}\n  Password  {airflow.home.password}\n\n"
-                "To run 'mlfleet test' or 'airflow tasks test' against the sandbox, in another terminal:\n\n"
-                "  source .sandbox/env\n\nCtrl-C ends everything.",
-                flush=True,
-            )
-            while True:
-                time.sleep(2)
-                airflow.check_running()
-        except (RuntimeError, TimeoutError) as error:
-            raise FleetError(str(error)) from error
+        # So that the first page a user sees has them.
+        wanted = {dag_id for dag_id in _PIPELINE_DAGS if (workspace.dags / f"{dag_id}.py").exists()}
+        wait_until(lambda: _parsed(airflow, wanted), "the DAGs to be parsed", 600, interval=1)
+        print(
+            f"\n  Airflow   {airflow.home.url}\n  Login     {USER}\n  Password  {airflow.home.password}\n\n"
+            "To run 'mlfleet test' or 'airflow tasks test' against the sandbox, in another terminal:\n\n"
+            "  source .sandbox/env\n\nCtrl-C ends everything.",
+            flush=True,
+        )
+        while True:
+            time.sleep(2)
+            airflow.check_running()
 
 
 def login_variables(airflow: LiveAirflow) -> dict[str, str]:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from mlfleet import __version__
 from mlfleet.cli import site
+from mlfleet.core.arguments import seconds
 from mlfleet.core.conformance import Check, ConformanceSuite, Verification
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.shared import run_sync
@@ -31,8 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.timeout > 0:
-        raise WrongRequest("--timeout: give a number of seconds above 0")
+    timeout = seconds("--timeout", args.timeout)
     if args.report.is_dir() or not args.report.parent.is_dir():
         raise WrongRequest(f"--report: {args.report} cannot be written; name a file in a folder that exists")
     site.enter(args)
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     print(*(f"  {name}: {creates}" for name, (_, creates) in ready.items()), sep="\n")
     if not (args.yes or _agreed()):
         raise WrongRequest("Nothing was created. Answer yes, or pass --yes")
-    runs = {name: Verification(partial(_show, name), args.timeout) for name in ready}
+    runs = {name: Verification(partial(_show, name), timeout) for name in ready}
     finished = run_sync(_run_all([(ready[name][0], each) for name, each in runs.items()]))
 
     results = {name: each.checks for name, each in runs.items()}

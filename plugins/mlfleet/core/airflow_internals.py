@@ -24,7 +24,7 @@ from airflow.sdk.crypto import get_fernet
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.exceptions import AirflowException, AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time import comms, task_runner
-from airflow.sdk.execution_time.xcom import XCom
+from airflow.sdk.execution_time.xcom import XCom as XCom
 
 #: The method that Airflow resumes a task with when the deferral itself failed, and the cause if it timed out.
 DEFERRAL_FAILED = "__fail__"
@@ -136,14 +136,6 @@ def skip_tasks(tasks: Collection[tuple[str, int]]) -> None:
 def skipping_xcom(task_ids: list[str]) -> dict[str, Any]:
     """Return the XCom by which a task with ``_can_skip_downstream`` skips these, also after they are cleared."""
     return {XCOM_SKIPMIXIN_KEY: {XCOM_SKIPMIXIN_SKIPPED: task_ids}}
-
-
-def set_xcom(key: str, value: Any, **task_instance: Any) -> None:
-    XCom.set(key, value, **task_instance)
-
-
-def get_xcom(key: str, **task_instance: Any) -> Any:
-    return XCom.get_one(key=key, **task_instance)
 
 
 def is_expanded_over(task: Any, argument: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from datetime import timedelta
 
 from mlfleet.core.errors import WrongRequest
@@ -28,6 +29,12 @@ def seconds(name: str, value: Duration, *, allow_zero: bool = False) -> float:
 
 def optional_seconds(name: str, value: Duration | None, *, allow_zero: bool = False) -> float | None:
     return None if value is None or is_unset(value) else seconds(name, value, allow_zero=allow_zero)
+
+
+def whole_number(name: str, value: object, least: int, most: int = 10**9) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,18}(\.0+)?", text := str(value).strip()) or not least <= float(text) <= most:
+        raise WrongRequest(f"{name}: {text[:100]!r} is not a whole number from {least} to {most}")
+    return int(float(text))
 
 
 def flag(name: str, value: object) -> bool:

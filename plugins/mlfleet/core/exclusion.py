@@ -200,12 +200,7 @@ async def _write(key: str, claim: Claim) -> None:
 
 
 async def _is_live(claim: Claim) -> bool:
-    owner = claim.owner
-    try:
-        states = await runtime.task_states(owner.dag_id, owner.run_id, [owner.task_id])
-    except Exception as error:
-        raise TryAgain(f"Could not ask Airflow about run {owner.run_id}: {type(error).__name__}") from error
-    state = states.get(runtime.state_key(owner), "removed")
+    state = await runtime.task_state(claim.owner, missing="removed")
     # Airflow notices when a running task dies, unless `airflow tasks test` runs it.
     if state in ("running", "deferred") and not claim.throwaway:
         return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,13 @@ if TYPE_CHECKING:
 
 class NotSent(TryAgain):
     """No connection could be made, so the request had no effect."""
+
+
+def json_object(response: httpx.Response) -> dict[str, Any] | None:
+    """Return None for any other body, such as a proxy's page."""
+    with suppress(ValueError):
+        return found if isinstance(found := response.json(), dict) else None
+    return None
 
 
 def _is_outage(response: httpx.Response) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -229,12 +229,10 @@ class Loop:
     async def _wrap_up(self, side_work: asyncio.Task[None] | None) -> None:
         if side_work:
             await asyncio.wait([side_work])
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_WRAP_UP_SECONDS):
-                try:
-                    await self.goal.wrap_up()
-                except Exception as error:
-                    task_log.warning("Side work could not be finished: %r", error)
+        try:
+            await asyncio.wait_for(self.goal.wrap_up(), _WRAP_UP_SECONDS)
+        except Exception as error:
+            task_log.warning("Side work could not be finished: %r", error)
 
 
 def _worth_repeating(call: RetryCallState) -> bool:

@@ -47,6 +47,14 @@ async def ask_airflow(function: Callable[..., T], *args: Any, **kwargs: Any) -> 
     return await asyncio.get_running_loop().run_in_executor(_airflow_thread(os.getpid()), call)
 
 
+async def request(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """As ``ask_airflow``, but a failure raises ``TryAgain``, so that an outage is waited out."""
+    try:
+        return await ask_airflow(function, *args, **kwargs)
+    except Exception as error:
+        raise TryAgain(f"Airflow is not answering: {type(error).__name__}") from error
+
+
 async def connection(conn_id: str) -> Connection:
     for _ in range(2):
         with suppress(AirflowNotFoundException):
@@ -74,7 +82,12 @@ async def task_states(
 
     ``train[0]`` and ``train_0`` share a key, so ask about one task id where it matters whose state it is.
     """
-    return await ask_airflow(airflow_internals.task_states, dag_id, run_id, task_ids, map_index)
+    return await request(airflow_internals.task_states, dag_id, run_id, task_ids, map_index)
+
+
+async def task_state(task: Owner, *, missing: str | None = None) -> str | None:
+    """Return None for a task instance that has no state yet, and ``missing`` for one that does not exist."""
+    return (await task_states(task.dag_id, task.run_id, [task.task_id], task.map_index)).get(state_key(task), missing)
 
 
 def state_key(owner: Owner) -> str:
@@ -87,23 +100,23 @@ async def skip_tasks(tasks: Collection[tuple[str, int]]) -> None:
 
 
 async def queued_runs(dag_id: str) -> int:
-    return await ask_airflow(airflow_internals.count_runs, dag_id, ["queued"])
+    return await request(airflow_internals.count_runs, dag_id, ["queued"])
 
 
 async def run_is_active(dag_id: str, run_id: str) -> bool:
-    return await ask_airflow(airflow_internals.count_runs, dag_id, ["queued", "running"], [run_id]) > 0
+    return await request(airflow_internals.count_runs, dag_id, ["queued", "running"], [run_id]) > 0
 
 
 async def publish(owner: Owner, key: str, value: Any) -> None:
     """Set an XCom of the owner's. Failing to show a status must not fail the work."""
     try:
-        await ask_airflow(airflow_internals.set_xcom, key, value, **_ids(owner))
+        await ask_airflow(airflow_internals.XCom.set, key, value, **_ids(owner))
     except Exception as error:
         task_log.warning("Could not publish the XCom %r: %r", key, error)
 
 
 async def published(owner: Owner, key: str) -> Any:
-    return await ask_airflow(airflow_internals.get_xcom, key, **_ids(owner))
+    return await request(airflow_internals.XCom.get_one, key=key, **_ids(owner))
 
 
 async def holding(owner: Owner) -> Holding | None:
@@ -122,8 +135,7 @@ async def marked_ended(owner: Owner) -> str | None:
     """Say how the task was ended from outside. None if it was not, or if that cannot be learned."""
     for _ in range(_STATE_READ_TRIES):
         try:
-            states = await task_states(owner.dag_id, owner.run_id, [owner.task_id], owner.map_index)
-            state = states.get(state_key(owner))
+            state = await task_state(owner)
             # A triggerer that was frozen can wake after the task has ended by itself, elsewhere.
             if state == "success" and await published(owner, OUTCOME_KEY) == {"kind": "done"}:
                 return None

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from airflow.sdk import Variable
 from pydantic import TypeAdapter, ValidationError
@@ -16,7 +15,7 @@ T = TypeVar("T")
 
 
 async def read(key: str) -> str | None:
-    text: str | None = await _ask(Variable.get, key, None)
+    text: str | None = await runtime.request(Variable.get, key, None)
     # Airflow reports a read that failed as "no such Variable". Its listing, which only a task can ask for, raises.
     if text is None and runtime.in_task() and key in await keys(key):
         raise TryAgain(f"Airflow has the Variable {key} but did not return it")
@@ -33,20 +32,12 @@ async def load(key: str, kind: type[T], loss: str) -> T:
 
 
 async def write(key: str, text: str, description: str | None = None) -> None:
-    await _ask(Variable.set, key, text, description)
+    await runtime.request(Variable.set, key, text, description)
 
 
 async def delete(key: str) -> None:
-    await _ask(Variable.delete, key)
+    await runtime.request(Variable.delete, key)
 
 
 async def keys(prefix: str) -> list[str]:
-    found: list[str] = await _ask(lambda: list(Variable.keys(prefix=prefix)))
-    return found
-
-
-async def _ask(function: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return await runtime.ask_airflow(function, *args)
-    except Exception as error:
-        raise TryAgain(f"Could not reach Airflow's Variables: {type(error).__name__}") from error
+    return await runtime.request(lambda: list(Variable.keys(prefix=prefix)))

@@ -99,7 +99,7 @@ class Reader(Protocol[KeyT, ValueT_co]):
 
 
 class Watcher(Generic[KeyT, ValueT]):
-    """Answer concurrent reads from one listing where it can. Get it through ``shared``, by connection and region."""
+    """Answer concurrent reads from one listing where it can. Use it through ``shared_read``."""
 
     def __init__(self, name: str, reader: Reader[KeyT, ValueT]) -> None:
         self._name = name
@@ -127,6 +127,11 @@ class Watcher(Generic[KeyT, ValueT]):
             listed = {}
         self._failures = 0
         return listed
+
+
+async def shared_read(name: str, scope: Hashable, reader: Callable[[], Reader[KeyT, ValueT]], key: KeyT) -> ValueT:
+    """Read with everyone else who is asking. ``scope`` must hold all that the reader depends on."""
+    return await shared((name, scope), lambda: Watcher(name, reader())).read(key)
 
 
 async def next_poll(interval: float, *, at_most: float | None = None) -> None:

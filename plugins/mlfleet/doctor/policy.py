@@ -10,6 +10,7 @@ from typing import Any
 
 from mlfleet.core import systems
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.grouping import grouped
 from mlfleet.core.permissions import Grant
 from mlfleet.core.systems import LoadedFiles
 
@@ -40,9 +41,7 @@ def iam_policy(found: Iterable[Grant], partition: str) -> dict[str, Any]:
         arns = {re.sub("^arn:aws:", f"arn:{partition}:", arn) for arn in grant.resources}
         for action in grant.actions if arns else ():
             resources.setdefault((action, json.dumps(grant.condition, sort_keys=True)), set()).update(arns)
-    actions: dict[tuple[tuple[str, ...], str], list[str]] = {}
-    for (action, condition), arns in sorted(resources.items()):
-        actions.setdefault((_outermost(arns), condition), []).append(action)
+    actions = grouped(((_outermost(arns), when), action) for (action, when), arns in sorted(resources.items()))
     statements = [
         {"Effect": "Allow", "Action": names, "Resource": list(arns)}
         | ({"Condition": json.loads(condition)} if condition != "{}" else {})

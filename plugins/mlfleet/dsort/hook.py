@@ -15,7 +15,7 @@ import httpx
 from airflow.sdk import BaseHook
 
 from mlfleet.core.errors import FleetError, Throttled, TryAgain, WrongRequest
-from mlfleet.core.http import HttpService
+from mlfleet.core.http import HttpService, json_object
 from mlfleet.core.shared import run_sync
 from mlfleet.dsort.connection import build_client
 from mlfleet.dsort.model import DsortJob, JobInfo
@@ -147,10 +147,7 @@ class AIStoreHook(BaseHook):
         self._raise_for(await self._send("AbortPrefetch", "PUT", "v1/cluster", json=order), "abort a prefetch")
 
     async def create_bucket(self, name: str) -> None:
-        reply = await self._send(
-            "CreateBucket", "POST", f"v1/buckets/{name}", params=_OWN, json={"action": "create-bck"}
-        )
-        self._raise_for(reply, "create a bucket")
+        self._raise_for(await self._to_bucket("CreateBucket", "POST", name, "create-bck"), "create a bucket")
 
     async def put_object(self, bucket: str, name: str, content: bytes) -> None:
         reply = await self._send("PutObject", "PUT", f"v1/objects/{bucket}/{name}", params=_OWN, content=content)
@@ -159,11 +156,11 @@ class AIStoreHook(BaseHook):
         self._raise_for(reply, "store an object")
 
     async def destroy_bucket(self, name: str) -> None:
-        reply = await self._send(
-            "DestroyBucket", "DELETE", f"v1/buckets/{name}", params=_OWN, json={"action": "destroy-bck"}
-        )
-        if not _is_unknown(reply):
+        if not _is_unknown(reply := await self._to_bucket("DestroyBucket", "DELETE", name, "destroy-bck")):
             self._raise_for(reply, "destroy a bucket")
+
+    async def _to_bucket(self, operation: str, method: str, name: str, action: str) -> httpx.Response:
+        return await self._send(operation, method, f"v1/buckets/{name}", params=_OWN, json={"action": action})
 
     async def _by_uuid(self, bucket: dict[str, Any]) -> dict[str, Any]:
         """Replace a remote cluster's alias with its id. The proxy takes either, but dSort's targets do not."""
@@ -226,7 +223,4 @@ def _is_unknown(response: httpx.Response) -> bool:
 
 
 def _message(response: httpx.Response) -> str:
-    try:
-        return str(response.json()["message"])[:500] if response.is_error else ""
-    except (ValueError, TypeError, KeyError):
-        return ""
+    return str((json_object(response) or {}).get("message", ""))[:500] if response.is_error else ""

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mlfleet.core.clock import monotonic
-from mlfleet.core.shared import shared
-from mlfleet.core.watch import Watcher
+from mlfleet.core.watch import shared_read
 from mlfleet.dsort.hook import AIStoreHook
 from mlfleet.dsort.model import MARKER, DsortJob
 
@@ -60,5 +59,4 @@ class JobSource:
 
 async def watch(conn_id: str, job_id: str, token: str = "") -> DsortJob | None:
     """Read a job together with everyone else who is asking. An ending or an absence is always read by id."""
-    watcher = shared(("watcher", "dsort", conn_id), lambda: Watcher("dsort", JobSource(conn_id)))
-    return await watcher.read(Watched(job_id, token))
+    return await shared_read("dsort", conn_id, lambda: JobSource(conn_id), Watched(job_id, token))

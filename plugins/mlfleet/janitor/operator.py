@@ -7,17 +7,12 @@ from datetime import timedelta
 from typing import Any
 
 from airflow.sdk import Context
-from pydantic import Field
 
 from mlfleet.core import config, settings
-from mlfleet.core.arguments import Duration, flag, seconds
+from mlfleet.core.arguments import Duration, flag, seconds, whole_number
 from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.operator import ReconcileOperator
 from mlfleet.janitor.places import DEFAULT_FILE, dump, load
-
-
-class _Cap(config.UserModel):
-    cap: int = Field(ge=0)
 
 
 class JanitorOperator(ReconcileOperator):
@@ -60,7 +55,7 @@ class JanitorOperator(ReconcileOperator):
             places=dump(load(self.places)),
             deployment=settings.deployment(),
             grace=timedelta(seconds=seconds("grace", self.grace, allow_zero=True)),
-            cap=config.validate(_Cap, {"cap": self.cap}, self.task_id).cap,
+            cap=whole_number("cap", self.cap, 0),
             dry_run=flag("dry_run", self.plan_only),
             # Every Airflow without a name marks its work alike, and another one's tasks would look vanished.
             report_only=settings.deployment() == settings.DEFAULT_DEPLOYMENT,

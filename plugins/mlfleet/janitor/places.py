@@ -8,6 +8,7 @@ from pydantic import Field, create_model
 
 from mlfleet.core import config, systems
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.grouping import grouped
 from mlfleet.core.systems import Place, System
 
 DEFAULT_FILE = "janitor.yaml"
@@ -31,8 +32,4 @@ def load(source: config.Source) -> Places:
 
 def dump(places: Places) -> dict[str, list[dict[str, Any]]]:
     """Return the places as JSON that ``load`` takes."""
-    document: dict[str, list[dict[str, Any]]] = {}
-    for system, place in places:
-        assert system.places
-        document.setdefault(system.places[0], []).append(place.model_dump(mode="json"))
-    return document
+    return dict(grouped((system.places[0], at.model_dump(mode="json")) for system, at in places if system.places))

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pydantic import TypeAdapter, ValidationError
 
 from mlfleet.core import runtime, variables
-from mlfleet.core.errors import TryAgain
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.janitor.plan import FirstSeen, Item, RunState
 from mlfleet.janitor.report import REPORT_VARIABLE, SweepReport
@@ -27,20 +26,13 @@ class RunReader:
 
     async def read(self, item: Item) -> RunState:
         """An empty answer means that the run is gone; no answer raises."""
-        dag_id, run_id, task_id = key = (
-            item.owner.dag_id,
-            item.owner.run_id,
-            None if item.is_ticket else item.owner.task_id,
-        )
-        try:
-            async with self._turn:
-                if key not in self._states:
-                    states = await runtime.task_states(dag_id, run_id, [task_id] if task_id else [])
-                    self._states[key] = RunState(states, item.is_ticket and await runtime.run_is_active(dag_id, run_id))
-            run = self._states[key]
-            return replace(run, holding=await runtime.holding(item.owner)) if run.tasks and item.work_name else run
-        except Exception as error:
-            raise TryAgain(f"Airflow is not answering: {error!r}") from None
+        dag_id, run_id, task_id = item.owner.dag_id, item.owner.run_id, None if item.is_ticket else item.owner.task_id
+        async with self._turn:
+            if (key := (dag_id, run_id, task_id)) not in self._states:
+                states = await runtime.task_states(dag_id, run_id, [task_id] if task_id else [])
+                self._states[key] = RunState(states, item.is_ticket and await runtime.run_is_active(dag_id, run_id))
+        run = self._states[key]
+        return replace(run, holding=await runtime.holding(item.owner)) if run.tasks and item.work_name else run
 
 
 async def load_sightings(janitor: Owner) -> dict[str, FirstSeen]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlfleet.core.grouping import grouped
 from mlfleet.jenkins.ledger import AgentEntry, Ledger, State
 from mlfleet.jenkins.model import FleetSnapshot, Instance, Node
 from mlfleet.jenkins.pools import Pools
@@ -64,9 +64,7 @@ def take_census(config: Pools, snapshot: FleetSnapshot, now: float) -> Census:
     restarted_at = now if restarted else before.restarted_at
     settling = restarted or (restarted_at is not None and now - restarted_at < config.restart_grace)
 
-    instances: dict[str, list[Instance]] = defaultdict(list)
-    for instance in snapshot.instances:
-        instances[instance.agent].append(instance)
+    instances = grouped((instance.agent, instance) for instance in snapshot.instances)
     agents, placeholders = [], set()
     # Only the ledger knew which launch option was sent. Sending another could start a second machine.
     untraceable = {name for name, pool in config.pools.items() if before.blank and len(pool.options) > 1}

@@ -15,8 +15,8 @@ from mlfleet.jenkins.controller import Controller
 from mlfleet.jenkins.machines import Machines
 from mlfleet.jenkins.model import RETIRING, Fleet, Instance, Node
 from mlfleet.jenkins.pools import LaunchOption, Pools
+from mlfleet.jenkins.scaler import agent_script
 from mlfleet.jenkins.system import CONN_ID, POOLS_FILE
-from mlfleet.jenkins.user_data import user_data
 
 
 class JenkinsSuite(ConformanceSuite):
@@ -61,13 +61,7 @@ class JenkinsSuite(ConformanceSuite):
         run.expect("A new node is offline, with no cause", ours and ours[0].offline and not ours[0].offline_cause)
 
     async def _check_launch(self, run: Verification) -> None:
-        script = user_data(
-            self._pool,
-            url=self._config.agent_url or await self._controller.url(),
-            name=self._name,
-            secret=await self._controller.secret(self._name),
-            tunnel=self._config.tunnel,
-        )
+        script = await agent_script(self._controller, self._config, self._pool, self._name)
         for option in self._pool.options:
             try:
                 await self._launch(option, script)

@@ -17,7 +17,7 @@ from defusedxml import ElementTree
 from mlfleet.core.arguments import flag
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.core.http import HttpService
+from mlfleet.core.http import HttpService, json_object
 from mlfleet.jenkins import labels
 from mlfleet.jenkins.model import Node, QueueItem
 from mlfleet.jenkins.pools import Pool
@@ -49,6 +49,7 @@ class Controller:
     def __init__(self, conn_id: str) -> None:
         self.conn_id = conn_id
         self._service = HttpService("jenkins", conn_id, _client)
+        self._send = self._service.request
         self._crumb: dict[str, str] = {}
 
     async def url(self) -> str:
@@ -70,7 +71,7 @@ class Controller:
 
     async def sees_no_jobs(self) -> bool:
         response = await self._send("ListJobs", "GET", "api/json", params={"tree": "jobs[name]"})
-        return response.is_success and _json(response).get("jobs") == []
+        return response.is_success and (json_object(response) or {}).get("jobs") == []
 
     async def create_node(
         self, name: str, description: str, pool: Pool, *, exclusive: bool, tunnel: str | None
@@ -110,24 +111,16 @@ class Controller:
 
     async def mark_offline(self, name: str, message: str) -> None:
         # Unlike toggleOffline, this is safe to send twice.
-        path = _node_path(name, "changeOfflineCause")
-        response = await self._post("MarkOffline", path, params={"offlineMessage": message})
-        if response.status_code != 404:
-            self._expect_done("MarkOffline", response)
+        await self._change_node("MarkOffline", name, "changeOfflineCause", offlineMessage=message)
 
     async def put_online(self, name: str, message: str) -> None:
         """Undo ``mark_offline``. Jenkins can only toggle: if someone else is quicker, ``message`` is its new reason."""
         if await self._marked_offline(name):
-            path = _node_path(name, "toggleOffline")
-            response = await self._post("ToggleOffline", path, params={"offlineMessage": message})
-            if response.status_code != 404:
-                self._expect_done("ToggleOffline", response)
+            await self._change_node("ToggleOffline", name, "toggleOffline", offlineMessage=message)
 
     async def delete_node(self, name: str) -> None:
         """Delete a node. Jenkins does not check that it is idle."""
-        response = await self._post("DeleteNode", _node_path(name, "doDelete"))
-        if response.status_code != 404:
-            self._expect_done("DeleteNode", response)
+        await self._change_node("DeleteNode", name, "doDelete")
 
     @property
     def _who(self) -> str:
@@ -140,16 +133,18 @@ class Controller:
         )
         if response.status_code == 404:
             return None
-        if not isinstance(marked := _json(response).get("temporarilyOffline"), bool):
+        if not isinstance(marked := (json_object(response) or {}).get("temporarilyOffline"), bool):
             raise self._refusal("ReadNode", response)
         return marked
 
-    async def _send(self, operation: str, method: str, path: str, **options: Any) -> httpx.Response:
-        return await self._service.request(operation, method, path, **options)
+    async def _change_node(self, operation: str, name: str, action: str, **params: str) -> None:
+        """That there is no such node is no error."""
+        if (response := await self._post(operation, _node_path(name, action), params=params)).status_code != 404:
+            self._expect_done(operation, response)
 
     async def _read(self, operation: str, path: str, tree: str, key: str) -> tuple[list[Any], httpx.Response]:
         response = await self._send(operation, "GET", path, params={"tree": tree})
-        if response.is_success and isinstance(found := _json(response).get(key), list):
+        if response.is_success and isinstance(found := (json_object(response) or {}).get(key), list):
             return found, response
         if response.is_success and "json" in response.headers.get("Content-Type", "") and not _is_page(response):
             raise TryAgain(f"{self._who} answered {operation} with JSON that is cut short or has no {key!r}")
@@ -159,8 +154,8 @@ class Controller:
         response = await self._send(operation, "POST", path, headers=self._crumb, **options)
         if response.status_code == 403 and "No valid crumb" in response.text:
             # A password, unlike an API token, needs a crumb. The client keeps the cookie that goes with it.
-            issued = _json(await self._send("ReadCrumb", "GET", "crumbIssuer/api/json"))
-            if "crumb" in issued:
+            issued = json_object(await self._send("ReadCrumb", "GET", "crumbIssuer/api/json"))
+            if issued and "crumb" in issued:
                 self._crumb = {issued["crumbRequestField"]: issued["crumb"]}
                 response = await self._send(operation, "POST", path, headers=self._crumb, **options)
         return response
@@ -262,14 +257,6 @@ def _client(connection: Connection) -> httpx.AsyncClient:
 
 def _node_path(name: str, action: str) -> str:
     return f"computer/{quote(name, safe='')}/{action}"
-
-
-def _json(response: httpx.Response) -> dict[str, Any]:
-    try:
-        found = response.json()
-    except ValueError:
-        return {}
-    return found if isinstance(found, dict) else {}
 
 
 def _is_page(response: httpx.Response) -> bool:

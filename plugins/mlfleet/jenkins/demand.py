@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from mlfleet.core.grouping import grouped
 from mlfleet.core.text import first_few
 from mlfleet.jenkins import labels, why
 from mlfleet.jenkins.model import Node, QueueItem
@@ -56,9 +57,7 @@ def read_demand(
 ) -> Demand:
     """Sort the queue. ``revealed`` says that every pool has its placeholders; ``pool_of`` names our agents."""
     matcher = _Matcher(config, nodes, revealed, pool_of or {})
-    alike: dict[tuple[str | None, str | None], list[QueueItem]] = defaultdict(list)
-    for item in queue:
-        alike[item.why, item.job_label].append(item)
+    alike = grouped(((item.why, item.job_label), item) for item in queue)
     demand = Demand()
     problems: dict[str, list[str]] = defaultdict(list)
     for (message, job_label), items in alike.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -243,8 +244,6 @@ class DemandGoal(_FleetGoal[_Look]):
         return action.then
 
     async def _run_is_queued(self) -> bool:
-        try:
+        with suppress(TryAgain):
             return await runtime.queued_runs(self.terms.owner.dag_id) > 0
-        except Exception as error:
-            task_log.debug("Could not count the queued runs: %r", error)
-            return False
+        return False

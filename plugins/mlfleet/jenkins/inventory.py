@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
@@ -12,8 +11,8 @@ from mlfleet.core import config, settings
 from mlfleet.core.aws import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.jenkins.health import failed_starts
-from mlfleet.jenkins.ledger import Health, LastRound
-from mlfleet.jenkins.plan import PoolPlan, RoundPlan, plan_round
+from mlfleet.jenkins.ledger import Health
+from mlfleet.jenkins.plan import RoundPlan, plan_round
 from mlfleet.jenkins.pools import DEFAULT_CONN_ID, DEFAULT_FILE, Pools
 from mlfleet.jenkins.scaler import Scaler
 
@@ -25,22 +24,13 @@ class PauseView(NamedTuple):
     cause: str
 
 
-@dataclass(frozen=True)
-class FleetView:
+class FleetView(NamedTuple):
     controller: str
-    pools: list[PoolPlan]
-    #: Above all, builds that launch nothing. They quote text from Jenkins, so escape them.
-    warnings: list[str]
-    #: What the latest round that was not a dry run did, and why. ``at`` is in epoch seconds.
-    last_round: LastRound | None
-    #: The latest round that launched or retired something.
-    last_change: LastRound | None = None
-    #: How many waiting builds launch nothing.
-    unserved: int = 0
-    pauses: Sequence[PauseView] = ()
+    #: What a round would do now. Its warnings quote text from Jenkins, so escape them.
+    plan: RoundPlan
+    pauses: Sequence[PauseView]
     #: The Variable whose deletion ends every pause.
-    variable: str = ""
-    wrong_controller: bool = False
+    variable: str
 
 
 async def fleet(
@@ -51,18 +41,7 @@ async def fleet(
     scaler = await Scaler.connect(loaded, settings.deployment(), jenkins_conn_id, aws or Aws())
     snapshot, now = await scaler.look(), utcnow()
     plan = plan_round(loaded, snapshot, now.timestamp())
-    pause_warnings = {pool.pause for pool in plan.pools}
-    return FleetView(
-        controller=scaler.fleet.controller,
-        pools=plan.pools,
-        warnings=[warning for warning in plan.warnings if warning not in pause_warnings],
-        last_round=plan.ledger.last_round,
-        last_change=plan.ledger.last_change,
-        unserved=plan.unserved,
-        pauses=list(_pauses(plan, now)),
-        variable=scaler.store.key,
-        wrong_controller=bool(plan.refusal),
-    )
+    return FleetView(scaler.fleet.controller, plan, list(_pauses(plan, now)), scaler.store.key)
 
 
 def _pauses(plan: RoundPlan, now: datetime) -> Iterator[PauseView]:

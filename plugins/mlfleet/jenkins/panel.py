@@ -37,16 +37,16 @@ def headline(fleet: FleetView | None) -> tuple[str, str]:
     """Return the tile's line and its tone. What needs a person comes first."""
     if fleet is None:
         return "", ""
-    if fleet.wrong_controller:
+    if fleet.plan.refusal:
         return "Stopped: this may be the wrong controller", "bad"
-    paused, waiting = len({pause.pool for pause in fleet.pauses}), sum(pool.queued for pool in fleet.pools)
+    paused, waiting = len({pause.pool for pause in fleet.pauses}), sum(pool.queued for pool in fleet.plan.pools)
     facts = [
         (paused, "pool", "paused"),
-        (fleet.unserved, "build", "that no pool serves"),
+        (fleet.plan.unserved, "build", "that no pool serves"),
         (waiting, "build", "waiting"),
     ]
     line = ", ".join(f"{count:,} {noun}{'s' * (count != 1)} {state}" for count, noun, state in facts if count)
-    return line or "No build waiting", "bad" if paused or fleet.unserved else "warn" if waiting else ""
+    return line or "No build waiting", "bad" if paused or fleet.plan.unserved else "warn" if waiting else ""
 
 
 def agent_bar(pools: Sequence[PoolPlan]) -> list[Part]:

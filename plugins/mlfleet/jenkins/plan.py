@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
 from mlfleet.core.breaker import Breaker
+from mlfleet.core.grouping import grouped
 from mlfleet.jenkins.agents import Agent, Census, take_census
 from mlfleet.jenkins.demand import Demand, listing, read_demand
 from mlfleet.jenkins.health import count_failures, failed_starts, moment, prove
@@ -123,9 +124,7 @@ def plan_round(
     """Plan a round, or the rest of one that has already ``launched`` so many in each pool."""
     census = take_census(config, snapshot, now)
     count_failures(config, snapshot.ledger, census, now)
-    members: dict[str, list[Agent]] = defaultdict(list, {name: [] for name in config.pools})
-    for agent in census.agents:
-        members[agent.pool].append(agent)
+    members = {name: list[Agent]() for name in config.pools} | grouped((each.pool, each) for each in census.agents)
     plans = [PoolPlan(name, config.pool(name), agents) for name, agents in members.items()]
     strangers = {agent.name for agent in census.agents if agent.entry.stranger}
     if refusal := wrong_controller(snapshot, strangers):

@@ -45,6 +45,15 @@ def name_nodes(plan: RoundPlan, seed: object) -> list[str]:
     return [each.node or f"{each.pool}-{fingerprint([seed, number], 12)}" for number, each in enumerate(plan.launches)]
 
 
+async def agent_script(controller: Controller, config: Pools, pool: Pool, name: str) -> str:
+    url = config.agent_url or await controller.url()
+    return user_data(pool, url=url, name=name, secret=await controller.secret(name), tunnel=config.tunnel)
+
+
+async def _unrivalled() -> None:
+    """Outside a round there is no turn to lose."""
+
+
 @dataclass
 class Scaler:
     config: Pools
@@ -54,7 +63,7 @@ class Scaler:
     store: LedgerStore
     clock: Callable[[], float] = lambda: utcnow().timestamp()
     #: Raises if another round has taken over.
-    check_turn: Callable[[], Awaitable[None]] | None = None
+    check_turn: Callable[[], Awaitable[None]] = _unrivalled
 
     @classmethod
     async def connect(cls, config: Pools, deployment: str, jenkins_conn_id: str, aws: Aws) -> Self:
@@ -117,12 +126,8 @@ class Scaler:
         return True
 
     async def save(self, ledger: Ledger) -> None:
-        await self._check_turn()
+        await self.check_turn()
         await self.store.save(ledger)
-
-    async def _check_turn(self) -> None:
-        if self.check_turn:
-            await self.check_turn()
 
     async def withdraw(self, names: Collection[str]) -> None:
         """Delete those of the named nodes for which no machine was started."""
@@ -185,13 +190,7 @@ class Scaler:
     ) -> bool:
         """Start a node's instance, or delete the node. Say whether the pool is worth another launch."""
         pool_name, health = launch.pool, ledger.health[launch.pool]
-        script = user_data(
-            self.config.pool(pool_name),
-            url=self.config.agent_url or await self.controller.url(),
-            name=name,
-            secret=await self.controller.secret(name),
-            tunnel=self.config.tunnel,
-        )
+        script = await agent_script(self.controller, self.config, self.config.pool(pool_name), name)
         try:
             option = await self._start_instance(launch, name, script, ledger, sold_out)
         except (NoCapacity, WrongRequest) as error:
@@ -227,7 +226,7 @@ class Scaler:
                 entry.option = number
                 await self.save(ledger)
             # The node exists by now, so a round that takes over after this check finds it and counts it.
-            await self._check_turn()
+            await self.check_turn()
             try:
                 await self.machines.launch(pool, option, f"{name}-{number}", script, tags)
             except NoCapacity as error:

@@ -171,6 +171,14 @@ class Ticket(PoolRef):
             duplicate=fingerprint(self.duplicate_key) if self.duplicate_key else "",
         )
 
+    @property
+    def longest_pause(self) -> float:
+        """However long the poll interval, a waiter has to notice a grant before it lapses."""
+        return min(ACCEPT_WINDOW.total_seconds(), self.lease) / 3
+
+    def waited(self, until: datetime) -> float:
+        return round(max((until - self.requested_at).total_seconds(), 0.0), 3)
+
     def exchanged_for(self, instance_type: str, instances: int) -> Ticket:
         """Return the successor in another type's pool. It keeps the arrival time: the wait has been served."""
         stem, _, time = self.name.rpartition("_")

@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from airflow.sdk import Context
-from pydantic import Field
 
 from mlfleet.core import config, runtime
-from mlfleet.core.arguments import Duration, is_unset, optional_seconds
+from mlfleet.core.arguments import Duration, is_unset, optional_seconds, whole_number
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.operator import AwsTask, ReconcileOperator, ReconcileSensor
@@ -18,20 +17,11 @@ from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal
 from mlfleet.pool.goals.update import SetLimitGoal, UpdateGoal
 from mlfleet.pool.goals.watch import WatchGoal
-from mlfleet.pool.model import DEFAULT_LEASE, MAX_INSTANCES, Instances, PoolRef, Priority, Status, Ticket
+from mlfleet.pool.model import DEFAULT_LEASE, MAX_INSTANCES, PoolRef, Status, Ticket
 
 TicketArgument = Mapping[str, Any] | str | None
 
 _POLL_SECONDS = 10.0
-
-
-class _Limit(config.UserModel):
-    limit: int = Field(ge=0, le=MAX_INSTANCES)
-
-
-class _AcquireArguments(config.UserModel):
-    instances: Instances
-    priority: Priority = 0
 
 
 class _PoolOperator(AwsTask, ReconcileOperator):
@@ -68,7 +58,7 @@ class SetPoolLimitOperator(_PoolOperator):
         self.ageing = ageing
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
-        limit = config.validate(_Limit, {"limit": self.limit}, self.task_id).limit
+        limit = whole_number("limit", self.limit, 0, MAX_INSTANCES)
         ageing = optional_seconds("ageing", self.ageing, allow_zero=True)
         return SetLimitGoal(terms=terms, ref=self._ref(), limit=limit, ageing=ageing)
 
@@ -105,10 +95,10 @@ class AcquireTicketOperator(_PoolOperator):
         self.duplicate_key = duplicate_key
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
-        wish = {"instances": self.instances, "priority": None if is_unset(self.priority) else self.priority}
         request = TicketRequest(
             **self._ref().model_dump(),
-            **config.validate(_AcquireArguments, wish, self.task_id).model_dump(),
+            instances=whole_number("instances", self.instances, 1, MAX_INSTANCES),
+            priority=0 if is_unset(self.priority) else whole_number("priority", self.priority, -100, 100),
             lease=optional_seconds("lease", self.lease) or DEFAULT_LEASE,
             duplicate_key="" if is_unset(self.duplicate_key) else str(self.duplicate_key),
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from datetime import datetime
 from functools import partial
 from typing import Annotated, Any
 
@@ -18,7 +17,6 @@ from mlfleet.core.lease import LeaseLost
 from mlfleet.core.steps import Wait
 from mlfleet.pool import logs
 from mlfleet.pool.model import (
-    ACCEPT_WINDOW,
     DEFAULT_LEASE,
     BucketName,
     Ending,
@@ -80,17 +78,16 @@ async def wait_for_grant(ticket: Mapping[str, Any], wish: Mapping[str, Any], ter
     if location.holder and not location.holder.closing:
         if location.holder.job is None:
             await pool.mirror.show_granted(own.entry)
-        metrics.timing("pool.queue_time", _waited(own, location.holder.granted_at), pool=own.pool)
+        metrics.timing("pool.queue_time", own.waited(location.holder.granted_at), pool=own.pool)
         return None
     if not location.queued:
         raise _ended(location, fate or await tickets.fate(location), terms)
-    # However long the poll interval, a grant by another process has to be noticed before it lapses.
-    pause = min(ACCEPT_WINDOW.total_seconds(), own.lease) / 3
+    pause = own.longest_pause
     if wish["timeout"]:
         left = wish["timeout"] - (utcnow() - max(own.requested_at, terms.started_at)).total_seconds()
         if left <= 0:
             await tickets.end(own, Ending(reason=Reason.TIMEOUT))
-            details = {"ticket": own.but(queue_seconds=_waited(own, utcnow())).model_dump(mode="json")}
+            details = {"ticket": own.but(queue_seconds=own.waited(utcnow())).model_dump(mode="json")}
             raise NoCapacity(
                 f"The time to queue passed before {own.pool} had room for {own.instances}", details=details
             )
@@ -118,7 +115,7 @@ async def give_back(ticket: Mapping[str, Any], *, ended: str = "", succeeded: bo
         if not outcome.moved:
             await pool.grant_to_old_requesters()
             break
-    waited = _waited(own, granted_at or utcnow()) if granted_at or not ended else None
+    waited = own.waited(granted_at or utcnow()) if granted_at or not ended else None
     return own.but(granted_at=granted_at, queue_seconds=waited).model_dump(mode="json")
 
 
@@ -131,7 +128,3 @@ def _ended(location: Location, fate: Status | str | None, terms: Terms) -> Lease
         how = "superseded by a newer one" if fate == Reason.DUPLICATE else "cancelled by someone else"
         return LeaseLost(f"Ticket {ticket.name} was {how}", retryable=False)
     return LeaseLost(f"Ticket {ticket.name} ended before its job started, so another takes its place")
-
-
-def _waited(ticket: Ticket, until: datetime) -> float:
-    return round(max((until - ticket.requested_at).total_seconds(), 0.0), 3)

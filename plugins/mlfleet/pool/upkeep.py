@@ -9,6 +9,7 @@ import re
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime, timedelta
 
+from mlfleet.core.arguments import whole_number
 from mlfleet.core.aws import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
@@ -41,8 +42,7 @@ _FINISHED = re.compile(rf".*#[0-9]+-({Status.COMPLETED}|{Status.RUNTIME_ERROR})\
 
 async def set_limit(ref: PoolRef, limit: int, ageing: float | None = None) -> Ledger:
     """Create a pool or change its limit. Lowering it evicts nobody."""
-    if not 0 <= limit <= MAX_INSTANCES:
-        raise WrongRequest(f"limit: give a whole number from 0 to {MAX_INSTANCES}")
+    whole_number("limit", limit, 0, MAX_INSTANCES)
     pool = pool_at(ref)
     await pool.bucket.require_conditional_writes()
 

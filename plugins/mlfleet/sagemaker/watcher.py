@@ -8,8 +8,7 @@ from datetime import datetime, timedelta
 
 from mlfleet.core.aws import Aws
 from mlfleet.core.clock import monotonic
-from mlfleet.core.shared import shared
-from mlfleet.core.watch import Watcher
+from mlfleet.core.watch import shared_read
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING, Api
 from mlfleet.sagemaker.model import LIVE_STATUSES, SageMakerJob
@@ -27,8 +26,7 @@ async def look(aws: Aws, name: str, created_at: datetime | None, api: Api = TRAI
     """Return a job's present state. An ending or an absence always comes from Describe."""
     if created_at is None:
         return await hook.describe(aws, name, api)
-    watcher = shared(("sagemaker watcher", aws.key, api.name), lambda: Watcher(api.system, JobSource(aws, api)))
-    return await watcher.read((name, created_at))
+    return await shared_read(api.system, aws.key, lambda: JobSource(aws, api), (name, created_at))
 
 
 class JobSource:

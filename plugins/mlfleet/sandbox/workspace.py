@@ -64,9 +64,11 @@ class Workspace:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         _ignore_signals()
         self._stack.close()
+        if isinstance(error, RuntimeError | TimeoutError):  # Airflow or Slurm itself has failed: say so plainly.
+            raise FleetError(str(error)) from error
 
     def start_sandbox(self, *, fleets: bool) -> Sandbox:
         from mlfleet.sandbox.world import Sandbox
@@ -78,10 +80,7 @@ class Workspace:
         """Start a real Slurm with two nodes, in place of the stand-in."""
         from mlfleet.sandbox.elastic_slurm import ElasticSlurm
 
-        try:
-            slurm = self._stack.enter_context(ElasticSlurm({"cpu": "us-central1-a"}, idle_seconds=10))
-        except (RuntimeError, TimeoutError) as error:
-            raise FleetError(str(error)) from error
+        slurm = self._stack.enter_context(ElasticSlurm({"cpu": "us-central1-a"}, idle_seconds=10))
         self._more_connections = slurm.connections()
         return slurm
 
@@ -89,15 +88,12 @@ class Workspace:
         airflow = LiveAirflow(self._home("airflow", settings, port))
         # Nothing outlives the sandbox, so there is nothing to shut down gracefully for.
         self._stack.callback(airflow.stop, grace=0)
-        try:
-            airflow.home.migrate()
-            commands = self.folder / "commands"
-            commands.mkdir(mode=0o700)
-            for file in airflow.home.folder.glob("airflow.db*"):
-                shutil.copy(file, commands)
-            airflow.start()
-        except (RuntimeError, TimeoutError) as error:
-            raise FleetError(str(error)) from error
+        airflow.home.migrate()
+        commands = self.folder / "commands"
+        commands.mkdir(mode=0o700)
+        for file in airflow.home.folder.glob("airflow.db*"):
+            shutil.copy(file, commands)
+        airflow.start()
         return airflow
 
     def write_env_file(self, path: Path, more: Mapping[str, str]) -> None:

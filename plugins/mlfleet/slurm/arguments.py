@@ -9,12 +9,23 @@ from typing import Any
 from mlfleet.core.arguments import flag, is_unset
 from mlfleet.core.config import Source
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.goal import task_log
+from mlfleet.core.goal import Goal, SnapshotT, task_log
 from mlfleet.core.operator import ReconcileOperator
 from mlfleet.slurm import controller, google, hostlist
 from mlfleet.slurm.cluster import DEFAULT_CLUSTER_FILE, Cluster
 
 _MAX_SHOWN = 500
+
+
+class ClusterGoal(Goal[SnapshotT]):
+    cluster: Cluster
+    slurm_conn_id: str = controller.DEFAULT_CONN_ID
+    gcp_conn_id: str = google.DEFAULT_CONN_ID
+    dry_run: bool = False
+
+    @property
+    def _google(self) -> google.GoogleHook:
+        return google.GoogleHook(self.gcp_conn_id, self.cluster.project, self.cluster.name)
 
 
 class ClusterOperator(ReconcileOperator):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 from mlfleet.core.errors import FleetError, TryAgain, Unavailable
+from mlfleet.core.grouping import grouped
 from mlfleet.core.text import log_table
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.controller import Controller, Node, NodeChange, Refused, SlurmJob
@@ -24,6 +25,7 @@ HOST_FAULTS = {
     "unspecified": "BEHAVIOR_UNSPECIFIED",
 }
 _CALLS_AT_ONCE = 16
+_ENTRY_KEYS = ("action", "kind", "names", "reason")
 
 
 class Verb(StrEnum):
@@ -133,10 +135,13 @@ def summary(changes: Iterable[Change], updates: Iterable[Update] = ()) -> list[d
         names.setdefault((update.change.lower(), "node", update.reason), set()).update(update.nodes)
     for change in changes:
         names.setdefault((change.verb.value, change.kind, change.reason), set()).update(change.names)
-    return [
-        {"action": action, "kind": kind, "names": hostlist.compress(found), "reason": reason}
-        for (action, kind, reason), found in names.items()
-    ]
+    return entries_of((action, kind, found, reason) for (action, kind, reason), found in names.items())
+
+
+def entries_of(rows: Iterable[tuple[str, str, Collection[str], str]]) -> list[dict[str, Any]]:
+    """Leave out the rows that name nothing."""
+    entries = ((action, kind, hostlist.compress(names), reason) for action, kind, names, reason in rows if names)
+    return [dict(zip(_ENTRY_KEYS, entry, strict=True)) for entry in entries]
 
 
 def in_words(entries: Iterable[Mapping[str, Any]], prefix: str = "") -> str:
@@ -144,7 +149,7 @@ def in_words(entries: Iterable[Mapping[str, Any]], prefix: str = "") -> str:
 
 
 def log_plan(entries: Iterable[Mapping[str, Any]]) -> None:
-    rows = ([entry[key] for key in ("action", "kind", "names", "reason")] for entry in entries)
+    rows = ([entry[key] for key in _ENTRY_KEYS] for entry in entries)
     log_table("A real run would", ("do", "to", "names", "because"), rows)
 
 
@@ -155,9 +160,7 @@ def with_names(hosts: str, more: Iterable[str]) -> str:
 def blame(causes: dict[str, str], failures: Iterable[tuple[GoogleCause, Iterable[str]]]) -> None:
     """Add names to hostlists by cause. Messages name their resource, so the first stands for all of its code."""
     keys = {key.partition(":")[0]: key for key in causes}
-    more: dict[str, list[str]] = {}
-    for cause, names in failures:
-        more.setdefault(keys.setdefault(cause.code, str(cause)), []).extend(names)
+    more = grouped((keys.setdefault(cause.code, str(cause)), name) for cause, names in failures for name in names)
     causes.update({key: with_names(causes.get(key, ""), names) for key, names in more.items()})
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from mlfleet.core.errors import FleetError
+from mlfleet.core.grouping import grouped
 from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset
 from mlfleet.slurm.google import GoogleHook, Group, Tpu, Vm
 from mlfleet.slurm.google.model import last_part
@@ -73,14 +74,11 @@ async def _read_groups(
 ) -> None:
     """Read the groups after the VMs, so that every listed VM that a group made shows among that group's members."""
     flex = [each for each in nodesets if each.uses_groups]
-    grouped = {*(each.nodeset_name for each in flex), *cluster.by_nodeset(vm.name for vm in vms if vm.from_group)}
-    groups = (await machines.read_for(grouped, google.groups()) if grouped else None) or []
+    in_groups = {*(each.nodeset_name for each in flex), *cluster.by_nodeset(vm.name for vm in vms if vm.from_group)}
+    groups = (await machines.read_for(in_groups, google.groups()) if in_groups else None) or []
     machines.groups = [group for group in groups if _is_ours(cluster, group, flex)]
     ours = {group.path for group in machines.groups}
-    holders: dict[str, list[Group]] = {}
-    for group in groups:
-        for name in group.members:
-            holders.setdefault(name, []).append(group)
+    holders = grouped((name, group) for group in groups for name in group.members)
     for vm in vms:
         holder = next((group for group in holders.get(vm.name, ()) if group.holds(vm)), None)
         if vm.cluster == cluster.name or (not vm.cluster and holder and holder.path in ours):

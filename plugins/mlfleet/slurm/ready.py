@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -11,6 +10,7 @@ from airflow.sdk import Context
 
 from mlfleet.core.errors import TimedOut, WorkFailed, WrongRequest
 from mlfleet.core.goal import Goal, Terms
+from mlfleet.core.grouping import grouped
 from mlfleet.core.operator import ReconcileSensor
 from mlfleet.core.steps import Done, Fail, Step, Wait
 from mlfleet.slurm import hostlist
@@ -50,10 +50,8 @@ class NodesReady(Goal[Nodes]):
 
 
 def _by_cause(nodes: Iterable[Node]) -> dict[str, str]:
-    names = defaultdict(set)
-    for node in nodes:
-        names[f"{node.state_text}: {node.reason}" if node.reason else node.state_text].add(node.name)
-    return {cause: hostlist.compress(names[cause]) for cause in sorted(names)}
+    names = grouped((f"{each.state_text}: {each.reason}".removesuffix(": "), each.name) for each in nodes)
+    return {cause: hostlist.compress(set(names[cause])) for cause in sorted(names)}
 
 
 def _listed(by_cause: Mapping[str, str]) -> str:

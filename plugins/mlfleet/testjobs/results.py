@@ -15,6 +15,7 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Terms, task_log
 from mlfleet.core.identity import Owner
+from mlfleet.core.runtime import task_state
 from mlfleet.testjobs import junit, s3
 from mlfleet.testjobs.backends import Backend, backend_for
 from mlfleet.testjobs.metrics import LogReading, read_logs
@@ -106,11 +107,6 @@ async def results_by_test(aws: Aws, run: Owner, first: list[PlannedTest], rounds
                 title = f"Task log of job {planned.test.round}" if earlier else "Task log"
                 earlier.append(result.but(links={title: f"tasks/{its_round.group}.train/mapped/{index}"}))
     return results
-
-
-async def task_state(task: Owner) -> str | None:
-    states = await runtime.task_states(task.dag_id, task.run_id, [task.task_id], task.map_index)
-    return states.get(runtime.state_key(task))
 
 
 def _tasks(its_round: Round, run: Owner, index: int) -> dict[str, Owner]:

@@ -20,7 +20,7 @@ from mlfleet.testjobs.history.records import RunRecord
 from mlfleet.testjobs.history.store import History, Past
 from mlfleet.testjobs.model import PlannedTest, Result, RunSettings, Verdict
 from mlfleet.testjobs.plan import plan_rerun
-from mlfleet.testjobs.results import PLAN, ROUNDS, SETTINGS_KEY, planned_tests, results_by_test, sibling, task_state
+from mlfleet.testjobs.results import PLAN, ROUNDS, SETTINGS_KEY, planned_tests, results_by_test, sibling
 from mlfleet.testjobs.review import Review, review
 from mlfleet.testjobs.supersede import SUPERSEDED_KEY
 
@@ -82,7 +82,7 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
     if not (first := await planned_tests(run, ROUNDS[0])):
         plan = sibling(run, PLAN)
         outcome = await runtime.published(plan, runtime.OUTCOME_KEY) or {}
-        why = outcome.get("message", f"it is marked {await task_state(plan)}")
+        why = outcome.get("message", f"it is marked {await runtime.task_state(plan)}")
         raise WorkFailed(f"No test was run, as the plan did not succeed: {why}", retryable=False)
     settings = await _settings(run)
     history = History(aws, settings.artifacts)
@@ -133,7 +133,7 @@ async def _final(reviewed: Review, rounds: int, run: Owner) -> Review:
     """A suspect that was never run again, because the run was marked or its planner broke, must not pass."""
     if not reviewed.rerun or reviewed.result.verdict is not Verdict.PASSED:
         return reviewed
-    if (state := await task_state(sibling(run, ROUNDS[rounds].planner))) in ("success", None):
+    if (state := await runtime.task_state(sibling(run, ROUNDS[rounds].planner))) in ("success", None):
         return reviewed
     verdict = Verdict.STOPPED if state == "skipped" else Verdict.INFRASTRUCTURE_FAILED
     reason = f"{reviewed.rerun}, and the task that would have run it again is {state}"

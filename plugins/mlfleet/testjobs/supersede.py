@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from mlfleet.core import runtime, variables
 from mlfleet.core.arguments import is_unset
-from mlfleet.core.errors import TryAgain, WrongRequest
+from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.operator import ReconcileOperator
@@ -61,19 +61,14 @@ class SupersedeGoal(Goal[Rivals]):
 
     async def observe(self) -> Rivals:
         names = await variables.keys(self._prefix)
-        try:
-            if self.memory.superseded_by:
-                unfinished = [each for task_id in self.task_ids for each in (await self._unfinished(task_id)).items()]
-                skippable = [task for task, state in unfinished if await self._can_skip(task, state)]
-                return Rivals(self._name in names, bool(unfinished), tuple(skippable))
-            rivals = {name: run for name in sorted(names) if name != self._name and (run := await self._live_run(name))}
-            older = next((run for name, run in rivals.items() if name < self._name), None)
-            newer = next((run for name, run in reversed(rivals.items()) if name > self._name), None)
-            return Rivals(self._name in names, await self._any_unfinished(), older=older, newer=newer)
-        except TryAgain:
-            raise
-        except Exception as error:
-            raise TryAgain(f"Could not ask Airflow about the run's tasks: {type(error).__name__}") from error
+        if self.memory.superseded_by:
+            unfinished = [each for task_id in self.task_ids for each in (await self._unfinished(task_id)).items()]
+            skippable = [task for task, state in unfinished if await self._can_skip(task, state)]
+            return Rivals(self._name in names, bool(unfinished), tuple(skippable))
+        rivals = {name: run for name in sorted(names) if name != self._name and (run := await self._live_run(name))}
+        older = next((run for name, run in rivals.items() if name < self._name), None)
+        newer = next((run for name, run in reversed(rivals.items()) if name > self._name), None)
+        return Rivals(self._name in names, await self._any_unfinished(), older=older, newer=newer)
 
     def decide(self, snapshot: Rivals, now: datetime) -> Step:
         newer = self.memory.superseded_by
@@ -117,13 +112,11 @@ class SupersedeGoal(Goal[Rivals]):
 
     async def _live_run(self, name: str) -> str | None:
         """Return the run that a Variable announces. Delete one whose task ended with no hook run."""
-        owner = self.terms.owner
         try:
             run_id = Announcement.model_validate_json(await variables.read(name) or "").run_id
         except ValueError:
             return None
-        states = await runtime.task_states(owner.dag_id, run_id, [owner.task_id])
-        if states.get(owner.task_id, "removed") not in runtime.ENDED_STATES:
+        if await runtime.task_state(self.terms.owner.but(run_id=run_id), missing="removed") not in runtime.ENDED_STATES:
             return run_id
         await variables.delete(name)
         return None
@@ -146,7 +139,7 @@ class SupersedeGoal(Goal[Rivals]):
         if state not in ("scheduled", "queued"):
             return state != "running"
         # On its way back from the triggerer a task has no hook to give up its ticket or job, so it is left to arrive.
-        owner = self.terms.owner.model_copy(update={"task_id": task[0], "map_index": task[1]})
+        owner = self.terms.owner.but(task_id=task[0], map_index=task[1])
         return await runtime.published(owner, runtime.STATUS_KEY) is None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib import import_module, resources
@@ -13,6 +12,7 @@ from urllib.parse import urlencode
 from jinja2 import ChoiceLoader, Environment, FunctionLoader, PackageLoader, StrictUndefined
 
 from mlfleet.core import systems
+from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import Owner
 from mlfleet.core.systems import Panel
 from mlfleet.ui import panels
@@ -23,9 +23,7 @@ JANITOR_DAG = "fleet_janitor"
 
 
 def render(readings: Sequence[CachedRead], viewer: Viewer, now: datetime) -> str:
-    by_section: defaultdict[str, list[CachedRead]] = defaultdict(list)
-    for reading in readings:
-        by_section[reading.section].append(reading)
+    by_section = grouped((reading.section, reading) for reading in readings)
 
     def is_shown(panel: Panel) -> bool:
         in_use = any(each.value or each.error or each.pending for each in by_section[panel.package])
@@ -40,20 +38,17 @@ def render(readings: Sequence[CachedRead], viewer: Viewer, now: datetime) -> str
         return environment().get_template(panel.package).make_module(shared | own | {"dag_id": panel.dag_id})
 
     shown = [system.panel for system in systems.declared() if system.panel and is_shown(system.panel)]
-    return (
-        environment()
-        .get_template("page.html")
-        .render(
-            shared,
-            pending=any(reading.pending for reading in readings),
-            wide_panels=[draw(panel) for panel in shown if panel.per_place],
-            narrow_panels=[draw(panel) for panel in shown if not panel.per_place],
-            job_readings=by_section["jobs"],
-            jobs=panels.job_rows(by_section["jobs"], viewer, now),
-            janitor=janitor,
-            report_reading=reports,
-            reports=[each for each in (reports and reports.value) or () if viewer.sees_results(each.owner.dag_id)],
-        )
+    template = environment().get_template("page.html")
+    return template.render(
+        shared,
+        pending=any(reading.pending for reading in readings),
+        wide_panels=[draw(panel) for panel in shown if panel.per_place],
+        narrow_panels=[draw(panel) for panel in shown if not panel.per_place],
+        job_readings=by_section["jobs"],
+        jobs=panels.job_rows(by_section["jobs"], viewer, now),
+        janitor=janitor,
+        report_reading=reports,
+        reports=[each for each in (reports and reports.value) or () if viewer.sees_results(each.owner.dag_id)],
     )
 
 

@@ -18,7 +18,6 @@ from mlfleet.core.lease import LeaseLost
 from mlfleet.core.steps import Act, Done, Fail, Memory, Notes, Remember, Step, Wait
 from mlfleet.pool.legacy.requests import request_key
 from mlfleet.pool.model import (
-    ACCEPT_WINDOW,
     DEFAULT_LEASE,
     Ending,
     PoolRef,
@@ -180,8 +179,7 @@ class AcquireGoal(Goal[AcquireSnapshot]):
                 f"this one waits. Use a scheduler, run fewer tests or raise the limit. {standing}",
                 retryable=False,
             )
-        # However long the poll interval, a grant has to be noticed before it lapses.
-        return Wait(standing, min(ACCEPT_WINDOW.total_seconds(), self.ticket.lease) / 3, self._news)
+        return Wait(standing, self.ticket.longest_pause, self._news)
 
     def _decide_ended(self, seen: AcquireSnapshot, now: datetime) -> Step:
         ticket = self.ticket
@@ -242,4 +240,4 @@ class AcquireGoal(Goal[AcquireSnapshot]):
         holder = self._last.location.holder if self._last else None
         if holder and self.memory.inherited:
             now = min(now, holder.granted_at)  # The time for which an earlier try held it was not queueing.
-        return round(max((now - self.ticket.requested_at).total_seconds(), 0.0), 3)
+        return self.ticket.waited(now)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from datetime import datetime
 
+from mlfleet.core.arguments import whole_number
 from mlfleet.core.aws import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, WrongRequest
@@ -47,10 +47,9 @@ def update_pool(
     name = requested_name(os.environ.get("TICKET_KEY", "").strip())
     if not name or "#" in name:
         raise WrongRequest("TICKET_KEY: set it to the request's key, such as request_tickets/<name>.json, with no '#'")
-    if not re.fullmatch(r"0*[1-9][0-9]{0,4}", count := str(num_of_instances).strip()):
-        raise WrongRequest(f"num_of_instances: {count[:100]!r} is not a whole number from 1 to 99999")
+    count = whole_number("num_of_instances", num_of_instances, 1, 99999)
     ref = PoolRef.at(Aws(conn_id=None), bucket, instance_type, job_type)
-    entry = QueueEntry(name=name, instances=int(count), arrived_at=utcnow())
+    entry = QueueEntry(name=name, instances=count, arrived_at=utcnow())
     return run_sync(update(ref, entry, wanted, os.environ.get("CODEBUILD_BUILD_ARN") or None, report_path)).value
 
 

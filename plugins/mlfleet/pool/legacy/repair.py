@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 
+from mlfleet.core.grouping import grouped
 from mlfleet.pool.legacy.requests import request_key
 from mlfleet.pool.model import (
     FOREIGN_LEASE,
@@ -31,7 +31,7 @@ async def repair_mirror(ref: PoolRef, *, dry_run: bool = False) -> list[str]:
     # The keys come first: a ticket of ours that had one, and is not in the ledger afterwards, has ended.
     keys = await pool.mirror.keys()
     view = await pool.look()
-    by_name = _by_name(keys)
+    by_name = grouped((key.name, key) for key in keys)
     changes = []
     for name in sorted(by_name.keys() | view.ledger.holders.keys()):
         if repair := _repair(name, by_name.get(name, []), view):
@@ -43,13 +43,6 @@ async def repair_mirror(ref: PoolRef, *, dry_run: bool = False) -> list[str]:
         # One that has finished since the listing is freed again by the next pass.
         strangers = await pool.ledger.change(lambda ledger, now: adopt_executors(ledger, keys, now))
     return changes + [f"count {name}" for name in strangers]
-
-
-def _by_name(keys: Iterable[StatusKey]) -> dict[str, list[StatusKey]]:
-    by_name = defaultdict(list)
-    for key in keys:
-        by_name[key.name].append(key)
-    return by_name
 
 
 def _repair(name: str, keys: list[StatusKey], view: PoolSnapshot) -> tuple[QueueEntry, Status] | None:
@@ -78,7 +71,7 @@ async def _mend(pool: PoolStore, view: PoolSnapshot, entry: QueueEntry, status: 
 def adopt_executors(ledger: Ledger, keys: Iterable[StatusKey], now: datetime) -> list[str]:
     """Count old executors' instances, over the limit if need be: they are in use whatever the ledger says."""
     adopted = []
-    for name, own in _by_name(keys).items():
+    for name, own in grouped((key.name, key) for key in keys).items():
         key = furthest(own)
         if key is None or key.status.final or is_ours(name) or name in ledger.holders or name in ledger.ended:
             continue

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from mlfleet.core import config
 from mlfleet.core.config import Source
+from mlfleet.core.grouping import grouped
 from mlfleet.slurm.cluster.keys import unread_keys
 from mlfleet.slurm.cluster.nodesets import PROJECT, Flex, Nodeset, Section, TpuNodeset, Words, like
 from mlfleet.slurm.cluster.source import read_cluster
@@ -88,12 +89,9 @@ class Cluster(Section):
 
     def by_nodeset(self, nodes: Iterable[str]) -> dict[str, list[str]]:
         """Return the configured ones among ``nodes`` by nodeset name, each list in index order."""
-        grouped: dict[str, list[str]] = {}
-        for node in nodes:
-            if nodeset := self.nodeset_of(node):
-                grouped.setdefault(nodeset.nodeset_name, []).append(node)
+        found = grouped((nodeset.nodeset_name, node) for node in nodes if (nodeset := self.nodeset_of(node)))
         # Not through a set: the names mostly come in order, and then sorting takes one pass.
-        return {name: sorted(dict.fromkeys(grouped[name]), key=index_of) for name in sorted(grouped)}
+        return {name: sorted(dict.fromkeys(found[name]), key=index_of) for name in sorted(found)}
 
     def policy_name(self, nodeset: str, job_id: int, number: int) -> str:
         """Name a placement policy as Cluster Toolkit does. Job 0 stands for the nodes that jobs share."""

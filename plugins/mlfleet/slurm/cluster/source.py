@@ -107,25 +107,21 @@ async def _download(bucket: str, prefix: str, conn_id: str, folder: str) -> dict
     from mlfleet.slurm.google import NotFound
     from mlfleet.slurm.google.api import GoogleApi
 
-    api, turns = GoogleApi("storage", conn_id), asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+    api, objects, turns = GoogleApi("storage", conn_id), f"b/{bucket}/o", asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
 
     async def text_of(name: str) -> str:
         async with turns:
             try:
-                reply = await api.send(
-                    "objects.get", "GET", f"b/{bucket}/o/{quote(prefix + name, safe='')}", alt="media"
-                )
+                reply = await api.send("objects.get", "GET", f"{objects}/{quote(prefix + name, safe='')}", alt="media")
             except NotFound:
                 raise TryAgain(f"{folder}/{name} was deleted while it was being read") from None
         return reply.text
 
     try:
-        pages = api.pages(
-            "objects.list", "GET", f"b/{bucket}/o", prefix=prefix, fields="items(name,size),nextPageToken"
-        )
-        sizes = {o["name"].removeprefix(prefix): int(o["size"]) async for page in pages for o in page.get("items", ())}
+        listed = await api.items("objects.list", "GET", objects, prefix=prefix, fields="items(name,size),nextPageToken")
     except WrongRequest as error:
         raise Unavailable(f"{folder}: {error}") from None
+    sizes = {each["name"].removeprefix(prefix): int(each["size"]) for each in listed}
     if _CORE not in sizes:
         raise Unavailable(f"{folder}: it has no {_CORE}; give the bucket_path that the controller's own {_CORE} has")
     names = [_CORE, *_chosen(sorted(sizes), folder)]

@@ -30,7 +30,6 @@ class Node:
     reason: str = ""
     reason_changed_at: datetime | None = None
     boot_time: datetime | None = None
-    last_busy: datetime | None = None
     address: str = ""
     hostname: str = ""
 
@@ -77,7 +76,6 @@ class SlurmJob:
     time_limit: timedelta | None = None
     #: A requeued job keeps its id and may get the same nodes; this tells its attempts apart.
     restarts: int = 0
-    start_time: datetime | None = None
     admin_comment: str = ""
     #: When it was submitted or last requeued.
     queued_at: datetime | None = None

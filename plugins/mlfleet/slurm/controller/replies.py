@@ -108,7 +108,6 @@ def nodes(body: bytes, where: str) -> dict[str, Node]:
                 reason=entry.get("reason") or "",
                 reason_changed_at=moment(entry.get("reason_changed_at")),
                 boot_time=moment(entry.get("boot_time")),
-                last_busy=moment(entry.get("last_busy")),
                 address=entry.get("address") or "",
                 hostname=entry.get("hostname") or "",
             )
@@ -126,7 +125,6 @@ def jobs(body: bytes, where: str) -> dict[int, SlurmJob]:
             partition=entry.get("partition") or "",
             time_limit=timedelta(minutes=minutes) if minutes else None,
             restarts=number(entry.get("restart_cnt")),
-            start_time=moment(entry.get("start_time")),
             admin_comment=entry.get("admin_comment") or "",
             queued_at=moment(entry.get("submit_time")),
         )

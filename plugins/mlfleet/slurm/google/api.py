@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import httpx
 
 from mlfleet.core.errors import TryAgain, Unavailable, WrongRequest
-from mlfleet.core.http import HttpService
+from mlfleet.core.http import HttpService, json_object
 from mlfleet.slurm.google import errors
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 DEFAULT_CONN_ID = "google_cloud_default"
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 _TIMEOUT = httpx.Timeout(60, connect=10)
 _LINK_PREFIX = re.compile(r"^https?://[^/]+/(?:compute/)?[a-z0-9]+/")
@@ -30,6 +32,12 @@ _SCOPE = re.compile(r"(?:zones|regions)/([a-z]+-[a-z]+[0-9]+)(?:-[a-z0-9]+)?")
 def path_of(link: str) -> str:
     """Cut a self link down to ``projects/...``, so that following it cannot leave the connection's endpoint."""
     return _LINK_PREFIX.sub("", link)
+
+
+async def unless_gone(parse: Callable[[Json], T], call: Awaitable[Json]) -> T | None:
+    with suppress(errors.NotFound):
+        return parse(await call)
+    return None
 
 
 @dataclass(frozen=True)
@@ -50,16 +58,12 @@ class GoogleApi:
         return response
 
     async def call(self, operation: str, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
-        response = await self.send(operation, method, path, body, **query)
-        try:
-            reply = response.json()
-        except ValueError:
-            reply = None
-        if not isinstance(reply, dict):
-            raise TryAgain(
-                f"Connection {self.conn_id!r} answered {self.name}.{operation} with something other than JSON"
-            )
+        if (reply := json_object(await self.send(operation, method, path, body, **query))) is None:
+            raise TryAgain(f"Connection {self.conn_id!r} answered {self.name}.{operation} with no JSON")
         return reply
+
+    async def items(self, operation: str, method: str, path: str, key: str = "items", **query: Any) -> list[Json]:
+        return [each async for page in self.pages(operation, method, path, **query) for each in page.get(key, ())]
 
     async def pages(
         self, operation: str, method: str, path: str, regions: Collection[str] = (), **query: Any

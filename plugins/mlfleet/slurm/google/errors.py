@@ -10,6 +10,7 @@ import httpx
 
 from mlfleet.core.errors import FleetError, NoCapacity, Unavailable, WrongRequest
 from mlfleet.core.frozen import Frozen
+from mlfleet.core.http import json_object
 
 # A reply spells a reason "rateLimitExceeded", and an operation "RATE_LIMIT_EXCEEDED". These match the second form.
 _THROTTLE = re.compile(
@@ -139,11 +140,7 @@ def refusal(call: str, conn_id: str, response: httpx.Response) -> FleetError:
 
 
 def _error_in(response: httpx.Response) -> Mapping[str, Any]:
-    try:
-        error = response.json()["error"]
-    except (ValueError, KeyError, TypeError):
-        return {}
-    return error if isinstance(error, Mapping) else {}
+    return error if isinstance(error := (json_object(response) or {}).get("error"), Mapping) else {}
 
 
 def _reasons(error: Mapping[str, Any]) -> set[str]:

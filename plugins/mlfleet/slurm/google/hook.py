@@ -10,6 +10,7 @@ import asyncio
 import re
 import uuid
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -17,10 +18,9 @@ from typing import Any
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import fingerprint
-from mlfleet.core.shared import shared
-from mlfleet.core.watch import Watcher, shared_listing
+from mlfleet.core.watch import shared_listing, shared_read
 from mlfleet.slurm.cluster import Nodeset
-from mlfleet.slurm.google.api import GoogleApi, Json, path_of
+from mlfleet.slurm.google.api import GoogleApi, Json, path_of, unless_gone
 from mlfleet.slurm.google.errors import Forbidden, GoogleCause, NotFound, real_cause
 from mlfleet.slurm.google.model import (
     Group,
@@ -79,7 +79,7 @@ class GoogleHook:
         if not names:
             return []
         source = VmSource(self.compute, self.project, self.cluster, self.regions)
-        return await shared(source, lambda: Watcher("compute.instances", source)).read(frozenset(names))
+        return await shared_read("compute.instances", source, lambda: source, frozenset(names))
 
     async def delete_vm(self, vm: Vm, attempt: str = "") -> Operation | None:
         # By id rather than name, so that a late call cannot hit a newer VM.
@@ -105,8 +105,7 @@ class GoogleHook:
         """Read an operation of either API. One that Google has forgotten is done, with no cause."""
         if "/locations/" in path:
             return await OperationSource(self.tpu).read(path)
-        key = ("compute.operations", self.conn_id)
-        return await shared(key, lambda: Watcher("compute.operations", OperationSource(self.compute))).read(path)
+        return await shared_read("compute.operations", self.conn_id, lambda: OperationSource(self.compute), path)
 
     async def find_operation(self, scope: str, request: str) -> Operation | None:
         """Find out whether a request arrived, without sending it. ``scope`` is ``zones/Z`` or ``regions/R``."""
@@ -162,7 +161,8 @@ class GoogleHook:
                     "resizeRequests.cancel", "POST", f"{path}/cancel", None, group.id, attempt
                 )
             except WrongRequest as error:
-                if isinstance(error, Forbidden) or await self._resize_request(path) == request:
+                read = partial(self.compute.call, "resizeRequests.get", "GET", path)
+                if isinstance(error, Forbidden) or await unless_gone(ResizeRequest.parse, read()) == request:
                     raise
         return operation
 
@@ -202,14 +202,7 @@ class GoogleHook:
         return list(map(Group.parse, found))
 
     async def _list_tpus(self, zone: str) -> list[Tpu]:
-        pages = self.tpu.pages("nodes.list", "GET", self._tpus_path(zone))
-        return [Tpu.parse(node) async for page in pages for node in page.get("nodes", ())]
-
-    async def _resize_request(self, path: str) -> ResizeRequest | None:
-        try:
-            return ResizeRequest.parse(await self.compute.call("resizeRequests.get", "GET", path))
-        except NotFound:
-            return None
+        return list(map(Tpu.parse, await self.tpu.items("nodes.list", "GET", self._tpus_path(zone), "nodes")))
 
     def _vm_path(self, vm: Vm) -> str:
         return f"projects/{self.project}/zones/{vm.zone}/instances/{vm.name}"
@@ -221,40 +214,30 @@ class GoogleHook:
         return f"projects/{self.project}/locations/{zone}/nodes"
 
     async def _change(self, call: str, method: str, path: str, body: Json | None, *identity: Any) -> Operation | None:
-        try:
-            reply = await self.compute.call(call, method, path, body, requestId=request_id(call, path, *identity))
-        except NotFound:
-            return None
-        return Operation.parse(reply)
+        request = request_id(call, path, *identity)
+        return await unless_gone(Operation.parse, self.compute.call(call, method, path, body, requestId=request))
 
     async def _change_tpu(self, call: str, method: str, tpu: Tpu, verb: str) -> Operation | None:
         path = f"{self._tpus_path(tpu.zone)}/{tpu.name}{verb}"
-        try:
-            return Operation.parse(await self.tpu.call(call, method, path, {} if verb else None))
-        except NotFound:
-            return None
+        return await unless_gone(Operation.parse, self.tpu.call(call, method, path, {} if verb else None))
 
     async def _operations(self, scope: str, wanted: str) -> list[Operation]:
-        pages = self.compute.pages(
-            "operations.list", "GET", f"projects/{self.project}/{scope}/operations", filter=wanted
-        )
-        return [Operation.parse(each) async for page in pages for each in page.get("items", ())]
+        path = f"projects/{self.project}/{scope}/operations"
+        return list(map(Operation.parse, await self.compute.items("operations.list", "GET", path, filter=wanted)))
 
     async def refreshed(self, group: Group) -> Group | None:
         """Read what a group holds now, or return None if it is gone."""
         # Requests first: a node that moves from the queue into the group between the two reads shows in both.
         try:
-            pages = self.compute.pages("resizeRequests.list", "GET", f"{group.path}/resizeRequests")
-            requests = [ResizeRequest.parse(each) async for page in pages for each in page.get("items", ())]
+            requests = await self.compute.items("resizeRequests.list", "GET", f"{group.path}/resizeRequests")
             call = "instanceGroupManagers.listManagedInstances"
-            pages = self.compute.pages(call, "POST", f"{group.path}/listManagedInstances")
-            members = [each async for page in pages for each in page.get("managedInstances", ())]
+            members = await self.compute.items(call, "POST", f"{group.path}/listManagedInstances", "managedInstances")
         except NotFound:
             return None
         names = frozenset(each.get("name") or last_part(each.get("instance", "")) for each in members)
         links = (path_of(each.get("instance", "")).split("/") for each in members)
         zones = {parts[-1]: parts[-3] for parts in links if "zones" in parts}
-        return replace(group, members=names, requests=tuple(requests), zones=zones)
+        return replace(group, members=names, requests=tuple(map(ResizeRequest.parse, requests)), zones=zones)
 
     async def _reservation(self, path: str, affinity: str) -> Reservation:
         try:
@@ -284,9 +267,7 @@ class GoogleHook:
         reservation = Reservation(provisioned=False)
         if made := found.get("status", {}).get("autoCreatedReservations"):
             affinity = re.sub(r"/zones/[^/]+", "", path_of(made[0])) if found.get("specificReservationRequired") else ""
-            try:
+            with suppress(NotFound):  # It is deleted when the window closes.
                 reservation = await self._reservation(path_of(made[0]), affinity)
-            except NotFound:
-                reservation = Reservation(provisioned=False)  # It is deleted when the window closes.
         calendar = reservation.calendar or found.get("reservationMode") == "CALENDAR"
         return reservation.model_copy(update={"starts_at": starts_at, "ends_at": ends_at, "calendar": calendar})

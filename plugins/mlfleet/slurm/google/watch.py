@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mlfleet.slurm.google.api import GoogleApi, Json
-from mlfleet.slurm.google.errors import NotFound
+from mlfleet.core.grouping import grouped
+from mlfleet.slurm.google.api import GoogleApi, Json, unless_gone
 from mlfleet.slurm.google.model import Operation, Vm
 
 _MAX_NAMES_IN_FILTER = 20
@@ -53,10 +53,8 @@ class VmSource:
     async def _list(self, names: frozenset[str]) -> dict[str, list[Vm]]:
         few = len(names) <= _MAX_NAMES_IN_FILTER
         pattern = "|".join(sorted(names)) if few else f"{self.cluster}-.*"
-        by_name: dict[str, list[Vm]] = {}
-        for vm in await aggregated(self.api, self.project, "instances", pattern, VM_FIELDS, regions=self.regions):
-            by_name.setdefault(vm["name"], []).append(Vm.parse(vm))
-        return by_name
+        vms = await aggregated(self.api, self.project, "instances", pattern, VM_FIELDS, regions=self.regions)
+        return grouped((vm["name"], Vm.parse(vm)) for vm in vms)
 
 
 def _among(vms: Mapping[str, list[Vm]], names: Iterable[str]) -> list[Vm]:
@@ -70,11 +68,9 @@ class OperationSource:
     api: GoogleApi
 
     async def read(self, key: str) -> Operation:
-        try:
-            return Operation.parse(await self.api.call("operations.get", "GET", key))
-        except NotFound:
-            # Finished operations are kept for as little as an hour. What they made still shows.
-            return Operation(key, done=True)
+        found = await unless_gone(Operation.parse, self.api.call("operations.get", "GET", key))
+        # Finished operations are kept for as little as an hour. What they made still shows.
+        return found or Operation(key, done=True)
 
     async def survey(self, keys: Sequence[str]) -> Mapping[str, Operation]:
         running: dict[str, Operation] = {}

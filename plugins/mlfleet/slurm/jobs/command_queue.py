@@ -9,6 +9,7 @@ import asyncio
 import re
 import secrets
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from mlfleet.core.errors import TryAgain
@@ -23,9 +24,11 @@ _SQUEUE_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "Name", "UserName", "Comment", "Reason", "admin_comment", *_COMMON_FIELDS),
     *("SubmitTime", "StartTime", "EndTime", "exit_code", "RestartCnt", "STDOUT", "STDERR"),
 )
+#: Each with squeue's name for it.
 _SACCT_FIELDS = (
-    *("JobIDRaw", "JobID", "JobName", "User", "AdminComment", *_COMMON_FIELDS),
-    *("Submit", "Start", "End", "ExitCode"),
+    {"JobIDRaw": "JobID", "JobID": "ArrayJobID", "JobName": "Name", "User": "UserName", "AdminComment": "admin_comment"}
+    | {field: field for field in _COMMON_FIELDS}
+    | {"Submit": "SubmitTime", "Start": "StartTime", "End": "EndTime", "ExitCode": "exit_code"}
 )
 #: A filter in the user's profile would hide a job, which would then pass for forgotten.
 _FILTERS = (
@@ -85,7 +88,7 @@ class CommandQueue:
             return []
         if done.status:
             raise self._commands.error("sacct", done)
-        return [_from_sacct(row) for row in _rows(done.stdout, separator, _SACCT_FIELDS)]
+        return [_from_sacct(row) for row in _rows(done.stdout, separator, list(_SACCT_FIELDS))]
 
     async def _squeue(self, *which: str) -> list[JobRecord]:
         separator = _separator()
@@ -140,25 +143,10 @@ def _from_squeue(row: dict[str, str]) -> JobRecord:
 
 
 def _from_sacct(row: dict[str, str]) -> JobRecord:
-    exit_code, signal = _exit_status(row["ExitCode"])
-    job_id, _, index = row["JobID"].partition("_")
-    return JobRecord(
-        job_id=int(job_id if index else row["JobIDRaw"]),
-        index=index.strip("[]"),
-        element_id=int(row["JobIDRaw"]),
-        name=row["JobName"],
-        user=row["User"],
-        state=row["State"].partition(" ")[0],  # It can be "CANCELLED by 1000".
-        admin_comment=row["AdminComment"],
-        partition=row["Partition"],
-        nodes=row["NodeList"],
-        submitted_at=_moment(row["Submit"]),
-        started_at=_moment(row["Start"]),
-        ended_at=_moment(row["End"]),
-        exit_code=exit_code,
-        signal=signal,
-        work_dir=row["WorkDir"],
-    )
+    array_id, _, index = row["JobID"].partition("_")
+    same = dict.fromkeys(_SQUEUE_FIELDS, "") | {_SACCT_FIELDS[field]: value for field, value in row.items()}
+    record = _from_squeue(same | {"ArrayJobID": array_id if index else "", "ArrayTaskID": index.strip("[]")})
+    return replace(record, state=row["State"].partition(" ")[0])  # It can be "CANCELLED by 1000".
 
 
 def _exit_status(text: str) -> tuple[int, int]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from mlfleet.core.shared import shared
-from mlfleet.core.watch import Watcher
+from mlfleet.core.grouping import grouped
+from mlfleet.core.watch import shared_read
 from mlfleet.slurm.controller.commands import run_here
 from mlfleet.slurm.controller.hook import shared_client
 from mlfleet.slurm.jobs.command_queue import CommandQueue
@@ -59,12 +58,9 @@ class QueueSource:
 
 
 def _matching(keys: Sequence[Sought], records: Sequence[JobRecord]) -> dict[Sought, list[JobRecord]]:
-    by_id, by_token = defaultdict[int, list[JobRecord]](list), defaultdict[str, set[int]](set)
-    for record in records:
-        by_id[record.job_id].append(record)
-        if token := record.token:
-            by_token[token].add(record.job_id)
-    return {key: [each for job_id in by_token[key.token] | {key.job_id} for each in by_id[job_id]] for key in keys}
+    by_id = grouped((record.job_id, record) for record in records)
+    by_token = grouped((token, record.job_id) for record in records if (token := record.token))
+    return {key: [each for job_id in {*by_token[key.token], key.job_id} for each in by_id[job_id]] for key in keys}
 
 
 def _has(key: Sought, records: Sequence[JobRecord]) -> bool:
@@ -73,5 +69,4 @@ def _has(key: Sought, records: Sequence[JobRecord]) -> bool:
 
 async def watch(conn_id: str, key: Sought) -> list[JobRecord]:
     """Read jobs together with everyone else who is asking."""
-    watcher = shared(("watcher", "slurm.jobs", conn_id), lambda: Watcher("slurm.jobs", QueueSource(conn_id)))
-    return await watcher.read(key)
+    return await shared_read("slurm.jobs", conn_id, lambda: QueueSource(conn_id), key)

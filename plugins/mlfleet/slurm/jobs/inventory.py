@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from mlfleet.core import runtime
+from mlfleet.core.grouping import grouped
 from mlfleet.core.lease import JobRef
 from mlfleet.core.systems import JobKind, LiveJob, Place
 from mlfleet.slurm import hostlist
@@ -21,9 +21,7 @@ class SlurmJobs(JobKind):
     async def live_jobs(self, place: Place) -> list[LiveJob]:
         if place.optional and not await runtime.has_connection(place.conn_id):
             return []
-        by_id = defaultdict(list)
-        for record in await (await connect_queue(place.conn_id)).listing():
-            by_id[record.job_id].append(record)
+        by_id = grouped((each.job_id, each) for each in await (await connect_queue(place.conn_id)).listing())
         return [job for job_id in sorted(by_id) if (job := _live_job(place.conn_id, by_id[job_id]))]
 
     async def read(self, job: JobRef) -> LiveJob | None:

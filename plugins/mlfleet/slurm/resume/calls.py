@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TryAgain, Unavailable
 from mlfleet.core.goal import task_log
+from mlfleet.core.grouping import grouped
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.cluster import TpuNodeset
 from mlfleet.slurm.google import GoogleCause, GoogleHook, Group, InUse, Operation
@@ -94,9 +95,7 @@ class Sender:
         except FleetError as error:  # This listing has a small quota, and the nodes should not wait for it.
             task_log.warning("The cause for each VM could not be read: %s", error)
             return []
-        by_code: dict[str, list[str]] = {}
-        for node, cause in causes.items():
-            by_code.setdefault(cause.code, []).append(node)
+        by_code = grouped((cause.code, node) for node, cause in causes.items())
         return [
             Failure(cause=causes[nodes[0]], nodes=hostlist.compress(nodes, sort=True)) for nodes in by_code.values()
         ]

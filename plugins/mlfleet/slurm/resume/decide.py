@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlfleet.core.errors import FleetError, NoCapacity, TimedOut, WorkFailed, WrongRequest
+from mlfleet.core.grouping import grouped
 from mlfleet.core.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.cluster import Nodeset, is_flex
@@ -145,18 +146,14 @@ class Decision:
     def _wait(self) -> Step | None:
         if not self.verdicts:
             return None
-        waits: dict[str, list[str]] = {}
-        for node, verdict in self.verdicts.items():
-            waits.setdefault(verdict.what if isinstance(verdict, Waiting) else "their turn", []).append(node)
+        waits = grouped((v.what if isinstance(v, Waiting) else "their turn", node) for node, v in self.verdicts.items())
         reason = "Waiting for " + "; ".join(f"{what}: {brief(nodes)}" for what, nodes in waits.items())
         # A policy or a group takes a second or two, and the machines are still to be asked for.
         return Wait(reason, seconds=1 if PREPARING.what in waits else None)
 
     def _conclude(self) -> Step:
         memory = self.memory
-        failed: dict[str, list[str]] = {}
-        for failure in memory.failures:
-            failed.setdefault(str(failure.cause), []).extend(hostlist.expand(failure.nodes))
+        failed = grouped((str(each.cause), node) for each in memory.failures for node in hostlist.expand(each.nodes))
         sent = [request for request in self.snapshot.requests if not self.snapshot.progress(request).void]
         outcome = result(sent, started := hostlist.expand(memory.started), failed)
         if error := _error(memory, failed, outcome):
@@ -164,10 +161,7 @@ class Decision:
         return Done(f"Started {len(started)} of {len(started) + sum(map(len, failed.values()))} nodes", outcome)
 
     def _candidates(self) -> list[Request]:
-        ready: dict[Wave, list[str]] = {}
-        for node, verdict in self.verdicts.items():
-            if isinstance(verdict, Ready):
-                ready.setdefault(verdict.wave, []).append(node)
+        ready = grouped((verdict.wave, node) for node, verdict in self.verdicts.items() if isinstance(verdict, Ready))
         return [each for wave, nodes in ready.items() for each in self.snapshot.planner.plan(nodes, wave)]
 
     def _wave_for(self, request: Request) -> Wave:

@@ -11,12 +11,13 @@ from typing import Any
 from pydantic import Field, PrivateAttr
 
 from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
-from mlfleet.core.goal import Goal, Restart, task_log
+from mlfleet.core.goal import Restart, task_log
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.steps import Act, Step
 from mlfleet.slurm import hostlist
+from mlfleet.slurm.arguments import ClusterGoal
 from mlfleet.slurm.claims import node_claims
-from mlfleet.slurm.cluster import Cluster, Nodeset, is_flex
+from mlfleet.slurm.cluster import Nodeset, is_flex
 from mlfleet.slurm.controller import NodeChange, Refused, ResumeData, connect
 from mlfleet.slurm.google import GoogleCause, Group, InUse, Tpu, Vm
 from mlfleet.slurm.resume.bodies import Bodies
@@ -41,17 +42,18 @@ class PowerUp:
     nodes: tuple[str, ...]
 
 
-class ResumeGoal(Goal[ResumeSnapshot | None]):
+class ResumeRequest(ClusterGoal[ResumeSnapshot | None]):
+    #: A dry run keeps it as it is, and so loses nothing between two real ones.
     memory: ResumeMemory = ResumeMemory()
-    notes: ResumeNotes = Field(default_factory=ResumeNotes)
-    cluster: Cluster
     nodes: str
     resume_data: ResumeData = ResumeData()
-    slurm_conn_id: str
-    gcp_conn_id: str
     requested_at: datetime | None = None
-    cool_down: float = 600
     power_up: bool = False
+
+
+class ResumeGoal(ResumeRequest):
+    notes: ResumeNotes = Field(default_factory=ResumeNotes)
+    cool_down: float = 600
     tpu_startup_script: str = ""
 
     _reader: ResumeReader | None = PrivateAttr(default=None)

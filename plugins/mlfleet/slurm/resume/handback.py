@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.core.goal import task_log
+from mlfleet.core.grouping import grouped
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.changes import tell_job
 from mlfleet.slurm.cluster import Cluster
@@ -48,11 +50,9 @@ async def hand_back(slurm: Controller, failures: Sequence[Failure]) -> None:
     Down alone requeues the job but strands the node: it stays DOWN until someone resumes it. A node that has
     booted, and is only being released, needs no taking down.
     """
-    reasons = {f"{_PREFIX}{failure.cause}": list[str]() for failure in failures}
-    for failure in failures:
-        reasons[f"{_PREFIX}{failure.cause}"] += hostlist.expand(failure.nodes)
+    reasons = grouped((f"{_PREFIX}{each.cause}", node) for each in failures for node in hostlist.expand(each.nodes))
     await _tell_jobs(slurm, reasons)
-    for change, needs_it in ((NodeChange.DOWN, _is_wanted), (NodeChange.POWER_DOWN, _is_still_on)):
+    for change, needs_it in ((NodeChange.DOWN, attrgetter("wanted")), (NodeChange.POWER_DOWN, _is_still_on)):
         states = await slurm.nodes()
         for reason, nodes in reasons.items():
             await _change(slurm, states, nodes, needs_it, change, reason)
@@ -102,10 +102,6 @@ async def _change(
             raise
         if left:  # Some had changed state since they were read.
             raise TryAgain(str(error)) from None
-
-
-def _is_wanted(node: Node) -> bool:
-    return node.wanted
 
 
 def _is_still_on(node: Node) -> bool:

@@ -9,10 +9,10 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from mlfleet.core import config
+from mlfleet.core import config, documents
 from mlfleet.core.arguments import Duration, flag, is_unset, seconds
 from mlfleet.core.config import Source
-from mlfleet.core.errors import Unavailable, WrongRequest
+from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Goal, Terms, task_log
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import ClusterOperator, node_names, optional_time, unknown_nodes
@@ -81,7 +81,7 @@ class ResumeNodesOperator(ClusterOperator):
             "requested_at": optional_time("requested_at", self.requested_at),
             "power_up": flag("power_up", self.power_up),
         }
-        if request.pop("dry_run"):
+        if request["dry_run"]:
             return PreviewGoal(**request)
         # Slurm's own list may mix ours with others. Then ours are started, and the task fails afterwards.
         if not request["requested_at"] and (problem := unknown_nodes(cluster, nodes)):
@@ -100,12 +100,9 @@ class ResumeNodesOperator(ClusterOperator):
             task_log.warning("No startup.sh is beside the cluster file, so the TPUs' image must start slurmd itself")
             return ""
         try:
-            with path.open("rb") as file:
-                script = file.read(_MAX_SCRIPT_BYTES + 1)
-            text = script.decode("utf-8-sig") if len(script) <= _MAX_SCRIPT_BYTES else None
-        except (OSError, UnicodeDecodeError) as error:
-            kind = Unavailable if isinstance(error, OSError) else WrongRequest
-            raise kind(f"tpu_startup_script: cannot read {path} as UTF-8 ({type(error).__name__})") from None
-        if text is None:
+            text = documents.read_text(path, "a script")
+        except WrongRequest as error:
+            raise type(error)(f"tpu_startup_script: {error}") from None
+        if len(text.encode()) > _MAX_SCRIPT_BYTES:
             raise WrongRequest(f"tpu_startup_script: {path} is over 256 KiB; have a shorter script fetch it")
         return text.replace("\r\n", "\n")

@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from mlfleet.core.frozen import Frozen
+from mlfleet.core.grouping import grouped
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset, index_of
 from mlfleet.slurm.controller import ResumeData, SlurmJob
@@ -126,9 +127,7 @@ class Planner:
     def plan(self, nodes: Iterable[str], wave: Wave) -> list[Request]:
         requests: list[Request] = []
         for name, members in self.cluster.by_nodeset(nodes).items():
-            by_job: dict[int, list[str]] = {}
-            for node in members:
-                by_job.setdefault(job.job_id if (job := self.job_of.get(node)) else 0, []).append(node)
+            by_job = grouped((job.job_id if (job := self.job_of.get(node)) else 0, node) for node in members)
             for group in by_job.values():
                 requests += self._requests(self.cluster.nodesets[name], group, wave)
         return requests
@@ -168,9 +167,7 @@ class Planner:
                 return {None: nodes}
             job_id, positions = job.job_id, map({node: at for at, node in enumerate(allocated)}.__getitem__, nodes)
         limit = _placement_size(nodeset, facts.template)
-        slices: dict[int, list[str]] = {}
-        for node, position in zip(nodes, positions, strict=True):
-            slices.setdefault(position // limit, []).append(node)
+        slices = grouped((position // limit, node) for node, position in zip(nodes, positions, strict=True))
         return {self.cluster.policy_name(name, job_id, number): group for number, group in slices.items()}
 
 

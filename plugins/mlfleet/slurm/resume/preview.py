@@ -9,34 +9,26 @@ from typing import Any
 from pydantic import PrivateAttr
 
 from mlfleet.core.errors import FleetError, WrongRequest
-from mlfleet.core.goal import Goal, task_log
+from mlfleet.core.goal import task_log
 from mlfleet.core.steps import Act, Done, Fail, Step
 from mlfleet.core.text import log_table
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import unknown_nodes
-from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset
-from mlfleet.slurm.controller import Node, ResumeData
-from mlfleet.slurm.google import GoogleCause, GoogleHook
+from mlfleet.slurm.cluster import TpuNodeset
+from mlfleet.slurm.controller import Node
+from mlfleet.slurm.google import GoogleCause
 from mlfleet.slurm.resume.bodies import Bodies
+from mlfleet.slurm.resume.goal import ResumeRequest
 from mlfleet.slurm.resume.plan import RESTING, NodesetFacts, Planner, Wave, exclusive_jobs, result
 from mlfleet.slurm.resume.reader import read_facts
 from mlfleet.slurm.resume.standing import Inspection, Standing
-from mlfleet.slurm.resume.state import ResumeMemory, ResumeSnapshot
+from mlfleet.slurm.resume.state import ResumeSnapshot
 from mlfleet.slurm.resume.verdicts import Failed, Judge
 
 _PATIENCE_SECONDS = 30
 
 
-class PreviewGoal(Goal[ResumeSnapshot | None]):
-    #: Kept as it is, so that a dry run between two real ones loses nothing.
-    memory: ResumeMemory = ResumeMemory()
-    cluster: Cluster
-    nodes: str
-    resume_data: ResumeData = ResumeData()
-    gcp_conn_id: str
-    requested_at: datetime | None = None
-    power_up: bool = False
-
+class PreviewGoal(ResumeRequest):
     _shown: dict[str, Any] | None = PrivateAttr(default=None)
     #: Google could not be read in full, so the plan rests on assumptions.
     _partial: bool = PrivateAttr(default=False)
@@ -90,8 +82,7 @@ class PreviewGoal(Goal[ResumeSnapshot | None]):
     async def _read(
         self, snapshot: ResumeSnapshot, facts: dict[str, NodesetFacts], name: str, nodes: list[str]
     ) -> None:
-        google = GoogleHook(self.gcp_conn_id, self.cluster.project, self.cluster.name)
-        nodeset: Nodeset | TpuNodeset = self.cluster.nodesets[name]
+        google, nodeset = self._google, self.cluster.nodesets[name]
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 facts[name] = await read_facts(google, nodeset)

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Collection, Iterable
 from contextlib import suppress
 from datetime import timedelta
+from typing import TypeVar
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, NoCapacity, TryAgain, WrongRequest
@@ -19,6 +20,8 @@ from mlfleet.slurm.google import GoogleHook
 from mlfleet.slurm.resume.calls import Sender
 from mlfleet.slurm.resume.plan import Kind, NodesetFacts, Planner, Request, Wave, exclusive_jobs, refusal
 from mlfleet.slurm.resume.state import Knowledge, ResumeMemory, ResumeSnapshot
+
+T = TypeVar("T")
 
 #: For this long TPUs are not looked at while VMs are still to be asked for, in case their API is slow.
 _VM_HEAD_START = timedelta(seconds=10)
@@ -63,7 +66,8 @@ class ResumeReader:
         in_groups = set(hostlist.expand(memory.scope.group_nodes))
         if in_groups:
             whose = None if in_groups & unplanned else self._terms.owner.key
-            await _for(snapshot, self._cluster.by_nodeset(in_groups), self._read_groups(snapshot, whose))
+            nodesets = self._cluster.by_nodeset(in_groups)
+            snapshot.groups = await _for(snapshot, nodesets, self._google.groups(resume=whose)) or []
         await self._read_machines(snapshot, by_nodeset, memory.unfinished_scope().pending_nodes)
         if pending:
             snapshot.slurm = await shared_nodes(memory.scope.slurm_conn_id)
@@ -96,14 +100,16 @@ class ResumeReader:
         for each in nodesets.values():
             if isinstance(each, Nodeset) and each.enable_placement and len(each.zones) != 1:
                 names.update(self._cluster.nodes(each))  # The other nodes show where each policy is.
-        reads = [_for(snapshot, nodesets.keys() - tpus, self._read_vms(snapshot, names))]
+        reads = []
         if utcnow() < self._terms.started_at + _VM_HEAD_START and _any_unsent(snapshot, vm_nodes):
             snapshot.unreadable |= dict.fromkeys(tpus, TryAgain("the VMs to be asked for first"))
         else:
             for zone in {each.zone for each in tpus.values()}:
                 here = [name for name, each in tpus.items() if each.zone == zone]
-                reads.append(_for(snapshot, here, self._read_tpus(snapshot, zone)))
-        await asyncio.gather(*reads)
+                reads.append(_for(snapshot, here, self._google.tpus(zone)))
+        read_vms = _for(snapshot, nodesets.keys() - tpus, self._google.vms_named(names))
+        vms, zones = await asyncio.gather(read_vms, asyncio.gather(*reads))
+        snapshot.vms, snapshot.tpus = vms or [], [tpu for zone in zones for tpu in zone or ()]
 
     async def _get_planner(self, slurm_conn_id: str) -> Planner:
         if self.known.jobs is None:
@@ -134,22 +140,13 @@ class ResumeReader:
         progress = self.known.findings.progress
         progress[request.key] = await self.sender.follow(request, progress[request.key])
 
-    async def _read_groups(self, snapshot: ResumeSnapshot, whose: str | None) -> None:
-        snapshot.groups = await self._google.groups(resume=whose)
 
-    async def _read_vms(self, snapshot: ResumeSnapshot, nodes: set[str]) -> None:
-        snapshot.vms = await self._google.vms_named(nodes)
-
-    async def _read_tpus(self, snapshot: ResumeSnapshot, zone: str) -> None:
-        tpus = await self._google.tpus(zone)
-        snapshot.tpus += tpus
-
-
-async def _for(snapshot: ResumeSnapshot, nodesets: Iterable[str], read: Awaitable[None]) -> None:
+async def _for(snapshot: ResumeSnapshot, nodesets: Iterable[str], read: Awaitable[T]) -> T | None:
     try:
-        await read
+        return await read
     except FleetError as error:
         snapshot.unreadable |= dict.fromkeys(nodesets, error)
+        return None
 
 
 def _any_unsent(snapshot: ResumeSnapshot, nodes: Collection[str]) -> bool:

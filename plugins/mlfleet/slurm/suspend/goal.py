@@ -10,16 +10,17 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from mlfleet.core.errors import TimedOut, TryAgain, WorkFailed, WrongRequest
-from mlfleet.core.goal import Goal, Restart
+from mlfleet.core.goal import Restart
 from mlfleet.core.steps import Act, Done, Fail, Memory, Notes, Step, Wait
-from mlfleet.slurm import controller, google, hostlist
-from mlfleet.slurm.arguments import unknown_nodes
+from mlfleet.slurm import controller, hostlist
+from mlfleet.slurm.arguments import ClusterGoal, unknown_nodes
 from mlfleet.slurm.changes import (
     Change,
     Sent,
     Update,
     Verb,
     blame,
+    entries_of,
     in_words,
     log_plan,
     send_changes,
@@ -27,9 +28,9 @@ from mlfleet.slurm.changes import (
     summary,
     with_names,
 )
-from mlfleet.slurm.cluster import Cluster, Nodeset
+from mlfleet.slurm.cluster import Nodeset
 from mlfleet.slurm.controller import Node, NodeChange
-from mlfleet.slurm.google import GoogleHook, Operation, Tpu
+from mlfleet.slurm.google import Operation, Tpu
 from mlfleet.slurm.google.errors import real_cause
 from mlfleet.slurm.machines import Machines, read_machines
 from mlfleet.slurm.suspend.removal import IN_USE, NEWER, Removal, is_released, plan_removal
@@ -78,21 +79,14 @@ class SuspendPlan(Removal):
 
     def entries(self) -> list[dict[str, Any]]:
         """Describe what is to be done to each node, and what is not."""
-        return summary(self.changes, self.updates) + [
-            {"action": action, "kind": "node", "names": hostlist.compress(nodes), "reason": reason}
-            for action, by_reason in (("keep", self.kept), ("fail", self.problems))
-            for reason, nodes in by_reason.items()
-            if nodes
-        ]
+        left = (("keep", self.kept), ("fail", self.problems))
+        rows = ((action, "node", nodes, reason) for action, by_reason in left for reason, nodes in by_reason.items())
+        return summary(self.changes, self.updates) + entries_of(rows)
 
 
-class SuspendGoal(Goal[SuspendSnapshot]):
-    cluster: Cluster
+class SuspendGoal(ClusterGoal[SuspendSnapshot]):
     nodes: str = ""
     requested_at: datetime | None = None
-    slurm_conn_id: str = controller.DEFAULT_CONN_ID
-    gcp_conn_id: str = google.DEFAULT_CONN_ID
-    dry_run: bool = False
     memory: SuspendMemory = SuspendMemory()
     notes: SuspendNotes = Field(default_factory=SuspendNotes)
 
@@ -133,10 +127,6 @@ class SuspendGoal(Goal[SuspendSnapshot]):
         finally:
             _note(progress, sent)
         return Wait("Waiting for the machines to go")
-
-    @property
-    def _google(self) -> GoogleHook:
-        return GoogleHook(self.gcp_conn_id, self.cluster.project, self.cluster.name)
 
     def _plan(self, snapshot: SuspendSnapshot, progress: SuspendProgress) -> SuspendPlan:
         plan, machines = SuspendPlan(), snapshot.machines
@@ -202,15 +192,10 @@ class SuspendGoal(Goal[SuspendSnapshot]):
             return Fail(WrongRequest("; ".join([unknown, *problems]), details=result))
         if problems:
             return Fail(WorkFailed(problems[0], details=result))
-        verbs = {
-            "deleted": "would delete",
-            "stopped": "would stop",
-            "withdrawn": "would withdraw",
-            "kept": "would keep",
-        }
-        verbs = verbs if self.dry_run else {key: key for key in verbs}
-        parts = [f"{verbs[key]} {result[key]}" for key in ("deleted", "stopped", "withdrawn") if result[key]]
-        parts += [f"{verbs['kept']} {nodes}, as {reason}" for reason, nodes in result["kept"].items()]
+        verbs = {"deleted": "delete", "stopped": "stop", "withdrawn": "withdraw", "kept": "keep"}
+        said = {key: f"would {verb}" if self.dry_run else key for key, verb in verbs.items()}
+        parts = [f"{said[key]} {result[key]}" for key in ("deleted", "stopped", "withdrawn") if result[key]]
+        parts += [f"{said['kept']} {nodes}, as {reason}" for reason, nodes in result["kept"].items()]
         return Done(f"{'Dry run' if self.dry_run else 'Suspended'}: {'; '.join(parts) or 'no machines'}", result)
 
     def _result(self, plan: SuspendPlan, progress: SuspendProgress) -> dict[str, Any]:

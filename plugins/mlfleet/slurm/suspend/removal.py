@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from mlfleet.core.grouping import grouped
 from mlfleet.slurm.changes import Change, Verb
 from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.controller import Node
@@ -59,9 +60,7 @@ def plan_removal(
             removal.keep(NEWER, going.intersection(nodes))
         return not newer
 
-    by_name: dict[str, list[Vm]] = {}
-    for vm in (vm for vm in machines.vms if vm.name in going):
-        by_name.setdefault(vm.name, []).append(vm)
+    by_name = grouped((vm.name, vm) for vm in machines.vms if vm.name in going)
     in_groups: set[tuple[str, str]] = set()
     for group in machines.groups:
         members = {vm.name: vm for name in group.members for vm in by_name.get(name, ()) if group.holds(vm)}

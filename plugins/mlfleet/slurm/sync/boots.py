@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 
+from mlfleet.core.grouping import grouped
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.changes import job_message
 from mlfleet.slurm.cluster import Cluster
@@ -42,9 +43,7 @@ def requeued_jobs(
 ) -> Iterator[tuple[int, str]]:
     """Yield each job that lost these nodes, with its message. A requeue erases a job's nodes, so its time must tell."""
     elsewhere = {each.partition_name for each in cluster.partitions.values() if not each.holds(nodeset)}
-    by_time: dict[datetime, list[str]] = {}
-    for node, at in lost.items():
-        by_time.setdefault(at, []).append(node)
+    by_time = grouped((at, node) for node, at in lost.items())
     for job in jobs:
         if job.live and job.restarts and job.queued_at and not elsewhere.issuperset(job.partition.split(",")):
             near = (nodes for at, nodes in by_time.items() if abs(job.queued_at - at) <= _REQUEUE_TIME)

@@ -12,14 +12,16 @@ from pydantic import BaseModel, Field
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TimedOut, TryAgain, WorkFailed, WrongRequest
-from mlfleet.core.goal import Goal, task_log
+from mlfleet.core.goal import task_log
 from mlfleet.core.steps import Act, Done, Fail, Notes, Step, Wait
-from mlfleet.slurm import controller, google, hostlist
+from mlfleet.slurm import controller, hostlist
+from mlfleet.slurm.arguments import ClusterGoal
 from mlfleet.slurm.changes import (
     Sent,
     Update,
     Verb,
     blame,
+    entries_of,
     in_words,
     is_busy,
     log_plan,
@@ -30,15 +32,16 @@ from mlfleet.slurm.changes import (
     with_names,
 )
 from mlfleet.slurm.claims import node_claims
-from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.controller import Controller, NodeChange, SlurmJob
 from mlfleet.slurm.cooldown import CoolDown, change_cool_down
-from mlfleet.slurm.google import GoogleCause, GoogleHook
+from mlfleet.slurm.google import GoogleCause
 from mlfleet.slurm.google.errors import real_cause
 from mlfleet.slurm.sync.lifetimes import MAINTENANCE
 from mlfleet.slurm.sync.plan import SyncPlan, plan_sync
 from mlfleet.slurm.sync.survey import POLICIES, Survey, take_survey
 from mlfleet.slurm.sync.table import REPORTED
+
+_LOST_RESUME = "its resume has not arrived"
 
 
 class SyncProgress(BaseModel):
@@ -91,14 +94,10 @@ class Apply:
     survey: Survey
 
 
-class SyncGoal(Goal[SyncSnapshot]):
+class SyncGoal(ClusterGoal[SyncSnapshot]):
     notes: SyncNotes = Field(default_factory=SyncNotes)
-    cluster: Cluster
     grace: float = 60
     cool_down: float = 600
-    slurm_conn_id: str = controller.DEFAULT_CONN_ID
-    gcp_conn_id: str = google.DEFAULT_CONN_ID
-    dry_run: bool = False
 
     async def observe(self) -> SyncSnapshot:
         progress, ended = self.notes.progress, {}
@@ -137,10 +136,6 @@ class SyncGoal(Goal[SyncSnapshot]):
         ended = [(cause, hostlist.expand(progress.operations.pop(path))) for path, cause in action.items()]
         progress.note_failures([(cause, names) for cause, names in ended if cause and not is_busy(cause)])
 
-    @property
-    def _google(self) -> GoogleHook:
-        return GoogleHook(self.gcp_conn_id, self.cluster.project, self.cluster.name)
-
     def _parts_left(self, progress: SyncProgress) -> list[str]:
         return [part for part in (*self.cluster.nodesets, POLICIES) if part not in progress.parts]
 
@@ -161,7 +156,7 @@ class SyncGoal(Goal[SyncSnapshot]):
     async def _apply(self, action: Apply, progress: SyncProgress) -> None:
         plan = action.plan
         if self.dry_run:
-            log_plan(_summary(plan) + _lost_resumes(plan))
+            log_plan(_summary(plan) + entries_of([("return_for_resume", "node", plan.resume, _LOST_RESUME)]))
             progress.note_plan(plan)
         else:
             slurm = await controller.connect(self.slurm_conn_id)
@@ -244,16 +239,7 @@ def _summary(plan: SyncPlan) -> list[dict[str, Any]]:
         *(("reserve", "node", set(end.nodes), f"its flex VM ends at {end.at.isoformat()}") for end in plan.reserve),
         *(("tell", "job", {str(job)}, text.removeprefix("mlfleet: ")) for job, text in plan.messages.items()),
     ]
-    return summary(plan.changes, plan.updates) + [
-        {"action": action, "kind": kind, "names": hostlist.compress(names), "reason": reason}
-        for action, kind, names, reason in others
-        if names
-    ]
-
-
-def _lost_resumes(plan: SyncPlan) -> list[dict[str, Any]]:
-    entry = {"action": "return_for_resume", "kind": "node", "names": hostlist.compress(plan.resume)}
-    return [entry | {"reason": "its resume has not arrived"}] if plan.resume else []
+    return summary(plan.changes, plan.updates) + entries_of(others)
 
 
 async def _told(progress: SyncProgress, part: SyncPlan, names: Iterable[str], call: Awaitable[None]) -> None:

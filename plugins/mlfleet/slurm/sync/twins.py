@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime, timedelta
 
+from mlfleet.core.grouping import grouped
 from mlfleet.slurm.changes import Change, Verb
 from mlfleet.slurm.controller import Node
 from mlfleet.slurm.google import Vm
@@ -15,10 +16,7 @@ _CLOCK_SLACK = timedelta(seconds=60)
 
 
 def twins_in(machines: Machines) -> dict[str, list[Vm]]:
-    by_name: dict[str, list[Vm]] = {}
-    for vm in machines.vms:
-        if not vm.leaving:
-            by_name.setdefault(vm.name, []).append(vm)
+    by_name = grouped((vm.name, vm) for vm in machines.vms if not vm.leaving)
     return {name: vms for name, vms in by_name.items() if len(vms) > 1}
 
 

@@ -12,6 +12,7 @@ from mlfleet.core.aws_console import console_of
 from mlfleet.core.cloudwatch import LogGroup
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Goal, Terms
+from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import Owner
 from mlfleet.core.secrets import hide
 from mlfleet.sagemaker import hook
@@ -133,10 +134,9 @@ class SageMakerBackend(Backend):
         return jobs
 
     async def logs(self, test: Expectation, job: JobSummary) -> Sequence[Log]:
-        group, hosts = LogGroup(self.aws, TRAINING.log_group), dict[str, list[str]]()
-        for stream in await group.streams(f"{job.job_name}/"):
-            # <job>/algo-2-<time>. An instance that restarts gets another.
-            hosts.setdefault(re.sub(r"-[0-9]{6,}$", "", stream), []).append(stream)
+        streams = await (group := LogGroup(self.aws, TRAINING.log_group)).streams(f"{job.job_name}/")
+        # <job>/algo-2-<time>. An instance that restarts gets another.
+        hosts = grouped((re.sub(r"-[0-9]{6,}$", "", stream), stream) for stream in streams)
         return [_pages(group, hosts[host]) for host in sorted(hosts, key=lambda host: (len(host), host))]
 
     async def output(self, test: Expectation, job: JobSummary, name: str) -> bytes:

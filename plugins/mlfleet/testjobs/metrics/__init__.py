@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from mlfleet.core.grouping import grouped
 from mlfleet.testjobs.fields import Threshold
 from mlfleet.testjobs.metrics.by_name import NameSearch
 from mlfleet.testjobs.metrics.by_regex import BoundedRegex, RegexSearch
@@ -88,8 +89,5 @@ async def _search(log: Log, by_rank: defaultdict[str, _Searches], metrics: Colle
 
 def _split_by_rank(page: Sequence[LogEntry]) -> dict[str, list[LogEntry]]:
     """Return each rank's entries. The rank that wrote last comes first, and so wins a tie in time."""
-    ranks: dict[str, list[LogEntry]] = {}
-    for entry in reversed(page):
-        tag = _RANK_TAG.match(entry.text)
-        ranks.setdefault(tag[1] if tag else "", []).append(entry)
+    ranks = grouped((tag[1] if (tag := _RANK_TAG.match(entry.text)) else "", entry) for entry in reversed(page))
     return {rank: entries[::-1] for rank, entries in ranks.items()}
