@@ -15,9 +15,9 @@ from tests.pool.scene import POOL
         (-1, {"acquire": "success", "work": "running"}, {}, True),
         (-1, {"acquire": "success", "work": "deferred"}, {}, True),
         (-1, {"acquire": "success", "work": None}, {}, False),
-        (-1, {"acquire": "success", "work": "up_for_retry"}, {"marked": True}, True),
-        (-1, {"acquire": "success", "work": "failed"}, {"marked": True, "active": False}, False),
-        (-1, {"work": "failed", "release": "running"}, {"marked": True, "active": False}, True),
+        (-1, {"acquire": "success", "work": "up_for_retry"}, {"by_hand": True}, True),
+        (-1, {"acquire": "success", "work": "failed"}, {"by_hand": True, "active": False}, False),
+        (-1, {"work": "failed", "release": "running"}, {"by_hand": True, "active": False}, True),
         (-1, {"acquire": "success", "next_acquire": "deferred"}, {"waiters": 1}, False),
         (-1, {"work": "running", "next_acquire": "deferred"}, {"waiters": 1}, True),
         (1, {"work_1": "running", "acquire_2": "deferred"}, {"waiters": 1}, True),
@@ -27,13 +27,13 @@ from tests.pool.scene import POOL
 )
 def test_whether_a_run_may_be_working_on_a_ticket(index, states, given, lives):
     owner = Owner(deployment="d", dag_id="dag", task_id="acquire", run_id="run", map_index=index)
-    assert work_lives(owner, states, **{"active": True, "marked": False, "waiters": 0} | given) is lives
+    assert work_lives(owner, states, **{"active": True, "by_hand": False, "waiters": 0} | given) is lives
 
 
-def at_work(scene, *, marked):
+def at_work(scene, *, by_hand):
     """Return a ticket with a lease of 60 s, and a plain task that has been working on it for 75 s."""
     ticket = scene.airflow.task(scene.acquirer(4, lease=60), run_id="run").run()
-    if marked:
+    if by_hand:
         scene.update(ticket, "running")
     work = scene.airflow.task(lambda: BaseOperator(task_id="work"), run_id="run")
     work.state = "running"
@@ -41,9 +41,9 @@ def at_work(scene, *, marked):
     return ticket, work
 
 
-@pytest.mark.parametrize("marked", [True, False])
-def test_a_pass_renews_it_while_the_work_lives_and_frees_it_afterwards(scene, marked):
-    ticket, work = at_work(scene, marked=marked)
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_a_pass_renews_it_while_the_work_lives_and_frees_it_afterwards(scene, by_hand):
+    ticket, work = at_work(scene, by_hand=by_hand)
     assert scene.sweep(dry_run=True) == []
     assert (scene.sweep(), scene.held()) == ([], {ticket["name"]: 4})
     work.state = "failed"
@@ -53,18 +53,18 @@ def test_a_pass_renews_it_while_the_work_lives_and_frees_it_afterwards(scene, ma
 
 
 def test_it_is_held_while_airflow_does_not_answer(scene):
-    _, work = at_work(scene, marked=False)
+    _, work = at_work(scene, by_hand=False)
     work.state, scene.airflow.unreachable = "failed", True
     assert scene.sweep() == []
 
 
 def test_a_job_can_start_on_it_after_long_preparation(scene):
-    ticket, _ = at_work(scene, marked=False)
+    ticket, _ = at_work(scene, by_hand=False)
     assert scene.claim(ticket) is None
 
 
 def test_it_is_held_for_work_that_follows_its_job(scene, jobs):
-    ticket, _ = at_work(scene, marked=False)
+    ticket, _ = at_work(scene, by_hand=False)
     scene.claim(ticket)
     jobs.live["job"] = False
     scene.let_pass(seconds=75)
@@ -72,7 +72,7 @@ def test_it_is_held_for_work_that_follows_its_job(scene, jobs):
 
 
 def test_another_deployment_leaves_a_running_one_for_36_hours(scene, monkeypatch):
-    ticket, _ = at_work(scene, marked=True)
+    ticket, _ = at_work(scene, by_hand=True)
     monkeypatch.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "theirs")
     scene.let_pass(hours=35)
     assert scene.sweep() == []
@@ -82,7 +82,7 @@ def test_another_deployment_leaves_a_running_one_for_36_hours(scene, monkeypatch
 
 @pytest.mark.parametrize("sweeps", [1, 2], ids=["in the ledger", "forgotten"])
 def test_a_ticket_that_lapsed_under_work_cannot_be_called_completed(scene, monkeypatch, sweeps):
-    ticket, _ = at_work(scene, marked=False)
+    ticket, _ = at_work(scene, by_hand=False)
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "theirs")
         scene.grant() if sweeps == 1 else scene.sweep()
@@ -103,7 +103,7 @@ def test_a_new_run_with_a_deleted_runs_id_does_not_queue_behind_its_ticket(scene
 
 
 def test_a_deleted_runs_ticket_is_not_kept_by_the_new_runs_work(scene):
-    old, _ = at_work(scene, marked=True)
+    old, _ = at_work(scene, by_hand=True)
     scene.airflow.delete_run("dag", "run")
     scene.set_limit(1, "elsewhere")
     scene.airflow.task(scene.acquirer(instance_type="elsewhere"), run_id="run").run()

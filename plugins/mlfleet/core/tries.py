@@ -28,7 +28,7 @@ from mlfleet.core.withdrawal import Refusal
 from mlfleet.core.worker import WorkerLoop
 
 
-class GoalSource(Protocol):
+class GoalMaker(Protocol):
     """The operator, as a try sees it."""
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]: ...
@@ -50,9 +50,9 @@ def owner_of(context: Context) -> Owner:
 class Try:
     """Keep the stored record in step with the goal, whichever way the worker was entered."""
 
-    def __init__(self, context: Context, source: GoalSource) -> None:
+    def __init__(self, context: Context, maker: GoalMaker) -> None:
         self._context = context
-        self._source = source
+        self._maker = maker
         self._max_tries = int(context["ti"].max_tries)
         stamp = airflow_internals.clear_stamp(context["ti"])
         self._clear_stamp = stamp and fingerprint(stamp)
@@ -102,7 +102,7 @@ class Try:
         if stored is None or (not timed_out and self._retry_follows(error)):
             raise error
         try:
-            goal = self._take(self._source.goal(stored.terms, self._context), stored)
+            goal = self._take(self._maker.goal(stored.terms, self._context), stored)
         except WrongRequest:
             self._give_up(TimedOut(str(error)) if timed_out else error, stored.terms, stored)
         task_log.warning("%s\nThis worker takes over the wait", error)
@@ -137,7 +137,7 @@ class Try:
 
     def _build(self, terms: Terms, stored: Record | None) -> Goal[Any]:
         try:
-            return self._source.goal(terms, self._context)
+            return self._maker.goal(terms, self._context)
         except WrongRequest as error:
             if stored is None:
                 raise
@@ -153,7 +153,7 @@ class Try:
         while True:
             await asyncio.sleep(min(terms.poll_interval, 10))
             try:
-                return await asyncio.to_thread(self._source.goal, terms, self._context)
+                return await asyncio.to_thread(self._maker.goal, terms, self._context)
             except WrongRequest as error:
                 if utcnow() >= until or terms.overdue(utcnow()):
                     raise _unseen(error) from None
@@ -171,7 +171,7 @@ class Try:
         raise error
 
     def _take_leftover(self, terms: Terms, stored: Record) -> Goal[Any] | None:
-        leftover = self._source.leftover(terms) if stored.memory else None
+        leftover = self._maker.leftover(terms) if stored.memory else None
         return leftover and self._take(leftover, stored)
 
     def _take(self, goal: Goal[Any], record: Record) -> Goal[Any]:

@@ -23,7 +23,7 @@ class Watched(NamedTuple):
     token: str = ""
 
 
-class JobSource:
+class DsortReader:
     def __init__(self, conn_id: str) -> None:
         self._hook = AIStoreHook(conn_id)
         #: For the two broad filters: how long the list was, and when.
@@ -59,4 +59,4 @@ class JobSource:
 
 async def watch(conn_id: str, job_id: str, token: str = "") -> DsortJob | None:
     """Read a job together with everyone else who is asking. An ending or an absence is always read by id."""
-    return await shared_read("dsort", conn_id, lambda: JobSource(conn_id), Watched(job_id, token))
+    return await shared_read("dsort", conn_id, lambda: DsortReader(conn_id), Watched(job_id, token))

@@ -44,7 +44,7 @@ class Item(Frozen):
     work_name: str | None = None
     created_at: datetime | None = None
     #: Of a ticket: see ``work_lives``.
-    marked: bool = False
+    by_hand: bool = False
     waiters: int = 0
 
     @classmethod
@@ -85,7 +85,7 @@ class RunState:
         return self.holding.disowns(item.work_name, item.created_at)
 
     def works_on(self, ticket: Item) -> bool:
-        lives = work_lives(ticket.owner, self.tasks, active=self.active, marked=ticket.marked, waiters=ticket.waiters)
+        lives = work_lives(ticket.owner, self.tasks, active=self.active, by_hand=ticket.by_hand, waiters=ticket.waiters)
         return lives and not self.disowns(ticket)
 
 

@@ -49,7 +49,7 @@ def _items(pool: inventory.PoolState, where: str) -> Iterator[Item]:
                 due_at=ticket.lease_ends_at,
                 work_name=first_name(ticket.name),
                 created_at=ticket.requested_at,
-                marked=ticket.status == "running" and ticket.job is None,
+                by_hand=ticket.status == "running" and ticket.job is None,
                 waiters=waiters[ticket.owner.dag_id, ticket.owner.run_id],
             )
 

@@ -243,7 +243,7 @@ class Holder(Frozen):
     closing: Ending | None = None
 
     @property
-    def marked(self) -> bool:
+    def by_hand(self) -> bool:
         """It was moved to ``running`` by hand, so its work is not a job that could be asked about."""
         return self.status is Status.RUNNING and self.job is None
 

@@ -26,10 +26,10 @@ async def look(aws: Aws, name: str, created_at: datetime | None, api: Api = TRAI
     """Return a job's present state. An ending or an absence always comes from Describe."""
     if created_at is None:
         return await hook.describe(aws, name, api)
-    return await shared_read(api.system, aws.key, lambda: JobSource(aws, api), (name, created_at))
+    return await shared_read(api.system, aws.key, lambda: SageMakerReader(aws, api), (name, created_at))
 
 
-class JobSource:
+class SageMakerReader:
     """The listing has no filter by name, so it costs a page for every 100 jobs that anyone made in between.
 
     That number is not known beforehand. Paging goes on while the jobs still to be found could repay it, and

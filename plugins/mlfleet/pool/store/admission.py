@@ -83,7 +83,7 @@ def _lapses_unasked(holder: Holder, now: datetime, askable: str | None) -> bool:
     if holder.accepted and askable and is_of_deployment(holder.entry.name, askable):
         return False
     # Its own deployment renews it. Others leave it for as long as they leave an old executor that is running.
-    return not holder.marked or holder.expired(now - FOREIGN_LEASE)
+    return not holder.by_hand or holder.expired(now - FOREIGN_LEASE)
 
 
 def forget_ended(ledger: Ledger, entries: Sequence[QueueEntry], names: Iterable[str]) -> None:

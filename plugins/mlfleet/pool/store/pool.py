@@ -130,7 +130,7 @@ class PoolStore:
         # Last: while this key exists, the tombstone stays to tell the next pass what is left to do.
         await self.bucket.delete(self.queue.key(entry))
         if entry.foreign:
-            await self.ledger.change(partial(_mark_tidy, entry.name))
+            await self.ledger.change(partial(_note_tidy, entry.name))
         return status
 
     def _reachable(self, job: lease.JobRef) -> lease.JobRef:
@@ -186,10 +186,10 @@ class PoolStore:
                 return False
             if not holder.closing and askable and is_of_deployment(entry.name, askable):
                 ticket, waiters = await self.queue.ticket(entry), view.waiters_by_run[entry.run]
-                if ticket and await runs.is_in_use(ticket, marked=holder.marked, waiters=waiters):
+                if ticket and await runs.is_in_use(ticket, by_hand=holder.by_hand, waiters=waiters):
                     await self._swap(holder, holder.renewed(view.now))
                     return False
-            elif holder.marked:
+            elif holder.by_hand:
                 return False
         return await self._swap(holder, Ending(reason=Reason.LAPSED))
 
@@ -235,6 +235,6 @@ def over_limit(instances: int, pool: str, limit: int) -> FleetError:
     return WrongRequest(f"instances: {instances} is over the limit of {pool}, {limit}; ask for fewer or raise it")
 
 
-def _mark_tidy(name: str, ledger: Ledger, now: datetime) -> None:
+def _note_tidy(name: str, ledger: Ledger, now: datetime) -> None:
     if name in ledger.ended:
         ledger.ended[name] = ledger.ended[name].but(tidy=True)

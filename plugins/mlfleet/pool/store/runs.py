@@ -22,22 +22,22 @@ def askable_deployment() -> str | None:
     return settings.deployment() if runtime.in_task() else None
 
 
-def work_lives(owner: Owner, states: Mapping[str, str | None], *, active: bool, marked: bool, waiters: int) -> bool:
+def work_lives(owner: Owner, states: Mapping[str, str | None], *, active: bool, by_hand: bool, waiters: int) -> bool:
     """Say whether a DAG run may be working on a ticket that carries no live job.
 
     :param states: of every task in the run.
-    :param marked: the ticket was moved to ``running`` with no job, so it is held for as long as the run is active.
+    :param by_hand: the ticket was moved to ``running`` with no job, so it is held for as long as the run is active.
     :param waiters: how many of the run's tasks queue in the same pool. They wait for this ticket, and do not use it.
     """
     at_work = [key for key, state in states.items() if state in AT_WORK]
-    if marked:
+    if by_hand:
         return active or bool(at_work)
     if owner.map_index >= 0:  # The other indexes have tickets of their own.
         return any(key.endswith(f"_{owner.map_index}") or not re.search(r"_\d+$", key) for key in at_work)
     return len(at_work) > waiters
 
 
-async def is_in_use(ticket: Ticket, *, marked: bool, waiters: int) -> bool:
+async def is_in_use(ticket: Ticket, *, by_hand: bool, waiters: int) -> bool:
     """Ask Airflow about a ticket of this deployment. No answer raises."""
     from mlfleet.core import runtime
 
@@ -46,5 +46,5 @@ async def is_in_use(ticket: Ticket, *, marked: bool, waiters: int) -> bool:
     if holding and holding.disowns(first_name(ticket.name), ticket.requested_at):
         return False
     states = await runtime.task_states(owner.dag_id, owner.run_id, ())
-    active = marked and await runtime.run_is_active(owner.dag_id, owner.run_id)
-    return work_lives(owner, states, active=active, marked=marked, waiters=waiters)
+    active = by_hand and await runtime.run_is_active(owner.dag_id, owner.run_id)
+    return work_lives(owner, states, active=active, by_hand=by_hand, waiters=waiters)

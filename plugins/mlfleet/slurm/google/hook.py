@@ -34,7 +34,7 @@ from mlfleet.slurm.google.model import (
     last_part,
     time_of,
 )
-from mlfleet.slurm.google.watch import VM_FIELDS, OperationSource, VmSource, aggregated
+from mlfleet.slurm.google.watch import VM_FIELDS, OperationReader, VmReader, aggregated
 
 _MAX_DELETIONS = 1000
 _REPORT = "instances.reportHostAsFaulty"
@@ -78,8 +78,8 @@ class GoogleHook:
         """Return the VMs of these nodes, whoever owns them. Waiters share one listing."""
         if not names:
             return []
-        source = VmSource(self.compute, self.project, self.cluster, self.regions)
-        return await shared_read("compute.instances", source, lambda: source, frozenset(names))
+        reader = VmReader(self.compute, self.project, self.cluster, self.regions)
+        return await shared_read("compute.instances", reader, lambda: reader, frozenset(names))
 
     async def delete_vm(self, vm: Vm, attempt: str = "") -> Operation | None:
         # By id rather than name, so that a late call cannot hit a newer VM.
@@ -104,8 +104,8 @@ class GoogleHook:
     async def operation(self, path: str) -> Operation:
         """Read an operation of either API. One that Google has forgotten is done, with no cause."""
         if "/locations/" in path:
-            return await OperationSource(self.tpu).read(path)
-        return await shared_read("compute.operations", self.conn_id, lambda: OperationSource(self.compute), path)
+            return await OperationReader(self.tpu).read(path)
+        return await shared_read("compute.operations", self.conn_id, lambda: OperationReader(self.compute), path)
 
     async def find_operation(self, scope: str, request: str) -> Operation | None:
         """Find out whether a request arrived, without sending it. ``scope`` is ``zones/Z`` or ``regions/R``."""

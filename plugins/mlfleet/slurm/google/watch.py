@@ -35,7 +35,7 @@ async def aggregated(
 
 
 @dataclass(frozen=True)
-class VmSource:
+class VmReader:
     """A key is a set of node names. Their zones are not known, so the direct read is a listing narrowed to them."""
 
     api: GoogleApi
@@ -62,7 +62,7 @@ def _among(vms: Mapping[str, list[Vm]], names: Iterable[str]) -> list[Vm]:
 
 
 @dataclass(frozen=True)
-class OperationSource:
+class OperationReader:
     """A key is an operation's path. A listing vouches for running bulkInserts; an ending is read directly."""
 
     api: GoogleApi

@@ -8,7 +8,7 @@ from typing import ClassVar
 from mlfleet.core.conformance import ConformanceSuite, Verification
 from mlfleet.core.systems import LoadedFiles
 from mlfleet.slurm.controller import DEFAULT_CONN_ID
-from mlfleet.slurm.jobs.hook import QueueSource, Sought, connect_queue
+from mlfleet.slurm.jobs.hook import QueueReader, Sought, connect_queue
 from mlfleet.slurm.jobs.model import JobRecord, token
 from mlfleet.slurm.jobs.request import JobRequest
 from mlfleet.slurm.jobs.submission import prepare
@@ -49,7 +49,7 @@ class SlurmSuite(ConformanceSuite):
         await queue.cancel([first])
 
     async def _jobs(self) -> dict[int, JobRecord]:
-        return {job.job_id: job for job in await QueueSource(self.conn_id).read(Sought(token=self._token))}
+        return {job.job_id: job for job in await QueueReader(self.conn_id).read(Sought(token=self._token))}
 
     async def _cancel(self) -> None:
         if live := [job_id for job_id, job in (await self._jobs()).items() if job.live]:

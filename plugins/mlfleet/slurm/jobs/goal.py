@@ -22,7 +22,7 @@ from mlfleet.core.secrets import secret_values
 from mlfleet.core.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.slurm.controller import DEFAULT_CONN_ID, Refused
 from mlfleet.slurm.jobs.following import Following
-from mlfleet.slurm.jobs.hook import QueueSource, Sought, connect_queue, watch
+from mlfleet.slurm.jobs.hook import QueueReader, Sought, connect_queue, watch
 from mlfleet.slurm.jobs.model import UNKNOWN, JobRecord, token
 from mlfleet.slurm.jobs.output import OutputTail
 from mlfleet.slurm.jobs.queue import JobQueue
@@ -191,7 +191,7 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         memory = self.memory
         if memory.ending or not (memory.job or memory.submissions):
             return
-        records = self._ours(await QueueSource(self.place_conn_id).read(self._sought()))
+        records = self._ours(await QueueReader(self.place_conn_id).read(self._sought()))
         if live := {record.job_id for record in records if record.live}:
             await (await connect_queue(self.place_conn_id)).cancel(sorted(live))
         if not records and not memory.job and memory.requested_at and utcnow() < memory.requested_at + self.settle_time:

@@ -37,7 +37,7 @@ class Sought(NamedTuple):
 
 
 @dataclass(frozen=True)
-class QueueSource:
+class QueueReader:
     conn_id: str
 
     async def read(self, key: Sought) -> list[JobRecord]:
@@ -69,4 +69,4 @@ def _has(key: Sought, records: Sequence[JobRecord]) -> bool:
 
 async def watch(conn_id: str, key: Sought) -> list[JobRecord]:
     """Read jobs together with everyone else who is asking."""
-    return await shared_read("slurm.jobs", conn_id, lambda: QueueSource(conn_id), key)
+    return await shared_read("slurm.jobs", conn_id, lambda: QueueReader(conn_id), key)
