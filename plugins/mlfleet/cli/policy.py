@@ -9,7 +9,7 @@ import sys
 from mlfleet.cli import site
 from mlfleet.core import settings
 from mlfleet.core.aws import Aws
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.shared import run_sync
 
 
@@ -37,7 +37,5 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _partition_of_the_connection() -> str:
-    try:
+    with prefixed("No file names a role's ARN, so the partition has to come from a region. "):
         return str((await Aws().client("ec2")).meta.partition)
-    except WrongRequest as error:
-        raise WrongRequest(f"No file names a role's ARN, so the partition has to come from a region. {error}") from None

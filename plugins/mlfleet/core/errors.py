@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 
@@ -76,6 +77,15 @@ class TimedOut(FleetError):
     """The task's deadline passed."""
 
     kind = "timed_out"
+
+
+@contextmanager
+def prefixed(where: str) -> Iterator[None]:
+    """Say which file or argument a ``WrongRequest`` from inside the block is about."""
+    try:
+        yield
+    except WrongRequest as error:
+        raise (Unavailable if isinstance(error, Unavailable) else WrongRequest)(f"{where}{error}") from None
 
 
 _BY_KIND = {cls.kind: cls for cls in (TryAgain, NoCapacity, WrongRequest, CannotSee, WorkFailed, TimedOut)}

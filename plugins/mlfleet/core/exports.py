@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import Any
 
 
-def on_first_use(package: str, **modules: str) -> Callable[[str], Any]:
-    """Return a package's ``__getattr__``, given the module within it that holds each name."""
+def on_first_use(package: str, usual: str, **others: str) -> Callable[[str], Any]:
+    """Return a package's ``__getattr__``. Each name in its ``__all__`` is in ``usual``, unless ``others`` has it."""
 
     def load(name: str) -> Any:
-        if name not in modules:
+        if name not in import_module(package).__all__:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{modules[name]}"), name)
+        return getattr(import_module(f"{package}.{others.get(name, usual)}"), name)
 
     return load

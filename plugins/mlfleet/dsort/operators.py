@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from airflow.sdk import Context
+from airflow.sdk import BaseOperator, Context
 
 from mlfleet.core.arguments import Duration, connection_id, flag, is_unset
 from mlfleet.core.config import Source
@@ -18,6 +18,7 @@ from mlfleet.dsort.hook import DEFAULT_CONN_ID, JOB_ID
 from mlfleet.dsort.reshard import ReshardGoal
 from mlfleet.dsort.spec import load_spec
 
+JobId = str | Mapping[str, Any]
 DEFAULT_TIMEOUT = 300.0
 
 #: Few and round, so that tasks with different timeouts still wake together and share a list call.
@@ -100,74 +101,55 @@ class DsortOperator(ReconcileOperator):
         return ReshardGoal(terms=terms, request_hash="")
 
 
-class DsortSensor(ReconcileSensor):
-    """Wait for a dSort job to succeed, by the same rule as ``DsortOperator``.
-
-    :param job_id: the job's id, or the result of a ``DsortOperator``. (templated)
-    :param abort_on_timeout: abort the job when the sensor's ``timeout`` passes. Nothing else makes the
-        sensor touch it. (templated)
-    :param aistore_conn_id: the cluster's connection. (templated)
-    :param verbose: log each phase and the shard counts. (templated)
-    """
-
-    template_fields: Sequence[str] = ("job_id", "abort_on_timeout", "aistore_conn_id", "verbose")
-
-    def __init__(
-        self,
-        *,
-        job_id: str | Mapping[str, Any],
-        abort_on_timeout: bool | str = False,
-        aistore_conn_id: str = DEFAULT_CONN_ID,
-        verbose: bool | str = True,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.job_id = job_id
-        self.abort_on_timeout = abort_on_timeout
-        self.aistore_conn_id = aistore_conn_id
-        self.verbose = verbose
-
-    def goal(self, terms: Terms, context: Context) -> AwaitGoal:
-        return AwaitGoal(
-            terms=terms,
-            job_id=_job_id(self.job_id),
-            conn_id=connection_id("aistore", self.aistore_conn_id),
-            abort_on_timeout=flag("abort_on_timeout", self.abort_on_timeout),
-            verbose=flag("verbose", self.verbose),
-        )
-
-
-class AbortDsortOperator(ReconcileOperator):
-    """Abort a dSort job, whoever started it, and wait until it has ended. One that has ended is left as it is.
+class _ExistingJobTask(BaseOperator):
+    """The arguments that name a job.
 
     :param job_id: the job's id, or the result of a ``DsortOperator``. (templated)
     :param aistore_conn_id: the cluster's connection. (templated)
     """
 
     template_fields: Sequence[str] = ("job_id", "aistore_conn_id")
-    usual_poll_interval = 2.0
 
-    def __init__(
-        self,
-        *,
-        job_id: str | Mapping[str, Any],
-        aistore_conn_id: str = DEFAULT_CONN_ID,
-        timeout: Duration | None = DEFAULT_TIMEOUT,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(timeout=timeout, **kwargs)
+    def __init__(self, *, job_id: JobId, aistore_conn_id: str = DEFAULT_CONN_ID, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.job_id = job_id
         self.aistore_conn_id = aistore_conn_id
 
+    def _job(self) -> dict[str, Any]:
+        # With an empty id the server would answer for every job.
+        job_id = self.job_id.get("job_id") if isinstance(self.job_id, Mapping) else self.job_id
+        if not isinstance(job_id, str) or is_unset(job_id) or not JOB_ID.fullmatch(job_id.strip()):
+            raise WrongRequest(f"job_id: {str(job_id)[:80]!r} is not a dSort job's id, which looks like srt-M8ld-VU_i")
+        return {"job_id": job_id.strip(), "conn_id": connection_id("aistore", self.aistore_conn_id)}
+
+
+class DsortSensor(_ExistingJobTask, ReconcileSensor):
+    """Wait for a dSort job to succeed, by the same rule as ``DsortOperator``.
+
+    :param abort_on_timeout: abort the job when the sensor's ``timeout`` passes. Nothing else makes the
+        sensor touch it. (templated)
+    :param verbose: log each phase and the shard counts. (templated)
+    """
+
+    template_fields: Sequence[str] = (*_ExistingJobTask.template_fields, "abort_on_timeout", "verbose")
+
+    def __init__(self, *, abort_on_timeout: bool | str = False, verbose: bool | str = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.abort_on_timeout = abort_on_timeout
+        self.verbose = verbose
+
+    def goal(self, terms: Terms, context: Context) -> AwaitGoal:
+        aborts, verbose = flag("abort_on_timeout", self.abort_on_timeout), flag("verbose", self.verbose)
+        return AwaitGoal(terms=terms, abort_on_timeout=aborts, verbose=verbose, **self._job())
+
+
+class AbortDsortOperator(_ExistingJobTask, ReconcileOperator):
+    """Abort a dSort job, whoever started it, and wait until it has ended. One that has ended is left as it is."""
+
+    usual_poll_interval = 2.0
+
+    def __init__(self, *, timeout: Duration | None = DEFAULT_TIMEOUT, **kwargs: Any) -> None:
+        super().__init__(timeout=timeout, **kwargs)
+
     def goal(self, terms: Terms, context: Context) -> AbortGoal:
-        return AbortGoal(
-            terms=terms, job_id=_job_id(self.job_id), conn_id=connection_id("aistore", self.aistore_conn_id)
-        )
-
-
-def _job_id(value: object) -> str:
-    # With an empty id the server would answer for every job.
-    job_id = value.get("job_id") if isinstance(value, Mapping) else value
-    if not isinstance(job_id, str) or is_unset(job_id) or not JOB_ID.fullmatch(job_id.strip()):
-        raise WrongRequest(f"job_id: {str(job_id)[:80]!r} is not a dSort job's id, which looks like srt-M8ld-VU_i")
-    return job_id.strip()
+        return AbortGoal(terms=terms, **self._job())

@@ -10,4 +10,4 @@ if TYPE_CHECKING:
 __all__ = ["JanitorOperator"]
 
 # So that the report and the file of places can be read without Airflow.
-__getattr__ = on_first_use(__name__, JanitorOperator="operator")
+__getattr__ = on_first_use(__name__, "operator")

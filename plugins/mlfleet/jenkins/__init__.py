@@ -9,4 +9,4 @@ if TYPE_CHECKING:
 
 __all__ = ["QueueDemandSensor", "ScaleAgentsOperator"]
 
-__getattr__ = on_first_use(__name__, **dict.fromkeys(__all__, "operators"))
+__getattr__ = on_first_use(__name__, "operators")

@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 # So that an executor that wants only ``update_pool`` does not import Airflow.
-__getattr__ = on_first_use(__name__, **dict.fromkeys(__all__, "operators") | {"update_pool": "legacy.executor"})
+__getattr__ = on_first_use(__name__, "operators", update_pool="legacy.executor")
 
 MOVED_GOALS = {
     "mlfleet.pool.acquire.AcquireGoal": "mlfleet.pool.goals.acquire.AcquireGoal",

@@ -18,7 +18,5 @@ __all__ = [
 
 # So that the pool can ask about a job from an executor that never loads Airflow.
 __getattr__ = on_first_use(
-    __name__,
-    **dict.fromkeys(("ProcessingJobOperator", "TrainingJobOperator", "TransformJobOperator"), "operators"),
-    **dict.fromkeys(("StopTrainingJobOperator", "TrainingJobSensor"), "existing_operators"),
+    __name__, "operators", StopTrainingJobOperator="existing_operators", TrainingJobSensor="existing_operators"
 )

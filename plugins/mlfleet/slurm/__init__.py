@@ -26,9 +26,7 @@ __all__ = [
 # Each DAG file pays for one operator, and ``hostlist`` needs no Airflow.
 __getattr__ = on_first_use(
     __name__,
-    CancelSlurmJobOperator="jobs.operators",
-    SlurmJobOperator="jobs.operators",
-    SlurmJobSensor="jobs.operators",
+    "jobs.operators",
     NodesReadySensor="ready",
     ResumeNodesOperator="resume",
     SuspendNodesOperator="suspend",

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlfleet.core.arguments import flag, is_unset
 from mlfleet.core.config import Source
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.goal import Goal, SnapshotT, task_log
 from mlfleet.core.operator import ReconcileOperator
 from mlfleet.slurm import controller, google, hostlist
@@ -71,10 +71,8 @@ def unknown_nodes(cluster: Cluster, nodes: Iterable[str]) -> str | None:
 
 
 def node_names(value: str | Iterable[str]) -> set[str]:
-    try:
+    with prefixed("nodes: "):
         nodes = set() if is_unset(value) else set(hostlist.expand(value))
-    except WrongRequest as error:
-        raise WrongRequest(f"nodes: {error}") from None
     if not nodes:
         raise WrongRequest("nodes: give a hostlist, such as demo-cpu-[0-3]")
     return nodes

@@ -28,6 +28,4 @@ __all__ = [
 ]
 
 # So that the command line can read a matrix without Airflow.
-__getattr__ = on_first_use(
-    __name__, **dict.fromkeys(__all__, "operators") | {"NotifyOperator": "notify", "SupersedeOperator": "supersede"}
-)
+__getattr__ = on_first_use(__name__, "operators", NotifyOperator="notify", SupersedeOperator="supersede")

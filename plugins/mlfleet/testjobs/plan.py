@@ -12,7 +12,7 @@ from typing import Any
 from mlfleet.core import config
 from mlfleet.core.archive import pack_source
 from mlfleet.core.aws import Aws
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.dsort.spec import load_spec
 from mlfleet.pool.model import DEFAULT_LEASE
@@ -63,22 +63,18 @@ def make_plan(
     run = f"{s3.slug(owner.run_id, 48)}-{fingerprint([owner.deployment, owner.dag_id, owner.run_id], 8)}"
     plan = RunPlan(matrix, origin, matrix.pick(names, tags), s3.join(matrix.artifacts, run, ""))
     if matrix.reshard:
-        try:
+        with prefixed(f"{origin}: reshard: "):
             plan.spec = config.read(matrix.reshard.spec, "spec")[0]
             # dSort overwrites and never deletes, so the shards of an edited spec need a folder of their own.
             plan.shards = s3.join(matrix.reshard.output, run, fingerprint(plan.spec, 8), "")
             load_spec(matrix.reshard.spec, plan.shards)
-        except WrongRequest as error:
-            raise type(error)(f"{origin}: reshard: {error}") from None
     if in_turn:
         # Every ticket is granted first, and the last is not used until the other tests have trained.
         plan.lease += sum(test.timeout for test in plan.picked)
     digests: dict[Path, str] = {}
     for test in plan.picked:
-        try:
+        with prefixed(f"{origin}: tests: {test.name!r}: "):
             plan.tests.append(_plan_test(plan, test, _code(plan, test, digests)))
-        except WrongRequest as error:
-            raise type(error)(f"{origin}: tests: {test.name!r}: {error}") from None
     return plan
 
 

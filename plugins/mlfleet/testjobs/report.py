@@ -11,6 +11,7 @@ from importlib import resources
 
 from jinja2 import Environment, StrictUndefined
 
+from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import Owner
 from mlfleet.testjobs import charts
 from mlfleet.testjobs.history.series import Series
@@ -91,12 +92,10 @@ def render(
     started_at, bars, ticks = timeline(ordered)
     failing = {result.verdict for result in results if result.fails_the_run}
     waits = [result.queue_seconds for result in results if result.queue_seconds is not None]
-    by_owner: dict[str, list[Result]] = {}
+    by_owner = grouped((result.test.owner, result) for result in results)
     by_type: defaultdict[str, float] = defaultdict(float)
-    for result in results:
-        by_owner.setdefault(result.test.owner, []).append(result)
-        for job in result.jobs:
-            by_type[job.instance_type or "unknown"] += (job.billable_seconds or 0) / 3600
+    for job in (job for result in results for job in result.jobs):
+        by_type[job.instance_type or "unknown"] += (job.billable_seconds or 0) / 3600
     return template.render(
         run=run,
         settings=settings,

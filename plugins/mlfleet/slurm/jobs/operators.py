@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from airflow.sdk import Context
+from airflow.sdk import BaseOperator, Context
 
 from mlfleet.core.arguments import Duration, connection_id, flag, optional_seconds
 from mlfleet.core.config import Source
@@ -101,71 +101,58 @@ class SlurmJobOperator(ReconcileOperator):
         return SlurmJobGoal(terms=terms, request_hash="")
 
 
-class SlurmJobSensor(ReconcileSensor):
-    """Wait for a Slurm job to succeed, by the same rules as ``SlurmJobOperator`` and with the same result.
-
-    :param job_id: the job's id, or the result of a ``SlurmJobOperator``. (templated)
-    :param slurm_conn_id: the ``slurm`` connection. (templated)
-    :param cancel_on_timeout: cancel the job when the sensor's ``timeout`` passes. Nothing else makes the sensor
-        touch it. (templated)
-    :param print_log: copy the job's output into the task's log. Not possible over REST. (templated)
-    """
-
-    template_fields: Sequence[str] = ("job_id", "slurm_conn_id", "cancel_on_timeout", "print_log")
-    output_key: ClassVar = "output"
-
-    def __init__(
-        self,
-        *,
-        job_id: JobId,
-        slurm_conn_id: str = DEFAULT_CONN_ID,
-        cancel_on_timeout: bool | str = False,
-        print_log: bool | str = True,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.job_id = job_id
-        self.slurm_conn_id = slurm_conn_id
-        self.cancel_on_timeout = cancel_on_timeout
-        self.print_log = print_log
-
-    def goal(self, terms: Terms, context: Context) -> AwaitSlurmJob:
-        return AwaitSlurmJob(
-            terms=terms,
-            job_id=_job_id(self.job_id),
-            conn_id=connection_id("slurm", self.slurm_conn_id),
-            cancel_on_timeout=flag("cancel_on_timeout", self.cancel_on_timeout),
-            print_log=flag("print_log", self.print_log),
-        )
-
-
-class CancelSlurmJobOperator(ReconcileOperator):
-    """Cancel a Slurm job, whoever submitted it, and wait until it has ended. One that has ended is left as it is.
-
-    Returns ``{"job_id", "state"}``.
+class _ExistingJobTask(BaseOperator):
+    """The arguments that name a job.
 
     :param job_id: the job's id, or the result of a ``SlurmJobOperator``. (templated)
     :param slurm_conn_id: the ``slurm`` connection. (templated)
     """
 
     template_fields: Sequence[str] = ("job_id", "slurm_conn_id")
-    usual_poll_interval = 2.0
 
-    def __init__(
-        self, *, job_id: JobId, slurm_conn_id: str = DEFAULT_CONN_ID, timeout: Duration | None = 600, **kwargs: Any
-    ) -> None:
-        super().__init__(timeout=timeout, **kwargs)
+    def __init__(self, *, job_id: JobId, slurm_conn_id: str = DEFAULT_CONN_ID, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.job_id = job_id
         self.slurm_conn_id = slurm_conn_id
 
+    def _job(self) -> dict[str, Any]:
+        text = str(self.job_id.get("job_id") if isinstance(self.job_id, Mapping) else self.job_id).strip()
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+            raise WrongRequest(f"job_id: {text[:80]!r} is not a Slurm job's id; give the number that sbatch printed")
+        return {"job_id": int(text), "conn_id": connection_id("slurm", self.slurm_conn_id)}
+
+
+class SlurmJobSensor(_ExistingJobTask, ReconcileSensor):
+    """Wait for a Slurm job to succeed, by the same rules as ``SlurmJobOperator`` and with the same result.
+
+    :param cancel_on_timeout: cancel the job when the sensor's ``timeout`` passes. Nothing else makes the sensor
+        touch it. (templated)
+    :param print_log: copy the job's output into the task's log. Not possible over REST. (templated)
+    """
+
+    template_fields: Sequence[str] = (*_ExistingJobTask.template_fields, "cancel_on_timeout", "print_log")
+    output_key: ClassVar = "output"
+
+    def __init__(self, *, cancel_on_timeout: bool | str = False, print_log: bool | str = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.cancel_on_timeout = cancel_on_timeout
+        self.print_log = print_log
+
+    def goal(self, terms: Terms, context: Context) -> AwaitSlurmJob:
+        cancels, print_log = flag("cancel_on_timeout", self.cancel_on_timeout), flag("print_log", self.print_log)
+        return AwaitSlurmJob(terms=terms, cancel_on_timeout=cancels, print_log=print_log, **self._job())
+
+
+class CancelSlurmJobOperator(_ExistingJobTask, ReconcileOperator):
+    """Cancel a Slurm job, whoever submitted it, and wait until it has ended. One that has ended is left as it is.
+
+    Returns ``{"job_id", "state"}``.
+    """
+
+    usual_poll_interval = 2.0
+
+    def __init__(self, *, timeout: Duration | None = 600, **kwargs: Any) -> None:
+        super().__init__(timeout=timeout, **kwargs)
+
     def goal(self, terms: Terms, context: Context) -> CancelSlurmJob:
-        return CancelSlurmJob(
-            terms=terms, job_id=_job_id(self.job_id), conn_id=connection_id("slurm", self.slurm_conn_id)
-        )
-
-
-def _job_id(value: object) -> int:
-    text = str(value.get("job_id") if isinstance(value, Mapping) else value).strip()
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
-        raise WrongRequest(f"job_id: {text[:80]!r} is not a Slurm job's id; give the number that sbatch printed")
-    return int(text)
+        return CancelSlurmJob(terms=terms, **self._job())

@@ -11,7 +11,7 @@ from mlfleet.core.grouping import grouped
 from mlfleet.core.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.cluster import Nodeset, is_flex
-from mlfleet.slurm.google import GoogleCause, Group, Tpu, Vm
+from mlfleet.slurm.google import Group, Tpu, Vm
 from mlfleet.slurm.resume.bodies import Bodies
 from mlfleet.slurm.resume.plan import RESTING, Kind, Request, Wave, result
 from mlfleet.slurm.resume.standing import Machine, Standing
@@ -100,7 +100,7 @@ class Decision:
         failed = {node: verdict for node, verdict in self.verdicts.items() if isinstance(verdict, Failed)}
         if not failed:
             return None
-        new = _grouped(failed)
+        new = _failures(failed)
         reason = "; ".join(f"Failed {brief(hostlist.expand(each.nodes))}: {each.cause}" for each in new)
         # Stored first: once Slurm has taken a node down, why it did so could not be worked out again.
         return Remember(reason, self.memory.but(failures=(*self.memory.failures, *new)))
@@ -216,16 +216,11 @@ def _where(wave: Wave) -> str:
     return f" in {wave.zone}, beside their placement policy's VMs" if wave.zone else ""
 
 
-def _grouped(failed: Mapping[str, Failed]) -> list[Failure]:
+def _failures(failed: Mapping[str, Failed]) -> list[Failure]:
     """Make one failure for each code and nodeset. Google's messages differ from VM to VM; the first stands for all."""
-    groups: dict[tuple[str, str, bool], tuple[GoogleCause, list[str]]] = {}
-    for node, verdict in failed.items():
-        key = verdict.cause.code, "" if verdict.quiet else node.rpartition("-")[0], verdict.quiet
-        groups.setdefault(key, (verdict.cause, []))[1].append(node)
-    failures = [
-        Failure(cause=cause, nodes=hostlist.compress(nodes, sort=True), quiet=quiet)
-        for (*_, quiet), (cause, nodes) in groups.items()
-    ]
+    alike = grouped(((v.cause.code, v.quiet or node.rpartition("-")[0]), node) for node, v in failed.items())
+    firsts = ((failed[nodes[0]], hostlist.compress(nodes, sort=True)) for nodes in alike.values())
+    failures = [Failure(cause=first.cause, nodes=nodes, quiet=first.quiet) for first, nodes in firsts]
     return sorted(failures, key=lambda failure: failure.cause.code == RELEASED)
 
 

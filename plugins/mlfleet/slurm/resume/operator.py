@@ -12,7 +12,7 @@ from airflow.sdk import Context
 from mlfleet.core import config, documents
 from mlfleet.core.arguments import Duration, flag, is_unset, seconds
 from mlfleet.core.config import Source
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.goal import Goal, Terms, task_log
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import ClusterOperator, node_names, optional_time, unknown_nodes
@@ -99,10 +99,8 @@ class ResumeNodesOperator(ClusterOperator):
         elif isinstance(self.cluster, Mapping) or not os.path.isfile(path := folder_of(self.cluster) / "startup.sh"):
             task_log.warning("No startup.sh is beside the cluster file, so the TPUs' image must start slurmd itself")
             return ""
-        try:
+        with prefixed("tpu_startup_script: "):
             text = documents.read_text(path, "a script")
-        except WrongRequest as error:
-            raise type(error)(f"tpu_startup_script: {error}") from None
         if len(text.encode()) > _MAX_SCRIPT_BYTES:
             raise WrongRequest(f"tpu_startup_script: {path} is over 256 KiB; have a shorter script fetch it")
         return text.replace("\r\n", "\n")

@@ -21,6 +21,7 @@ from mlfleet.testjobs.history.records import ResultRecord, RunRecord
 from mlfleet.testjobs.history.store import History, ListedRecord, UnusableRecord
 from mlfleet.testjobs.model import Verdict
 from mlfleet.ui.cache import Feed
+from mlfleet.ui.feeds import refuse
 
 #: Of the runs that feed the baselines, and again of those that do not.
 MOST_RUNS = 1000
@@ -173,7 +174,7 @@ def feeds() -> list[Feed]:
     found: dict[str, Feed] = {}
     for name, matrix in sorted(matrices(settings.include_folder()).items(), key=lambda each: _order(each[0])):
         if isinstance(matrix, WrongRequest):
-            found[name] = Feed("suites", name, partial(_fail, str(matrix)))
+            found[name] = Feed("suites", name, partial(refuse, str(matrix)))
         else:
             found.setdefault(matrix.artifacts.rstrip("/"), Feed("suites", name, partial(_read, matrix.artifacts)))
     return list(found.values())
@@ -185,7 +186,3 @@ def _order(name: str) -> tuple[bool, str]:
 
 async def _read(artifacts: str) -> Suite:
     return await shared(("suite", artifacts), lambda: SuiteReader(History(Aws(), artifacts))).read()
-
-
-async def _fail(message: str) -> None:
-    raise WrongRequest(message)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.core.secrets import hide
@@ -41,10 +41,8 @@ _SCHEME = "slurm://"
 class SlurmBackend(Backend):
     def request(self, test: Cell, matrix: Matrix, files: JobFiles) -> BackendRequest:
         assert files.code
-        try:
+        with prefixed("slurm."):
             options = check_options(test.slurm.options)
-        except WrongRequest as error:
-            raise WrongRequest(f"slurm.{error}") from None
         for name in options.keys() & _SET_ELSEWHERE.keys():
             raise WrongRequest(f"slurm.options: {name} cannot be set here; {_SET_ELSEWHERE[name]}")
         for name in files.channels:
@@ -74,15 +72,13 @@ class SlurmBackend(Backend):
 
         requests = [SlurmTest.model_validate(planned.config) for planned in tests]
         for (conn_id, in_image), name in {(each.conn_id, bool(each.image)): each.name for each in requests}.items():
-            try:
+            with prefixed(f"tests: {name!r}: "):
                 files = await cluster_files(conn_id)
                 if in_image and not await files.has_pyxis():
                     raise WrongRequest(
                         f"image: srun on connection {conn_id!r} has no --container-image; install pyxis, or say "
                         "slurm: {pyxis: false} to run the script on the nodes themselves"
                     )
-            except WrongRequest as error:
-                raise type(error)(f"tests: {name!r}: {error}") from None
 
     def goal(self, planned: PlannedTest, terms: Terms, context: Context) -> Goal[Any]:
         from mlfleet.testjobs.backends.slurm.goal import SlurmTestGoal
