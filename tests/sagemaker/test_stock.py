@@ -3,6 +3,7 @@
 Its second job on a retry or clear, and its job that outlives a mark or a timeout, are in ``test_contract``.
 """
 
+import copy
 import inspect
 import math
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from airflow.providers.amazon.aws.operators.sagemaker import SageMakerTrainingOp
 from airflow.providers.amazon.aws.sensors.sagemaker import SageMakerTrainingSensor
 from airflow.sdk import DAG
 
-from mlfleet.sagemaker import TrainingJobOperator, TrainingJobSensor
+from mlfleet.sagemaker import TrainingJobOperator, TrainingJobSensor, TransformJobOperator
 from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sandbox.faults import Fault
 from mlfleet.sandbox.processes import wait_until
@@ -99,6 +100,16 @@ def test_links_lead_to_the_job_while_the_task_is_deferred(running):
         f"$252Faws$252Fsagemaker$252FTrainingJobs$3FlogStreamNameFilter$3D{name}$252F"
     )
     assert task.operator.operator_extra_links[0].get_link(SimpleNamespace(), ti_key=None) == ""
+
+
+def test_links_keep_the_keys_that_they_were_stored_under_also_in_a_copy():
+    links = [*TrainingJobOperator.operator_extra_links, *TransformJobOperator.operator_extra_links]
+    assert {link.xcom_key: link.name for link in copy.deepcopy(links)} == {
+        "_link_TrainingJobLink": "SageMaker training job",
+        "_link_TrainingLogsLink": "CloudWatch logs",
+        "_link_TransformJobLink": "SageMaker transform job",
+        "_link_TransformLogsLink": "CloudWatch logs",
+    }
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,11 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
         return f"{self.noun} {self.memory.name}"
 
     @property
+    def place_conn_id(self) -> str:
+        """The connection that this generation lives on, which a clear may since have changed."""
+        return str(self.memory.place["conn_id"])
+
+    @property
     def owner_tags(self) -> OwnerTags:
         return OwnerTags(
             owner=self.terms.owner,

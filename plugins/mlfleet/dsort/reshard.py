@@ -210,18 +210,13 @@ class ReshardGoal(JobGoal[TokenJobs]):
             raise TryAgain(f"{self.label} may have been started, but is not visible yet")
 
     @property
-    def _conn_id(self) -> str:
-        """The connection that this generation lives on, which a clear may since have changed."""
-        return str(self.memory.place["conn_id"])
-
-    @property
     def _hook(self) -> AIStoreHook:
-        return AIStoreHook(self._conn_id)
+        return AIStoreHook(self.place_conn_id)
 
     async def _look(self) -> list[DsortJob]:
         memory = self.memory
         if memory.job_id and self.notes.alone == memory.job_id:
-            jobs = [await watch(self._conn_id, memory.job_id, memory.name)]
+            jobs = [await watch(self.place_conn_id, memory.job_id, memory.name)]
         else:
             # Listing and starting are not atomic, so each try searches once more when it knows the id.
             ids = {job.id for job in await self._search()} | ({memory.job_id} - {""})

@@ -58,7 +58,6 @@ class Health(BaseModel):
     # What earlier releases kept in place of the two.
     failed_starts: int = 0
     failed_at: float = 0
-    refused_at: float = 0
 
 
 class RoundResult(BaseModel):

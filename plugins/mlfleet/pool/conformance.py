@@ -10,7 +10,6 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.conformance import ConformanceSuite, Verification
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.systems import LoadedFiles
-from mlfleet.pool.goals.acquire import TicketRequest
 from mlfleet.pool.model import Ending, PoolRef, Reason, Ticket, ticket_name
 from mlfleet.pool.permissions import PREFIXES
 from mlfleet.pool.store import tickets
@@ -56,9 +55,7 @@ class PoolSuite(ConformanceSuite):
         owner, both = run.owner_tags.owner, []
         for number in range(2):
             name = ticket_name(owner, number, utcnow(), run.token)
-            both.append(
-                Ticket(**TicketRequest(**ref.model_dump()).model_dump(), name=name, owner=owner, requested_at=utcnow())
-            )
+            both.append(Ticket(**dict(ref), instances=1, name=name, owner=owner, requested_at=utcnow()))
             await pool_at(ref).queue.join(both[-1], run.patience)
         first, second = [await tickets.locate(each, tickets.Look.WAIT) for each in both]
         run.expect("A pool of one grants the first ticket and queues the second", first.holder and second.queued)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Literal
 
@@ -59,10 +60,8 @@ async def pool_refs(aws: Aws, bucket: str) -> list[PoolRef]:
     refs = []
     for ledger in await Bucket(aws, bucket).list(LEDGERS):
         instance_type, _, job_type = ledger.key.removeprefix(LEDGERS).removesuffix(".json").rpartition("-")
-        try:
+        with suppress(WrongRequest):  # Someone's backup copy, perhaps.
             refs.append(PoolRef.at(aws, bucket, instance_type, job_type))
-        except WrongRequest:
-            continue  # Someone's backup copy, perhaps.
     return refs
 
 

@@ -33,9 +33,7 @@ _SCRIPT = 'import time\nprint("mlfleet\\tverify\\rline", flush=True)\ntime.sleep
 
 class SageMakerSuite(ConformanceSuite):
     conn_id: ClassVar = DEFAULT_CONN_ID
-
-    def __init__(self) -> None:
-        self._aws = Aws()
+    _aws = Aws()
 
     async def prepare(self, loaded: LoadedFiles) -> str:
         requests = [job.request for api, job in job_files(loaded) if api is TRAINING]

@@ -2,55 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
+import attrs
 from airflow.sdk import BaseOperatorLink
 
-from mlfleet.sagemaker.api import PROCESSING, TRAINING, TRANSFORM, Api
+from mlfleet.sagemaker.api import TRAINING, Api
 
 
-class _JobLink(BaseOperatorLink):
-    api: ClassVar[Api]
+@attrs.define  # As its base is, which would otherwise leave the field out of a copy.
+class JobLink(BaseOperatorLink):
+    api: Api = TRAINING
 
     @property
     def name(self) -> str:
         return f"SageMaker {self.api.noun}"
 
+    @property
+    def xcom_key(self) -> str:
+        return f"_link_{self.api.name}{type(self).__name__}"
+
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         return self.api.job_page(*_region_and_job(operator))
 
 
-class _LogsLink(BaseOperatorLink):
-    api: ClassVar[Api]
+class LogsLink(JobLink):
     name = "CloudWatch logs"
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         return self.api.logs_page(*_region_and_job(operator))
 
 
-# Airflow stores a link under the name of its class, and makes it with no arguments.
-class TrainingJobLink(_JobLink):
-    api = TRAINING
-
-
-class TrainingLogsLink(_LogsLink):
-    api = TRAINING
-
-
-class ProcessingJobLink(_JobLink):
-    api = PROCESSING
-
-
-class ProcessingLogsLink(_LogsLink):
-    api = PROCESSING
-
-
-class TransformJobLink(_JobLink):
-    api = TRANSFORM
-
-
-class TransformLogsLink(_LogsLink):
-    api = TRANSFORM
+#: The names in the first release.
+TrainingJobLink, TrainingLogsLink = JobLink, LogsLink
 
 
 def _region_and_job(operator: Any) -> tuple[str, str]:

@@ -239,7 +239,7 @@ class TrainingJobOperator(_JobOperator):
 
     goal_class = TrainingGoal
     template_fields = (*_JobOperator.template_fields, "wait_for_rules", "fail_on_rules", "pending_timeout")
-    operator_extra_links = (links.TrainingJobLink(), links.TrainingLogsLink())
+    operator_extra_links = (links.JobLink(goal_class.api), links.LogsLink(goal_class.api))
     output_key = "model_uri"
 
     def __init__(
@@ -279,7 +279,7 @@ class ProcessingJobOperator(_JobOperator):
 
     goal_class = ProcessingGoal
     template_fields = (*_JobOperator.template_fields, "output_files_to_xcom")
-    operator_extra_links = (links.ProcessingJobLink(), links.ProcessingLogsLink())
+    operator_extra_links = (links.JobLink(goal_class.api), links.LogsLink(goal_class.api))
 
     def __init__(self, *, output_files_to_xcom: Sequence[Mapping[str, str]] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -307,7 +307,7 @@ class TransformJobOperator(_JobOperator):
     """
 
     goal_class = TransformGoal
-    operator_extra_links = (links.TransformJobLink(), links.TransformLogsLink())
+    operator_extra_links = (links.JobLink(goal_class.api), links.LogsLink(goal_class.api))
 
     def __init__(
         self, *, check_if_model_exists: bool = True, action_if_model_exists: str = "timestamp", **kwargs: Any

@@ -130,12 +130,9 @@ async def tell_job(slurm: Controller, job_id: int, text: str) -> None:
 
 def summary(changes: Iterable[Change], updates: Iterable[Update] = ()) -> list[dict[str, Any]]:
     """Describe a plan as plain JSON, with one entry for each action and reason."""
-    names: dict[tuple[str, str, str], set[str]] = {}
-    for update in updates:
-        names.setdefault((update.change.lower(), "node", update.reason), set()).update(update.nodes)
-    for change in changes:
-        names.setdefault((change.verb.value, change.kind, change.reason), set()).update(change.names)
-    return entries_of((action, kind, found, reason) for (action, kind, reason), found in names.items())
+    names = grouped(((each.change.lower(), "node", each.reason), node) for each in updates for node in each.nodes)
+    names |= grouped(((each.verb.value, each.kind, each.reason), name) for each in changes for name in each.names)
+    return entries_of((action, kind, set(found), reason) for (action, kind, reason), found in names.items())
 
 
 def entries_of(rows: Iterable[tuple[str, str, Collection[str], str]]) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Collection, Iterable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import TypeVar
 
 from mlfleet.core.errors import FleetError
@@ -13,6 +14,9 @@ from mlfleet.slurm.google import GoogleHook, Group, Tpu, Vm
 from mlfleet.slurm.google.model import last_part
 
 T = TypeVar("T")
+
+#: Allows for the difference between Google's clock and that of the controller or a node.
+CLOCK_SLACK = timedelta(seconds=60)
 
 
 @dataclass
@@ -33,13 +37,14 @@ class Machines:
         """Return the nodes that have a machine, or are queued for one."""
         return {vm.name for vm in self.vms}.union(*(g.nodes for g in self.groups), *(t.nodes for t in self.tpus))
 
-    async def read_for(self, nodesets: Iterable[str], listing: Awaitable[T]) -> T | None:
-        """Read something that only some nodesets need, so that its failure does not hold up the others."""
-        try:
-            return await listing
-        except FleetError as error:
-            self.unread.update(dict.fromkeys(nodesets, error))
-            return None
+
+async def read_for(unread: dict[str, FleetError], nodesets: Iterable[str], read: Awaitable[T]) -> T | None:
+    """Read something that only some nodesets need, so that its failure does not hold up the others."""
+    try:
+        return await read
+    except FleetError as error:
+        unread.update(dict.fromkeys(nodesets, error))
+        return None
 
 
 async def read_machines(google: GoogleHook, cluster: Cluster, nodes: Collection[str] | None = None) -> Machines:
@@ -61,7 +66,7 @@ async def read_machines(google: GoogleHook, cluster: Cluster, nodes: Collection[
     pods = [each for each in nodesets if isinstance(each, TpuNodeset)]
     for zone in sorted({each.zone for each in pods}):
         here = [each.nodeset_name for each in pods if each.zone == zone]
-        for tpu in await machines.read_for(here, google.tpus(zone)) or []:
+        for tpu in await read_for(machines.unread, here, google.tpus(zone)) or []:
             if tpu.cluster == cluster.name and all(_is_node(cluster, node, TpuNodeset) for node in tpu.nodes):
                 machines.tpus.append(tpu)
             elif tpu.cluster == cluster.name:
@@ -75,7 +80,7 @@ async def _read_groups(
     """Read the groups after the VMs, so that every listed VM that a group made shows among that group's members."""
     flex = [each for each in nodesets if each.uses_groups]
     in_groups = {*(each.nodeset_name for each in flex), *cluster.by_nodeset(vm.name for vm in vms if vm.from_group)}
-    groups = (await machines.read_for(in_groups, google.groups()) if in_groups else None) or []
+    groups = (await read_for(machines.unread, in_groups, google.groups()) if in_groups else None) or []
     machines.groups = [group for group in groups if _is_ours(cluster, group, flex)]
     ours = {group.path for group in machines.groups}
     holders = grouped((name, group) for group in groups for name in group.members)

@@ -132,10 +132,9 @@ def _send(destination: Any, message: news.Message) -> bool:
 
 
 async def _read_told(aws: Aws, uri: str) -> news.Told:
-    if await s3.size(aws, uri) is None:
-        return news.Told()
+    stored = await aws.call("s3", "GetObject", s3.address(uri), excused="NoSuchKey")
     try:
-        return news.Told.model_validate_json(await s3.get(aws, uri))
+        return news.Told.model_validate_json(stored["Body"]) if stored else news.Told()
     except ValueError:
         raise WrongRequest(f"{uri} is damaged or from a newer mlfleet; delete it to start afresh") from None
 

@@ -19,7 +19,7 @@ from mlfleet.core.steps import Done
 from mlfleet.core.text import first_few
 from mlfleet.pool.inventory import read_pool
 from mlfleet.pool.model import PoolRef
-from mlfleet.sagemaker.links import TrainingJobLink, TrainingLogsLink
+from mlfleet.sagemaker.links import JobLink, LogsLink
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import backend_for
 from mlfleet.testjobs.matrix import Names
@@ -185,7 +185,7 @@ class RunTestOperator(AwsTask, ReconcileOperator):
 
     template_fields: Sequence[str] = ("planned", *AWS_FIELDS)
     template_fields_renderers: ClassVar[dict[str, str]] = {"planned": "json"}
-    operator_extra_links = (TrainingJobLink(), TrainingLogsLink())
+    operator_extra_links = (JobLink(), LogsLink())
 
     def __init__(self, *, planned: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)

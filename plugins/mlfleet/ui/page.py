@@ -56,9 +56,8 @@ def context(viewer: Viewer, now: datetime, names: Mapping[Any, str]) -> dict[str
     """Return what every template may use. ``ui`` holds the macros of ``parts.html``."""
 
     def since(moment: datetime | float) -> float:
-        return max(
-            (now - (moment if isinstance(moment, datetime) else datetime.fromtimestamp(moment, UTC))).total_seconds(), 0
-        )
+        then = moment if isinstance(moment, datetime) else datetime.fromtimestamp(moment, UTC)
+        return max((now - then).total_seconds(), 0)
 
     given = {"viewer": viewer, "now": now, "since": since, "names": names}
     return given | {"ui": environment().get_template("parts.html").make_module(given)}

@@ -92,11 +92,6 @@ class SlurmJobGoal(JobGoal[FoundJob]):
     def label(self) -> str:
         return f"{self.noun} {self.memory.job.job_id if self.memory.job else self.memory.name}"
 
-    @property
-    def place_conn_id(self) -> str:
-        """The connection that this generation lives on, which a clear may since have changed."""
-        return str(self.memory.place["conn_id"])
-
     def fresh_memory(self, generation: int) -> SlurmJobMemory:
         name = token(self.terms.owner, generation)
         return SlurmJobMemory(generation=generation, name=name, place={"conn_id": self.conn_id})

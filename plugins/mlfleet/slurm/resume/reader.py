@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta
-from typing import TypeVar
 
 from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import FleetError, NoCapacity, TryAgain, WrongRequest
+from mlfleet.core.errors import NoCapacity, TryAgain, WrongRequest
 from mlfleet.core.goal import Terms
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.claims import node_claims
@@ -17,11 +16,10 @@ from mlfleet.slurm.cluster import Nodeset, TpuNodeset, is_flex
 from mlfleet.slurm.controller import ResumeData, connect, shared_nodes
 from mlfleet.slurm.cooldown import read_cool_down
 from mlfleet.slurm.google import GoogleHook
+from mlfleet.slurm.machines import read_for
 from mlfleet.slurm.resume.calls import Sender
 from mlfleet.slurm.resume.plan import Kind, NodesetFacts, Planner, Request, Wave, exclusive_jobs, refusal
 from mlfleet.slurm.resume.state import Knowledge, ResumeMemory, ResumeSnapshot
-
-T = TypeVar("T")
 
 #: For this long TPUs are not looked at while VMs are still to be asked for, in case their API is slow.
 _VM_HEAD_START = timedelta(seconds=10)
@@ -59,7 +57,7 @@ class ResumeReader:
         planner, begun = await self._get_planner(memory.scope.slurm_conn_id), self._cluster.by_nodeset(planned).keys()
         snapshot = ResumeSnapshot(planner, pending, self.known.findings, taken=taken, begun=begun)
         unknown = {*by_nodeset, *begun}.difference(self.known.facts)
-        await asyncio.gather(*(_for(snapshot, [name], self._learn(name)) for name in unknown))
+        await asyncio.gather(*(read_for(snapshot.unreadable, [name], self._learn(name)) for name in unknown))
         snapshot.requests = [request for wave in memory.waves for request in self._requests(wave, snapshot.planner)]
         await asyncio.gather(*(self._follow(each) for each in snapshot.requests if snapshot.progress(each).operation))
 
@@ -67,7 +65,7 @@ class ResumeReader:
         if in_groups:
             whose = None if in_groups & unplanned else self._terms.owner.key
             nodesets = self._cluster.by_nodeset(in_groups)
-            snapshot.groups = await _for(snapshot, nodesets, self._google.groups(resume=whose)) or []
+            snapshot.groups = await read_for(snapshot.unreadable, nodesets, self._google.groups(resume=whose)) or []
         await self._read_machines(snapshot, by_nodeset, memory.unfinished_scope().pending_nodes)
         if pending:
             snapshot.slurm = await shared_nodes(memory.scope.slurm_conn_id)
@@ -106,8 +104,8 @@ class ResumeReader:
         else:
             for zone in {each.zone for each in tpus.values()}:
                 here = [name for name, each in tpus.items() if each.zone == zone]
-                reads.append(_for(snapshot, here, self._google.tpus(zone)))
-        read_vms = _for(snapshot, nodesets.keys() - tpus, self._google.vms_named(names))
+                reads.append(read_for(snapshot.unreadable, here, self._google.tpus(zone)))
+        read_vms = read_for(snapshot.unreadable, nodesets.keys() - tpus, self._google.vms_named(names))
         vms, zones = await asyncio.gather(read_vms, asyncio.gather(*reads))
         snapshot.vms, snapshot.tpus = vms or [], [tpu for zone in zones for tpu in zone or ()]
 
@@ -139,14 +137,6 @@ class ResumeReader:
     async def _follow(self, request: Request) -> None:
         progress = self.known.findings.progress
         progress[request.key] = await self.sender.follow(request, progress[request.key])
-
-
-async def _for(snapshot: ResumeSnapshot, nodesets: Iterable[str], read: Awaitable[T]) -> T | None:
-    try:
-        return await read
-    except FleetError as error:
-        snapshot.unreadable |= dict.fromkeys(nodesets, error)
-        return None
 
 
 def _any_unsent(snapshot: ResumeSnapshot, nodes: Collection[str]) -> bool:

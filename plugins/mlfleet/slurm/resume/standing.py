@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from enum import Enum, auto
 
 from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.google import GoogleCause, Group, Tpu, Vm
-
-#: Allows for the difference between the controller's clock and Google's.
-_CLOCK_SLACK = timedelta(seconds=60)
+from mlfleet.slurm.machines import CLOCK_SLACK
 
 
 class Standing(Enum):
@@ -87,7 +85,7 @@ class Inspection:
             # A VM that came after Slurm asked is the answer to a duplicate of this very request.
             fresh = vm.created_at and vm.created_at >= (self.requested_at or self.begun_at)
             return standing if fresh and standing in (Standing.UP, Standing.COMING) else Standing.HELD
-        earlier_life = self.requested_at and vm.started_at and vm.started_at < self.requested_at - _CLOCK_SLACK
+        earlier_life = self.requested_at and vm.started_at and vm.started_at < self.requested_at - CLOCK_SLACK
         if standing is Standing.UP and earlier_life and vm.resume != self.resume and not holder:
             standing = Standing.STALE  # Slurm only accepts a node that booted after it asked.
         return Standing.HELD if standing is Standing.STALE and vm.from_group and not holder else standing

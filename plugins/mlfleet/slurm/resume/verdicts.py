@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from mlfleet.core.goal import Terms
+from mlfleet.core.grouping import grouped
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.cluster import Nodeset, TpuNodeset, is_flex
 from mlfleet.slurm.google import GoogleCause
@@ -100,10 +101,8 @@ class Judge:
         verdicts |= self._partial_tpus(verdicts)
         if self._terms.overdue(self._now - LAST_MOMENT):
             verdicts |= {node: Failed(TIMED_OUT) for node, v in verdicts.items() if not isinstance(v, Up | Failed)}
-        by_job: dict[int, list[str]] = {}
-        for node, verdict in verdicts.items():
-            if (job := self._snapshot.planner.job_of.get(node)) and not (isinstance(verdict, Failed) and verdict.quiet):
-                by_job.setdefault(job.job_id, []).append(node)
+        ours = (node for node, verdict in verdicts.items() if not (isinstance(verdict, Failed) and verdict.quiet))
+        by_job = grouped((job.job_id, node) for node in ours if (job := self._snapshot.planner.job_of.get(node)))
         for nodes in by_job.values():
             verdicts |= _all_or_nothing({node: verdicts[node] for node in nodes})
         return verdicts

@@ -13,7 +13,7 @@ from mlfleet.slurm.controller import POWER_FLAGS, Controller, Node, SlurmJob
 from mlfleet.slurm.controller.rest import RestController
 from mlfleet.slurm.cooldown import CoolDown, read_cool_downs
 from mlfleet.slurm.google import GoogleHook, Operation, Policy, Reservation
-from mlfleet.slurm.machines import Machines, read_machines
+from mlfleet.slurm.machines import Machines, read_for, read_machines
 from mlfleet.slurm.suspend.removal import is_released
 from mlfleet.slurm.sync.lifetimes import limited_by_job
 from mlfleet.slurm.sync.table import is_in_repair
@@ -55,9 +55,9 @@ async def take_survey(google: GoogleHook, slurm: Controller, cluster: Cluster) -
     survey = Survey(machines, {}, foreign=set(machines.managed))
     for name, nodeset in cluster.nodesets.items():
         future = isinstance(nodeset, Nodeset) and nodeset.future_reservation and nodeset
-        if future and (reservation := await machines.read_for([name], google.reservation(future))):
+        if future and (reservation := await read_for(machines.unread, [name], google.reservation(future))):
             survey.reservations[name] = reservation
-    survey.policies = await machines.read_for([POLICIES], google.policies()) or []
+    survey.policies = await read_for(machines.unread, [POLICIES], google.policies()) or []
     await _read_repairs(survey, google, before)
     backed = {vm.name for vm in machines.vms}
     up = [name for name, node in before.items() if name not in backed and not is_released(node)]

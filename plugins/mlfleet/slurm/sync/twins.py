@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from mlfleet.core.grouping import grouped
 from mlfleet.slurm.changes import Change, Verb
 from mlfleet.slurm.controller import Node
 from mlfleet.slurm.google import Vm
-from mlfleet.slurm.machines import Machines
-
-#: Allows for the difference between a node's clock and Google's.
-_CLOCK_SLACK = timedelta(seconds=60)
+from mlfleet.slurm.machines import CLOCK_SLACK, Machines
 
 
 def twins_in(machines: Machines) -> dict[str, list[Vm]]:
@@ -27,7 +24,7 @@ def twin_in_use(node: Node, twins: list[Vm]) -> Vm | None:
     # With cloud_dns, Slurm knows the node only by name. A VM that began after the node booted is not the one.
     able = [vm for vm in twins if vm.status in ("RUNNING", "REPAIRING")]
     if len(able) > 1 and node.boot_time:
-        able = [vm for vm in able if not vm.started_at or vm.started_at <= node.boot_time + _CLOCK_SLACK]
+        able = [vm for vm in able if not vm.started_at or vm.started_at <= node.boot_time + CLOCK_SLACK]
     return able[0] if len(able) == 1 else None
 
 
