@@ -204,3 +204,8 @@ def test_a_suite_with_nothing_to_rerun_does_not_read_the_history_for_it(suite, a
 def test_the_command_says_what_is_wrong(suite, history, words, complaint):
     suite.seed([1, 2])
     assert complaint in history(*words, code=1).err
+
+
+def test_a_control_character_in_a_stored_record_starts_no_line(suite, history):
+    suite.seed(STEADY, instance_type="ml.m5\r\x1b[2Jlarge")
+    assert "ml.m5??[2Jlarge" in history("one").out.split("\n")[0]

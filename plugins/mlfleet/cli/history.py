@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         value = [_as_json(each) for each in series]
         text = "\n\n".join(map(_runs_table, series)) if name else _overview(series, artifacts)
-    print(json.dumps(value, indent=2) if args.json else "\n".join(map(printable, text.splitlines())))
+    print(json.dumps(value, indent=2) if args.json else "\n".join(map(printable, text.split("\n"))))
     return 0
 
 
