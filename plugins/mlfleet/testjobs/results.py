@@ -15,7 +15,6 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.goal import Terms, task_log
 from mlfleet.core.identity import Owner
-from mlfleet.core.runtime import task_state
 from mlfleet.testjobs import junit, s3
 from mlfleet.testjobs.backends import Backend, backend_for
 from mlfleet.testjobs.metrics import LogReading, read_logs
@@ -61,10 +60,11 @@ async def judge_test(aws: Aws, test: Expectation, terms: Terms) -> Result:
     """Judge the test of the group that the task is in, and keep its JUnit report beside its model."""
     owner, its_round = terms.owner, ROUNDS[test.round - 1]
     train = its_round.task(owner, "train", owner.map_index)
-    state = await task_state(train)
+    state = await runtime.task_state(train)
     if state not in _RAN:  # It never ran, and any XCom of its own is from before a clear.
         tasks = _tasks(its_round, owner, owner.map_index)
-        return await _derived(aws, test, tasks, {stage: await task_state(task) for stage, task in tasks.items()})
+        states = {stage: await runtime.task_state(task) for stage, task in tasks.items()}
+        return await _derived(aws, test, tasks, states)
     backend = backend_for(test.runs_on, aws)
     ending = await _ending(backend, test, train, state)
     if ending is None:
@@ -78,7 +78,7 @@ async def judge_test(aws: Aws, test: Expectation, terms: Terms) -> Result:
     else:
         result = judge(test, ending, {}, [])
     ticket = its_round.task(owner, "ticket", owner.map_index)
-    if result.queue_seconds is None and await task_state(ticket) == "success":
+    if result.queue_seconds is None and await runtime.task_state(ticket) == "success":
         return result.but(**_queue_times(await runtime.published(ticket, RESULT_KEY)))
     return result
 
@@ -86,7 +86,7 @@ async def judge_test(aws: Aws, test: Expectation, terms: Terms) -> Result:
 async def planned_tests(run: Owner, its_round: Round) -> list[PlannedTest] | None:
     """Return the tests of a round, or None if its planner has not succeeded."""
     planner = sibling(run, its_round.planner)
-    if await task_state(planner) != "success":
+    if await runtime.task_state(planner) != "success":
         return None
     return [PlannedTest.model_validate(each) for each in await runtime.published(planner, RESULT_KEY) or ()]
 

@@ -36,7 +36,7 @@ def _of_places(panels: list[Panel]) -> list[Feed]:
         listed = places.load(places.DEFAULT_FILE)
     except FleetError as error:
         sections = ["jobs", *(panel.package for panel in panels if panel.per_place)]
-        return [Feed(section, "The list of places", partial(refuse, str(error))) for section in sections]
+        return [Feed(section, "The list of places", partial(failing_read, str(error))) for section in sections]
     found = []
     for system, place in listed:
         if system.job_kinds:
@@ -46,7 +46,7 @@ def _of_places(panels: list[Panel]) -> list[Feed]:
     return found
 
 
-async def refuse(message: str) -> None:
+async def failing_read(message: str) -> None:
     raise WrongRequest(message)
 
 

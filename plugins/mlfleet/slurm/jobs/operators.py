@@ -79,10 +79,8 @@ class SlurmJobOperator(ReconcileOperator):
         self.retry_failed_workload = retry_failed_workload
 
     def goal(self, terms: Terms, context: Context) -> SlurmJobGoal:
-        request, conn_id = (
-            load_request(self.script, self.options, self.environment),
-            connection_id("slurm", self.slurm_conn_id),
-        )
+        request = load_request(self.script, self.options, self.environment)
+        conn_id = connection_id("slurm", self.slurm_conn_id)
         detached = not flag("wait_for_completion", self.wait_for_completion)
         # A name or a comment changes no work, and may be a template that differs in every try.
         work = request.model_dump() | {"options": request.options | {"job-name": "", "comment": ""}}

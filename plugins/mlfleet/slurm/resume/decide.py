@@ -218,7 +218,7 @@ def _where(wave: Wave) -> str:
 
 def _failures(failed: Mapping[str, Failed]) -> list[Failure]:
     """Make one failure for each code and nodeset. Google's messages differ from VM to VM; the first stands for all."""
-    alike = grouped(((v.cause.code, v.quiet or node.rpartition("-")[0]), node) for node, v in failed.items())
+    alike = grouped(((v.cause.code, None if v.quiet else node.rpartition("-")[0]), node) for node, v in failed.items())
     firsts = ((failed[nodes[0]], hostlist.compress(nodes, sort=True)) for nodes in alike.values())
     failures = [Failure(cause=first.cause, nodes=nodes, quiet=first.quiet) for first, nodes in firsts]
     return sorted(failures, key=lambda failure: failure.cause.code == RELEASED)

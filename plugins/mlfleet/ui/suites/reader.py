@@ -21,7 +21,7 @@ from mlfleet.testjobs.history.records import ResultRecord, RunRecord
 from mlfleet.testjobs.history.store import History, ListedRecord, UnusableRecord
 from mlfleet.testjobs.model import Verdict
 from mlfleet.ui.cache import Feed
-from mlfleet.ui.feeds import refuse
+from mlfleet.ui.feeds import failing_read
 
 #: Of the runs that feed the baselines, and again of those that do not.
 MOST_RUNS = 1000
@@ -174,7 +174,7 @@ def feeds() -> list[Feed]:
     found: dict[str, Feed] = {}
     for name, matrix in sorted(matrices(settings.include_folder()).items(), key=lambda each: _order(each[0])):
         if isinstance(matrix, WrongRequest):
-            found[name] = Feed("suites", name, partial(refuse, str(matrix)))
+            found[name] = Feed("suites", name, partial(failing_read, str(matrix)))
         else:
             found.setdefault(matrix.artifacts.rstrip("/"), Feed("suites", name, partial(_read, matrix.artifacts)))
     return list(found.values())
