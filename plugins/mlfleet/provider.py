@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mlfleet import __version__
-from mlfleet.core import systems
+from mlfleet.core.registry import systems
 
 _OPTIONS = {
     "deployment": (

@@ -48,7 +48,7 @@ async def main(trigger_class, arguments):
 
 if __name__ == "__main__":
     path, arguments = json.loads(Path(sys.argv[1]).read_text())
-    for warmed in ("mlfleet.core.aws_client", "airflow.providers.amazon.aws.operators.sagemaker", "mlfleet.sagemaker"):
+    for warmed in ("mlfleet.core.aws.client", "airflow.providers.amazon.aws.operators.sagemaker", "mlfleet.sagemaker"):
         importlib.import_module(warmed)
     module, _, name = path.rpartition(".")
     trigger_class = getattr(importlib.import_module(module), name)

@@ -32,7 +32,7 @@ class StoredHistory:
 def main():
     go_offline()
     os.environ["AIRFLOW__MLFLEET__DEPLOYMENT"] = "tests"
-    from mlfleet.core.shared import run_sync
+    from mlfleet.core.clients.shared import run_sync
     from mlfleet.ui.app import create_app
     from mlfleet.ui.cache import Cache, Feed
     from mlfleet.ui.suites.reader import SuiteReader

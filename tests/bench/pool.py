@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from mlfleet.core.shared import run_sync
+from mlfleet.core.clients.shared import run_sync
 from tests.bench._setup import go_offline
 from tests.pool import crowd
 from tests.pool.minio import MISSING, PROGRAM, minio

@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mlfleet.testjobs.fields import Threshold
 from mlfleet.testjobs.history.rule import MetricStatus, Trend, compare
+from mlfleet.testjobs.matrix.fields import Threshold
 from tests.bench._setup import table
 
 OTAVA = "apache-otava==0.8.0"

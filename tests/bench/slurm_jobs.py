@@ -56,10 +56,10 @@ class Meter:
 
 async def ours(meter, size):
     from mlfleet.core.clock import utcnow
-    from mlfleet.core.goal import Terms
     from mlfleet.core.identity import Owner
-    from mlfleet.core.loop import Loop
-    from mlfleet.core.steps import Wait
+    from mlfleet.core.reconcile.goal import Terms
+    from mlfleet.core.reconcile.loop import Loop
+    from mlfleet.core.reconcile.steps import Wait
     from mlfleet.slurm import SlurmJobOperator
 
     async def nothing(*_):
@@ -152,7 +152,7 @@ def losses(meter):
 
 def main():
     folder = go_offline()
-    from mlfleet.core.shared import run_sync
+    from mlfleet.core.clients.shared import run_sync
     from mlfleet.sandbox.environment import connection_variables
     from mlfleet.sandbox.private_slurm import find, why_not
     from tests.slurm.controller.lab import Lab

@@ -10,11 +10,11 @@ import pytest
 from pydantic import RootModel
 
 import mlfleet
-from mlfleet.core.exclusion import Exclusion
-from mlfleet.core.goal import Goal
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.identity import Owner, OwnerTags
-from mlfleet.core.record import RECORD_KEY, Record
-from mlfleet.core.shared import run_sync
+from mlfleet.core.reconcile.exclusion import Exclusion
+from mlfleet.core.reconcile.goal import Goal
+from mlfleet.core.reconcile.record import RECORD_KEY, Record
 from mlfleet.core.trigger import ReconcileTrigger, stored_path
 from mlfleet.dsort.model import Description, token
 from mlfleet.janitor import records
@@ -27,8 +27,8 @@ from mlfleet.sagemaker.request import job_name
 from mlfleet.slurm import claims, cooldown
 from mlfleet.testjobs.history.records import RunRecord
 from mlfleet.testjobs.history.store import Summary
-from mlfleet.testjobs.news import Told
-from mlfleet.testjobs.supersede import Announcement
+from mlfleet.testjobs.publish.news import Told
+from mlfleet.testjobs.run.supersede import Announcement
 
 SAMPLES = [json.loads(line) for line in Path(__file__).with_name("stored.jsonl").read_text().splitlines()]
 OWNER = Owner(deployment="prod", dag_id="nightly", task_id="test.train", run_id="manual 1", map_index=2)
@@ -66,7 +66,7 @@ def test_every_goal_that_can_be_deferred_has_a_sample():
     classes = {found for module in modules for _, found in inspect.getmembers(module, inspect.isclass)}
     goals = {goal for goal in classes if issubclass(goal, Goal) and "[" not in goal.__name__}
     final = {stored_path(goal) for goal in goals if not goal.__subclasses__()}
-    assert final - {sample["name"] for sample in SAMPLES} == {"mlfleet.testjobs.quick.QuickGoal"}
+    assert final - {sample["name"] for sample in SAMPLES} == {"mlfleet.testjobs.run.quick.QuickGoal"}
 
 
 @each("task state")

@@ -17,8 +17,8 @@ from airflow.utils.state import TaskInstanceState
 from cryptography.fernet import Fernet
 
 import mlfleet
-from mlfleet.core import airflow_internals
-from mlfleet.core.airflow_internals import FACTS, GOAL_ARGUMENT
+from mlfleet.core.airflow import internals
+from mlfleet.core.airflow.internals import FACTS, GOAL_ARGUMENT
 from mlfleet.core.errors import WorkFailed
 from mlfleet.doctor.airflow_setup import check_airflow
 from mlfleet.doctor.findings import Level
@@ -36,13 +36,13 @@ SERVER_SIDE = ("ui", "doctor", "sandbox")
 
 
 def test_every_fact_holds():
-    assert airflow_internals.broken_facts() == []
+    assert internals.broken_facts() == []
     assert check_airflow().level is Level.OK
 
 
 @pytest.mark.parametrize("change", [{"evidence": ("def renamed(",)}, {"file": "moved.py"}])
 def test_doctor_names_a_fact_that_does_not(monkeypatch, change):
-    monkeypatch.setattr(airflow_internals, "FACTS", (FACTS[0]._replace(**change), *FACTS[1:]))
+    monkeypatch.setattr(internals, "FACTS", (FACTS[0]._replace(**change), *FACTS[1:]))
     finding = check_airflow()
     assert finding.level is Level.WARNING
     assert f"hold that {FACTS[0].claim}. " in finding.message
@@ -58,7 +58,7 @@ def test_no_other_module_of_a_task_imports_airflows_internals():
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("airflow.")
     }
     private = {file for file, module in found if module not in PUBLIC and not module.startswith("airflow.providers.")}
-    assert private == {"core/airflow_internals.py"}
+    assert private == {"core/airflow/internals.py"}
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def guarded_executor(monkeypatch):
     monkeypatch.setattr(LocalExecutor, "_process_workloads", lambda self, workloads: None)
     for name in ("change_state", "has_task"):
         monkeypatch.setattr(LocalExecutor, name, getattr(LocalExecutor, name))
-    airflow_internals.guard_resumes.__wrapped__()
+    internals.guard_resumes.__wrapped__()
     return LocalExecutor()
 
 
@@ -82,7 +82,7 @@ def test_the_executor_has_a_resumed_task_of_ours_until_its_last_worker_exits(gua
     guarded_executor.change_state(ti.key, TaskInstanceState.FAILED)
     assert not guarded_executor.has_task(ti)
     assert guarded_executor.get_event_buffer() == {ti.key: ("failed", None)}
-    assert airflow_internals.resumes_safely()
+    assert internals.resumes_safely()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_the_executor_has_a_resumed_task_of_ours_until_its_last_worker_exits(gua
 )
 def test_without_the_guard_only_celery_resumes_safely(monkeypatch, executor, safe):
     monkeypatch.setenv("AIRFLOW__CORE__EXECUTOR", executor)
-    assert airflow_internals.resumes_safely() is safe
+    assert internals.resumes_safely() is safe
 
 
 @pytest.mark.long
@@ -107,7 +107,7 @@ def test_only_a_scheduler_that_forks_tasks_loads_their_modules_and_needs_no_goog
     script = (
         "import sys; sys.modules.update(dict.fromkeys(('googleapiclient', 'google.auth'))); "
         f"import airflow.cli.commands.{command}_command, airflow.jobs.job; airflow.jobs.job.Job(); "
-        "print(*(name in sys.modules for name in ('mlfleet.testjobs.operators', 'mlfleet.core.aws_client')))"
+        "print(*(name in sys.modules for name in ('mlfleet.testjobs.run.operators', 'mlfleet.core.aws.client')))"
     )
     env = os.environ | {"AIRFLOW__CORE__EXECUTOR": executor}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
@@ -119,7 +119,7 @@ def test_only_an_expected_failure_is_logged_without_its_stack(expected):
     error = WorkFailed("100% of the job failed")
     with structlog.testing.capture_logs() as lines:
         log = structlog.get_logger().bind()
-        airflow_internals.log_without_stack(error)
+        internals.log_without_stack(error)
         try:
             raise error if expected else KeyError("bug")
         except Exception as raised:
@@ -130,6 +130,6 @@ def test_only_an_expected_failure_is_logged_without_its_stack(expected):
 
 def test_a_deferred_goal_is_encrypted_with_airflows_key(monkeypatch):
     monkeypatch.setenv("AIRFLOW__CORE__FERNET_KEY", Fernet.generate_key().decode())
-    monkeypatch.setattr(airflow_internals, "get_fernet", get_fernet.__wrapped__)
-    sealed = airflow_internals.encrypt("hunter2")
-    assert ("hunter2" in sealed, airflow_internals.decrypt(sealed)) == (False, "hunter2")
+    monkeypatch.setattr(internals, "get_fernet", get_fernet.__wrapped__)
+    sealed = internals.encrypt("hunter2")
+    assert ("hunter2" in sealed, internals.decrypt(sealed)) == (False, "hunter2")

@@ -4,8 +4,8 @@ import tarfile
 
 import pytest
 
-from mlfleet.core.archive import pack, pack_source
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs.archive import pack, pack_source
 
 
 def names(packed):

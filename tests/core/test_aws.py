@@ -9,9 +9,9 @@ from airflow.providers.amazon.aws.hooks.base_aws import BaseSessionFactory
 from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time.comms import ErrorResponse
 
-from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.aws.account import Aws, AwsRefusal
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import Throttled, TryAgain, WrongRequest
-from mlfleet.core.shared import run_sync
 from mlfleet.sandbox.faults import Fault
 
 OBJECT = {"Bucket": "bucket", "Key": "a/b #1 é+%20.json"}

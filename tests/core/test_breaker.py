@@ -1,7 +1,7 @@
 import logging
 from datetime import UTC, datetime, timedelta
 
-from mlfleet.core.breaker import Breaker
+from mlfleet.core.reconcile.breaker import Breaker
 from mlfleet.core.text import log_table
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)

@@ -5,9 +5,9 @@ from typing import Annotated
 import pytest
 from pydantic import AfterValidator, Field
 
-from mlfleet.core import arguments
-from mlfleet.core.config import UserModel, load, read, unknown_key, validate
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs import arguments
+from mlfleet.core.inputs.config import UserModel, load, read, unknown_key, validate
 
 
 class Item(UserModel):

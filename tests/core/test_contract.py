@@ -12,8 +12,8 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TimedOut, WorkFailed
-from mlfleet.core.goal import Terms
 from mlfleet.core.identity import Owner
+from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.trigger import ReconcileTrigger
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until

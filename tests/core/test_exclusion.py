@@ -8,11 +8,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from mlfleet.core import exclusion, runtime, variables
+from mlfleet.core.airflow import runtime, variables
 from mlfleet.core.errors import TryAgain
-from mlfleet.core.exclusion import Exclusion
-from mlfleet.core.goal import Terms
 from mlfleet.core.identity import Owner
+from mlfleet.core.reconcile import exclusion
+from mlfleet.core.reconcile.exclusion import Exclusion
+from mlfleet.core.reconcile.goal import Terms
 from tests.clock import Clock
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)

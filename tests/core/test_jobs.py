@@ -6,10 +6,10 @@ import pytest
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import Throttled, TryAgain, WrongRequest
-from mlfleet.core.goal import Restart, Terms
 from mlfleet.core.identity import Owner
-from mlfleet.core.jobs import JobAction, JobMemory, JobState, Sighting
-from mlfleet.core.steps import Act, Done, Fail, Remember, Wait
+from mlfleet.core.jobs.goal import JobAction, JobMemory, JobState, Sighting
+from mlfleet.core.reconcile.goal import Restart, Terms
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Wait
 from tests.core.toy import ToyGoal
 
 ABSENT, FOREIGN, RUNNING, STOPPING, SUCCEEDED, FAILED = JobState

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlfleet.core import metrics, pacing
+from mlfleet.core.airflow import metrics
+from mlfleet.core.clients import pacing
+from mlfleet.core.clients.pacing import Pacer
 from mlfleet.core.errors import Throttled, WrongRequest
-from mlfleet.core.pacing import Pacer
 
 
 @pytest.fixture

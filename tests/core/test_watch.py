@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from mlfleet.core.clients.watch import ListingFailed, Watcher, next_poll
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.core.watch import ListingFailed, Watcher, next_poll
 
 
 class Source:

@@ -7,13 +7,13 @@ import pytest
 from airflow.sdk import ExceptionRetryPolicy, RetryAction, RetryRule
 from airflow.sdk.exceptions import AirflowFailException
 
-from mlfleet.core import airflow_internals, runtime
+from mlfleet.core.airflow import internals, runtime
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import CannotSee, TimedOut
-from mlfleet.core.goal import Restart, Terms
 from mlfleet.core.identity import Owner
-from mlfleet.core.record import Record
-from mlfleet.core.shared import run_sync
+from mlfleet.core.reconcile.goal import Restart, Terms
+from mlfleet.core.reconcile.record import Record
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from tests.core.toy import ToyOperator, ToySensor
@@ -108,7 +108,7 @@ class TestRefusals:
 
 
 def test_scattered_throttles_after_the_deadline_do_not_end_the_wait_for_the_stop(toy, running, clock, monkeypatch):
-    monkeypatch.setattr("mlfleet.core.loop._MAX_BACKOFF_SECONDS", 0.02)
+    monkeypatch.setattr("mlfleet.core.reconcile.loop._MAX_BACKOFF_SECONDS", 0.02)
     monkeypatch.setenv("AIRFLOW__MLFLEET__RATE_LIMITS", "toy.read=10000")
     toy.stopped_state = "stopping"
     task = running(timeout=300)
@@ -200,7 +200,7 @@ class TestBackFromTheTriggerer:
     def test_a_worker_with_another_key_reads_the_arguments_again(self, toy, running, clock, monkeypatch):
         task = running(timeout=300)
         visit = self.hand_back(toy, task)
-        monkeypatch.setattr(airflow_internals, "decrypt", lambda text: "noise")
+        monkeypatch.setattr(internals, "decrypt", lambda text: "noise")
         clock.advance(301)
         visit()
         toy.end("succeeded")

@@ -6,13 +6,13 @@ from typing import ClassVar
 
 import httpx
 
+from mlfleet.core.clients.http import HttpService
 from mlfleet.core.errors import TimedOut, Unavailable, WorkFailed, WrongRequest
-from mlfleet.core.goal import Goal
-from mlfleet.core.http import HttpService
 from mlfleet.core.identity import OwnerTags, fingerprint
-from mlfleet.core.jobs import JobGoal, JobMemory, JobState, Sighting
-from mlfleet.core.operator import ReconcileOperator, ReconcileSensor
-from mlfleet.core.steps import Done, Fail, Wait
+from mlfleet.core.jobs.goal import JobGoal, JobMemory, JobState, Sighting
+from mlfleet.core.reconcile.goal import Goal
+from mlfleet.core.reconcile.operator import ReconcileOperator, ReconcileSensor
+from mlfleet.core.reconcile.steps import Done, Fail, Wait
 from mlfleet.sandbox.server import Response, StandIn
 
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from mlfleet.cli import main
-from mlfleet.core import systems
+from mlfleet.core.registry import systems
 from mlfleet.doctor import findings
 from mlfleet.sandbox.faults import Fault
 from mlfleet.sandbox.world import Sandbox

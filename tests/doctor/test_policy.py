@@ -8,9 +8,9 @@ from unittest.mock import patch
 import pytest
 
 from mlfleet.cli import main, site
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.identity import Owner, OwnerTags
-from mlfleet.core.shared import run_sync
 from mlfleet.doctor import policy
 from mlfleet.janitor import JanitorOperator
 from mlfleet.sagemaker import ProcessingJobOperator, TrainingJobOperator, TransformJobOperator, hook

@@ -7,8 +7,8 @@ from unittest.mock import patch
 import pytest
 
 from mlfleet.cli import main
-from mlfleet.core import systems
-from mlfleet.core.conformance import Check
+from mlfleet.core.registry import systems
+from mlfleet.core.registry.conformance import Check
 from mlfleet.doctor import verification
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.server import Response

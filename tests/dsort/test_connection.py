@@ -7,8 +7,8 @@ import pytest
 import trustme
 from airflow.sdk import Connection
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.core.shared import run_sync
 from mlfleet.dsort.connection import build_client
 from mlfleet.dsort.hook import AIStoreHook
 from mlfleet.dsort.inventory import DSORT_JOBS

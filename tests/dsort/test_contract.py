@@ -7,8 +7,8 @@ from datetime import timedelta
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import TimedOut, WorkFailed
-from mlfleet.core.shared import run_sync
 from mlfleet.dsort.inventory import DSORT_JOBS
 from mlfleet.dsort.reshard import ReshardGoal
 from mlfleet.dsort.system import Cluster
@@ -403,7 +403,7 @@ class TestWrongInput:
         assert 'bucket "ais://nope" does not exist' in str(task.error)
 
     def test_a_spec_that_the_proxy_keeps_dropping(self, cluster, airflow, make, short_settle, monkeypatch):
-        monkeypatch.setattr("mlfleet.core.loop._MAX_BACKOFF_SECONDS", 0.05)
+        monkeypatch.setattr("mlfleet.core.reconcile.loop._MAX_BACKOFF_SECONDS", 0.05)
         cluster.faults.inject(Fault.DROP, "Start", times=math.inf)
         with pytest.raises(AirflowFailException, match="spec that it cannot parse"):
             airflow.task(make(retries=3)).run()

@@ -7,7 +7,7 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from mlfleet.core.errors import TimedOut, WorkFailed
-from mlfleet.core.goal import task_log
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.dsort import DsortOperator
 from mlfleet.sandbox.dsort import Stage
 from mlfleet.sandbox.faults import Rule

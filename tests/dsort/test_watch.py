@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from mlfleet.core.shared import close_shared, run_sync
+from mlfleet.core.clients.shared import close_shared, run_sync
 from mlfleet.dsort.model import MARKER
 from mlfleet.dsort.watch import watch
 from mlfleet.sandbox.dsort import DsortStandIn

@@ -10,9 +10,9 @@ from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowFailException
 from moto.s3.models import s3_backends
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.identity import Owner, OwnerTags
-from mlfleet.core.loop import Loop
-from mlfleet.core.shared import run_sync
+from mlfleet.core.reconcile.loop import Loop
 from mlfleet.janitor.goal import JanitorGoal
 from mlfleet.janitor.report import REPORT_VARIABLE, SweepReport
 from mlfleet.pool import ReleaseTicketOperator, SetPoolLimitOperator, UpdateTicketOperator, panel

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.identity import Owner, OwnerTags
 from mlfleet.dsort import DsortOperator
 from mlfleet.janitor import JanitorOperator, survey

@@ -2,11 +2,11 @@
 
 import pytest
 
-from mlfleet.core.aws import Aws
-from mlfleet.core.config import load
-from mlfleet.core.conformance import Verification
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.shared import run_sync
+from mlfleet.core.inputs.config import load
+from mlfleet.core.registry.conformance import Verification
 from mlfleet.doctor import policy, verification
 from mlfleet.jenkins import ScaleAgentsOperator
 from mlfleet.jenkins.conformance import JenkinsSuite

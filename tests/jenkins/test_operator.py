@@ -12,9 +12,9 @@ import pytest
 from airflow.sdk import Variable
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout
 
+from mlfleet.core.clients.shared import close_shared, run_sync
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import NoCapacity, TimedOut
-from mlfleet.core.shared import close_shared, run_sync
 from mlfleet.jenkins import QueueDemandSensor, ScaleAgentsOperator, inventory
 from mlfleet.jenkins.controller import _is_login
 from mlfleet.sandbox.faults import Fault, Rule

@@ -1,8 +1,8 @@
 import pytest
 from airflow.sdk import Connection
 
-from mlfleet.core.config import load
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs.config import load
 from mlfleet.jenkins.controller import base_url
 from mlfleet.jenkins.pools import Pools
 from tests.jenkins.world import gpu_pool

@@ -4,8 +4,8 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from mlfleet.core.config import load
 from mlfleet.core.errors import NoCapacity
+from mlfleet.core.inputs.config import load
 from mlfleet.jenkins.controller import read_node, read_queue
 from mlfleet.jenkins.goals import work_in
 from mlfleet.jenkins.ledger import Ledger

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from mlfleet.core.aws import Aws
-from mlfleet.core.shared import run_sync
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.pool.inventory import list_pools
 from mlfleet.sandbox.world import Sandbox
 

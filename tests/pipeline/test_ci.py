@@ -13,9 +13,9 @@ from xml.etree import ElementTree
 import pytest
 
 from mlfleet.cli.up import login_variables
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
-from mlfleet.core.shared import run_sync
 from mlfleet.pool.inventory import list_pools
 from mlfleet.sandbox.processes import Child, end, wait_until
 from mlfleet.sandbox.world import Sandbox

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 import pytest
 
 from mlfleet.cli import site
-from mlfleet.core.aws import Aws
-from mlfleet.core.shared import run_sync
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.doctor import policy
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.upkeep import set_limit

@@ -4,7 +4,7 @@ from functools import cache
 import botocore.session
 import pytest
 
-from mlfleet.core import systems
+from mlfleet.core.registry import systems
 from tests.pool.scene import BUCKET, Jobs, Scene
 
 _one_loader = cache(botocore.session.create_loader)

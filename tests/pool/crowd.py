@@ -18,15 +18,16 @@ from datetime import timedelta
 from itertools import accumulate, count
 from pathlib import Path
 
-from mlfleet.core import lease, systems
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.retry import patiently
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
-from mlfleet.core.goal import Terms
 from mlfleet.core.identity import Owner
-from mlfleet.core.loop import Loop
-from mlfleet.core.retry import patiently
-from mlfleet.core.shared import run_sync
-from mlfleet.core.steps import Done
+from mlfleet.core.jobs import lease
+from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.loop import Loop
+from mlfleet.core.reconcile.steps import Done
+from mlfleet.core.registry import systems
 from mlfleet.pool import inventory, upkeep
 from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal

@@ -6,9 +6,9 @@ from datetime import timedelta
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler
 
-from mlfleet.core.aws import Aws
-from mlfleet.core.lease import JobRef, open_lease
-from mlfleet.core.shared import run_sync
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
+from mlfleet.core.jobs.lease import JobRef, open_lease
 from mlfleet.pool import AcquireTicketOperator, ReleaseTicketOperator, UpdateTicketOperator, update_pool, upkeep
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.store.pool import pool_at

@@ -5,9 +5,9 @@ import re
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
-from mlfleet.core import metrics, runtime
+from mlfleet.core.airflow import metrics, runtime
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import NoCapacity
-from mlfleet.core.shared import run_sync
 from mlfleet.pool import SetPoolLimitOperator, upkeep
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until

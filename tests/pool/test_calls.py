@@ -3,9 +3,9 @@
 import asyncio
 from collections import Counter
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
 from mlfleet.core.identity import Owner
-from mlfleet.core.shared import run_sync
 from mlfleet.pool.model import Ending, Reason, Ticket, ticket_name
 from mlfleet.pool.store import tickets
 from mlfleet.pool.store.pool import pool_at

@@ -1,8 +1,8 @@
 import pytest
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.core.lease import LeaseLost, open_lease
-from mlfleet.core.shared import run_sync
+from mlfleet.core.jobs.lease import LeaseLost, open_lease
 from mlfleet.pool import TicketSensor
 from tests.pool.scene import CPU, GPU, POOL
 

@@ -11,11 +11,11 @@ from urllib.parse import unquote
 import pytest
 from moto.s3.models import s3_backends
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.shared import run_sync
 from mlfleet.pool import TicketSensor, inventory, update_pool, upkeep
-from mlfleet.pool.legacy.requests import pool_of_image
+from mlfleet.pool.dlc.requests import pool_of_image
 from mlfleet.pool.store.pool import pool_at
 from mlfleet.sandbox.faults import Fault, Rule
 from tests.pool.scene import BUCKET, CPU, GPU, LEDGER, POOL, ref

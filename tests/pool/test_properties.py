@@ -15,19 +15,22 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
-from mlfleet.core import goal, lease, systems, watch
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients import watch
+from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import TryAgain
-from mlfleet.core.goal import Restart, Terms
 from mlfleet.core.identity import Owner
-from mlfleet.core.lease import JobRef, LeaseLost
-from mlfleet.core.loop import Loop
-from mlfleet.core.retry import patiently
-from mlfleet.core.steps import Done
+from mlfleet.core.jobs import lease
+from mlfleet.core.jobs.lease import JobRef, LeaseLost
+from mlfleet.core.reconcile import goal
+from mlfleet.core.reconcile.goal import Restart, Terms
+from mlfleet.core.reconcile.loop import Loop
+from mlfleet.core.reconcile.steps import Done
+from mlfleet.core.registry import systems
 from mlfleet.pool import upkeep
+from mlfleet.pool.dlc import executor
 from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal
-from mlfleet.pool.legacy import executor
 from mlfleet.pool.model import QueueEntry, Status
 from mlfleet.pool.store import pool as pool_store
 from tests.clock import Clock

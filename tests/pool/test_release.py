@@ -2,10 +2,10 @@ import pytest
 from airflow.sdk import DAG, BaseOperator
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout
 
-from mlfleet.core import cloudwatch
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws import cloudwatch
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import TimedOut, WrongRequest
-from mlfleet.core.shared import run_sync
 from mlfleet.pool import ReleaseTicketOperator, TicketSensor, logs
 from mlfleet.sandbox.faults import Rule
 from tests.pool.scene import BUCKET, POOL

@@ -4,10 +4,10 @@ from datetime import timedelta
 import pytest
 
 from mlfleet.cli import main
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.lease import JobRef, open_lease
-from mlfleet.core.shared import run_sync
+from mlfleet.core.jobs.lease import JobRef, open_lease
 from mlfleet.pool import upkeep
 from tests.pool.scene import BUCKET, CPU, GPU, LEDGER, POOL
 

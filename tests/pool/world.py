@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
-from mlfleet.core.aws import AwsRefusal
+from mlfleet.core.aws.account import AwsRefusal
 from mlfleet.core.errors import TryAgain
 
 START = datetime(2026, 1, 1, tzinfo=UTC)

@@ -2,10 +2,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from mlfleet.core.goal import Terms
 from mlfleet.core.identity import Owner
-from mlfleet.core.jobs import Sighting
-from mlfleet.core.steps import Done, Fail, Remember, Wait
+from mlfleet.core.jobs.goal import Sighting
+from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.steps import Done, Fail, Remember, Wait
 from mlfleet.sagemaker.hook import QuotaFull
 from mlfleet.sagemaker.model import SageMakerJob, instances_of
 from mlfleet.sagemaker.state import SageMakerMemory

@@ -1,6 +1,6 @@
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.identity import Owner, OwnerTags
-from mlfleet.core.shared import run_sync
 from mlfleet.sagemaker.inventory import TRAINING_JOBS, reference
 from mlfleet.sagemaker.system import Region
 from mlfleet.sandbox.sagemaker import Phase

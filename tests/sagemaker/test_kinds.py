@@ -12,10 +12,10 @@ import pytest
 from airflow.providers.amazon.aws.operators.sagemaker import SageMakerProcessingOperator, SageMakerTransformOperator
 from airflow.sdk.exceptions import AirflowFailException
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import TimedOut, WrongRequest
-from mlfleet.core.shared import run_sync
-from mlfleet.core.systems import job_kind
+from mlfleet.core.registry.systems import job_kind
 from mlfleet.pool import SetPoolLimitOperator
 from mlfleet.sagemaker import ProcessingJobOperator, TransformJobOperator, watcher
 from mlfleet.sagemaker.api import PROCESSING, TRANSFORM

@@ -9,7 +9,7 @@ import pytest
 from botocore.exceptions import ClientError
 from botocore.validate import ParamValidator
 
-from mlfleet.core.archive import pack_source
+from mlfleet.core.inputs.archive import pack_source
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase, SageMakerStandIn
 from tests.sagemaker.samples import channel, config, processing, transform

@@ -6,12 +6,12 @@ import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
-from mlfleet.core import lease
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.core.lease import LeaseLost
-from mlfleet.core.shared import run_sync
-from mlfleet.core.systems import job_kind
+from mlfleet.core.jobs import lease
+from mlfleet.core.jobs.lease import LeaseLost
+from mlfleet.core.registry.systems import job_kind
 from mlfleet.pool import AcquireTicketOperator, ReleaseTicketOperator, SetPoolLimitOperator
 from mlfleet.pool.lease import TicketLease
 from mlfleet.sagemaker import TrainingJobOperator, inventory

@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from mlfleet.core import loop
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
-from mlfleet.core.goal import Terms
 from mlfleet.core.identity import Owner
-from mlfleet.core.jobs import JobAction, JobState
-from mlfleet.core.shared import run_sync
+from mlfleet.core.jobs.goal import JobAction, JobState
+from mlfleet.core.reconcile import loop
+from mlfleet.core.reconcile.goal import Terms
 from mlfleet.sagemaker import TrainingJobSensor, hook, watcher
 from mlfleet.sagemaker.state import SageMakerMemory
 from mlfleet.sagemaker.training import TrainingGoal

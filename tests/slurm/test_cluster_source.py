@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from mlfleet.core import documents
 from mlfleet.core.errors import Unavailable, WrongRequest
+from mlfleet.core.inputs import documents
 from mlfleet.sandbox.faults import Fault
 from mlfleet.sandbox.world import Sandbox
 from mlfleet.slurm import ResumeNodesOperator

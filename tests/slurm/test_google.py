@@ -3,8 +3,8 @@ import asyncio
 import httpx
 import pytest
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import NoCapacity, Unavailable, WrongRequest
-from mlfleet.core.shared import run_sync
 from mlfleet.sandbox.compute import ComputeStandIn
 from mlfleet.slurm.google import AlreadyExists, GoogleHook, InUse, NotFound, Vm, errors
 

@@ -4,8 +4,8 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from mlfleet.core.goal import Terms
 from mlfleet.core.identity import Owner
+from mlfleet.core.reconcile.goal import Terms
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.slurm import controller, inventory

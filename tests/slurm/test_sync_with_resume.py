@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 from airflow.sdk.execution_time.secrets.execution_api import ExecutionAPISecretsBackend
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import TryAgain
-from mlfleet.core.shared import run_sync
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.slurm import ResumeNodesOperator
 from mlfleet.slurm.claims import node_claims

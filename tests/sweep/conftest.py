@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from mlfleet.core import pacing, watch
+from mlfleet.core.clients import pacing, watch
 from mlfleet.dsort.reshard import ReshardGoal
 from mlfleet.slurm.resume import verdicts
 from tests.janitor.yard import hurry

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import attrs
 
-from mlfleet.core import runtime
+from mlfleet.core.airflow import runtime
 from mlfleet.core.errors import Unavailable
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from mlfleet.core import withdrawal
-from mlfleet.core.goal import Restart
-from mlfleet.core.jobs import JobGoal
-from mlfleet.core.loop import Loop
-from mlfleet.core.record import Record
-from mlfleet.core.steps import Done
+from mlfleet.core.jobs.goal import JobGoal
+from mlfleet.core.reconcile import withdrawal
+from mlfleet.core.reconcile.goal import Restart
+from mlfleet.core.reconcile.loop import Loop
+from mlfleet.core.reconcile.record import Record
+from mlfleet.core.reconcile.steps import Done
 from mlfleet.dsort.reshard import ReshardGoal
 from mlfleet.pool.model import Ledger
 from mlfleet.pool.store.bucket import Bucket

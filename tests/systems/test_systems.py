@@ -15,11 +15,11 @@ from airflow.sdk.exceptions import AirflowFailException
 
 import mlfleet
 from mlfleet.cli import main
-from mlfleet.core import systems
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
-from mlfleet.core.jobs import JobGoal
-from mlfleet.core.shared import run_sync
+from mlfleet.core.jobs.goal import JobGoal
+from mlfleet.core.registry import systems
 from mlfleet.janitor import JanitorOperator
 from mlfleet.pool import AcquireTicketOperator, ReleaseTicketOperator, upkeep
 from mlfleet.pool.model import PoolRef

@@ -2,12 +2,12 @@
 
 from datetime import UTC, datetime, timedelta
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.identity import Owner
 from mlfleet.testjobs.backends import backend_for
-from mlfleet.testjobs.metrics.printed import LastValue
+from mlfleet.testjobs.judge.metrics.printed import LastValue
+from mlfleet.testjobs.judge.verdicts import judge
 from mlfleet.testjobs.model import Expectation, RunSettings
-from mlfleet.testjobs.verdicts import judge
 
 OWNER = Owner(deployment="tests", dag_id="training_tests", task_id="plan", run_id="manual__2026-01-01T00:00:00+00:00")
 DONE = {"kind": "done"}

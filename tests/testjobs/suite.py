@@ -10,7 +10,7 @@ from airflow.sdk import BaseOperator
 from mlfleet.sagemaker.api import TRAINING
 from mlfleet.testjobs import PlanRerunsOperator, PlanTestsOperator, ReportOperator, VerdictOperator
 from mlfleet.testjobs.history.records import RunRecord
-from mlfleet.testjobs.results import ROUNDS
+from mlfleet.testjobs.run.results import ROUNDS
 from tests.testjobs.samples import DONE, NOON, training
 
 

@@ -6,12 +6,12 @@ import re
 import jsonschema
 import pytest
 
-from mlfleet.core import documents
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest
-from mlfleet.testjobs.matrix import load_matrix
-from mlfleet.testjobs.plan import make_plan, plan_rerun
-from mlfleet.testjobs.schema import json_schema
+from mlfleet.core.inputs import documents
+from mlfleet.testjobs.matrix.model import load_matrix
+from mlfleet.testjobs.matrix.schema import json_schema
+from mlfleet.testjobs.run.plan import make_plan, plan_rerun
 from mlfleet.testjobs.system import SYSTEM
 from tests.programs import ROOT
 from tests.testjobs.samples import OWNER, matrix
@@ -200,7 +200,7 @@ def test_a_rerun_keeps_the_instance_type_that_ran_and_avoids_its_warm_pool():
 
 def test_the_published_schema_is_that_of_the_loader():
     published = json.loads((ROOT / "include" / "matrix.schema.json").read_text())
-    assert published == json_schema(), "run: python -m mlfleet.testjobs.schema > include/matrix.schema.json"
+    assert published == json_schema(), "run: python -m mlfleet.testjobs.matrix.schema > include/matrix.schema.json"
     jsonschema.Draft202012Validator.check_schema(published)
 
 

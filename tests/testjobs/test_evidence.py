@@ -4,12 +4,12 @@ import time
 
 import pytest
 
-from mlfleet.core.aws import Aws
-from mlfleet.core.s3 import S3Address
-from mlfleet.core.shared import run_sync
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.aws.s3 import S3Address
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.sagemaker.api import TRAINING
 from mlfleet.testjobs import PlanTestsOperator, VerdictOperator, s3
-from mlfleet.testjobs.plan import make_plan
+from mlfleet.testjobs.run.plan import make_plan
 from tests.testjobs.samples import OWNER, failure, matrix
 
 LOSS = {"loss": {"max": 0.4}}

@@ -6,11 +6,11 @@ import re
 import pytest
 
 from mlfleet import cli
-from mlfleet.core.aws import Aws
-from mlfleet.core.shared import run_sync
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.testjobs import PlanRerunsOperator
 from mlfleet.testjobs.history import store
-from mlfleet.testjobs.results import ROUNDS
+from mlfleet.testjobs.run.results import ROUNDS
 from tests.testjobs.samples import failure, matrix
 
 STEADY = [100, 101, 99, 100, 102, 100]

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from mlfleet.core import archive
 from mlfleet.core.errors import WrongRequest
-from mlfleet.testjobs.matrix import MAX_TESTS, load_matrix
-from mlfleet.testjobs.plan import make_plan
+from mlfleet.core.inputs import archive
+from mlfleet.testjobs.matrix.model import MAX_TESTS, load_matrix
+from mlfleet.testjobs.run.plan import make_plan
 from tests.testjobs.samples import OWNER, matrix
 
 SHIPPED = Path(__file__).parents[2] / "include" / "training_tests.yaml"

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlfleet.core.shared import run_sync
-from mlfleet.testjobs import metrics
-from mlfleet.testjobs.fields import Threshold
-from mlfleet.testjobs.metrics.by_name import NameSearch
-from mlfleet.testjobs.metrics.by_regex import BoundedRegex, RegexSearch
-from mlfleet.testjobs.metrics.printed import LogEntry
+from mlfleet.core.clients.shared import run_sync
+from mlfleet.testjobs.judge import metrics
+from mlfleet.testjobs.judge.metrics.by_name import NameSearch
+from mlfleet.testjobs.judge.metrics.by_regex import BoundedRegex, RegexSearch
+from mlfleet.testjobs.judge.metrics.printed import LogEntry
+from mlfleet.testjobs.matrix.fields import Threshold
 
 #: The log names the metric, and its last value cannot be trusted.
 SPOILED = "spoiled"

@@ -3,9 +3,10 @@ from datetime import UTC, datetime
 import pytest
 from airflow.sdk import BaseOperator
 
-from mlfleet.core import metrics
+from mlfleet.core.airflow import metrics
 from mlfleet.sandbox.faults import Fault
-from mlfleet.testjobs import NotifyOperator, news
+from mlfleet.testjobs import NotifyOperator
+from mlfleet.testjobs.publish import news
 from tests.testjobs.inboxes import inboxes
 
 VERDICTS = {"p": "passed", "f": "test failed", "r": "regressed", "c": "no capacity", "s": "stopped"}

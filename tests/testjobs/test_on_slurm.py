@@ -13,7 +13,7 @@ from mlfleet.sandbox.slurmrestd import Slurmrestd
 from mlfleet.testjobs import PlanTestsOperator, RunTestOperator, VerdictOperator
 from mlfleet.testjobs.backends.slurm import backend, goal, scripts
 from mlfleet.testjobs.backends.slurm.model import SlurmTest
-from mlfleet.testjobs.plan import make_plan
+from mlfleet.testjobs.run.plan import make_plan
 from tests.slurm.controller.lab import Lab, require_slurm
 from tests.slurm.controller.ssh_server import SshServer
 from tests.testjobs.samples import matrix

@@ -11,9 +11,9 @@ import pytest
 from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowFailException
 
-from mlfleet.core import runtime
-from mlfleet.core.aws import Aws
-from mlfleet.core.shared import run_sync
+from mlfleet.core.airflow import runtime
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.upkeep import set_limit
 from mlfleet.sandbox.faults import Fault

@@ -5,9 +5,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from mlfleet.testjobs import junit, report
+from mlfleet.testjobs.judge import junit
+from mlfleet.testjobs.judge.verdicts import derive
 from mlfleet.testjobs.model import JUnitCase
-from mlfleet.testjobs.verdicts import derive
+from mlfleet.testjobs.publish import report
 from tests.testjobs.samples import DONE, NOON, OWNER, expectation, failure, judged, settings, training
 
 MARKUP = '<script src="x">&\x1b[31m</script>'

@@ -5,10 +5,10 @@ from datetime import timedelta
 
 import pytest
 
-from mlfleet.testjobs.fields import Threshold
 from mlfleet.testjobs.history.records import MetricRecord
 from mlfleet.testjobs.history.rule import MetricStatus, Trend, compare
 from mlfleet.testjobs.history.series import Point, Series
+from mlfleet.testjobs.matrix.fields import Threshold
 from tests.bench.regressions import ALARMS, HIGHER, Nights
 from tests.testjobs.samples import NOON
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from airflow.sdk import DAG, BaseOperator
 
-from mlfleet.core import runtime
+from mlfleet.core.airflow import runtime
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.testjobs import SupersedeOperator
 

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
+from mlfleet.testjobs.judge.verdicts import derive
 from mlfleet.testjobs.model import JUnitCase, Verdict
-from mlfleet.testjobs.verdicts import derive
 from tests.testjobs.samples import DONE, expectation, failure, judged, training
 
 PASSED, FAILED, REGRESSED, BROKEN, NO_ROOM, STOPPED = Verdict

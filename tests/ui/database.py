@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
-from mlfleet.testjobs.operators import ReportLink
+from mlfleet.testjobs.run.operators import ReportLink
 
 
 class Database:

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from mlfleet.core.identity import Owner, OwnerTags
-from mlfleet.core.lease import JobRef
-from mlfleet.core.systems import LiveJob
+from mlfleet.core.jobs.lease import JobRef
+from mlfleet.core.registry.systems import LiveJob
 from mlfleet.janitor.report import SweepFinding, SweepReport
 from mlfleet.jenkins.agents import Agent
 from mlfleet.jenkins.inventory import FleetView, PauseView

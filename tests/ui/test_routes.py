@@ -4,7 +4,7 @@ import sys
 import pytest
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 
-from mlfleet.testjobs.plan import make_plan
+from mlfleet.testjobs.run.plan import make_plan
 from mlfleet.testjobs.s3 import address, join
 from mlfleet.ui import app, records
 from mlfleet.ui.plugin import FleetPlugin

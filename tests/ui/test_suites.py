@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import pytest
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
-from mlfleet.core.shared import run_sync
 from mlfleet.sandbox.faults import Fault
 from mlfleet.sandbox.history import NIGHTS, simulated_runs
 from mlfleet.sandbox.processes import wait_until
-from mlfleet.testjobs.catalogue import matrices
 from mlfleet.testjobs.history.store import History
+from mlfleet.testjobs.matrix.catalogue import matrices
 from mlfleet.ui import app
 from mlfleet.ui.suites import grid, reader
 from tests.programs import ROOT

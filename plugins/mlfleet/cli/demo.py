@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 def _check(workspace: Workspace, tests: list[str]) -> list[str]:
     """Refuse now what the plan task would refuse once Airflow is up, and return the tests' names."""
     from mlfleet.sandbox.world import MATRIX_FILE
-    from mlfleet.testjobs.plan import make_plan
+    from mlfleet.testjobs.run.plan import make_plan
 
     if not (dag_file := workspace.dags / f"{DAG_ID}.py").exists():
         raise WrongRequest(f"There is no {dag_file}")

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from mlfleet.cli import site
-from mlfleet.core import settings
-from mlfleet.core.arguments import seconds
-from mlfleet.core.shared import run_sync
+from mlfleet.core.airflow import settings
+from mlfleet.core.clients.shared import run_sync
+from mlfleet.core.inputs.arguments import seconds
 from mlfleet.core.text import printable
 from mlfleet.doctor.findings import Finding, Level
 

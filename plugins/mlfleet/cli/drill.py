@@ -12,8 +12,8 @@ from rich.table import Table
 
 from mlfleet.cli import slurm_demo
 from mlfleet.core.clock import monotonic
-from mlfleet.core.config import unknown_key
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs.config import unknown_key
 from mlfleet.sandbox.drills.catalogue import ALL_DRILLS, DRILLS, Subject
 from mlfleet.sandbox.drills.clusters.catalogue import Mishap
 from mlfleet.sandbox.workspace import Workspace

@@ -9,18 +9,18 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.retry import patiently
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.retry import patiently
-from mlfleet.core.shared import run_sync
 from mlfleet.core.text import printable, table
-from mlfleet.testjobs.fields import normal_name
 from mlfleet.testjobs.history.records import MetricRecord
 from mlfleet.testjobs.history.series import Point, Series
 from mlfleet.testjobs.history.store import History, Past
-from mlfleet.testjobs.matrix import load_matrix
-from mlfleet.testjobs.report import number
+from mlfleet.testjobs.matrix.fields import normal_name
+from mlfleet.testjobs.matrix.model import load_matrix
+from mlfleet.testjobs.publish.report import number
 
 _PATIENCE_SECONDS = 60
 _BARS = "▁▂▃▄▅▆▇█"

@@ -7,10 +7,10 @@ import json
 import sys
 
 from mlfleet.cli import site
-from mlfleet.core import settings
-from mlfleet.core.aws import Aws
+from mlfleet.core.airflow import settings
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest, prefixed
-from mlfleet.core.shared import run_sync
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

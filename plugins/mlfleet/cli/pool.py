@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from mlfleet.core.arguments import optional_seconds
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.retry import patiently
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.retry import patiently
-from mlfleet.core.shared import run_sync
+from mlfleet.core.inputs.arguments import optional_seconds
 from mlfleet.core.text import printable, table
 from mlfleet.pool import inventory, upkeep
+from mlfleet.pool.dlc.executor import BUCKET_VARIABLE
+from mlfleet.pool.dlc.requests import requested_name
 from mlfleet.pool.inventory import LiveTicket, PoolState
-from mlfleet.pool.legacy.executor import BUCKET_VARIABLE
-from mlfleet.pool.legacy.requests import requested_name
 from mlfleet.pool.model import PoolRef, Unreadable
 from mlfleet.pool.store.admission import roughly
 from mlfleet.pool.store.pool import pool_at

@@ -6,9 +6,9 @@ import argparse
 import os
 from pathlib import Path
 
-from mlfleet.core import settings
+from mlfleet.core.airflow import settings
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.registry.systems import LoadedFiles
 
 
 def add_include(parser: argparse.ArgumentParser) -> None:

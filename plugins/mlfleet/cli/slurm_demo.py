@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mlfleet.cli.progress import Progress
-from mlfleet.core import config
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs import config
 from mlfleet.sandbox import private_slurm
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.workspace import Workspace

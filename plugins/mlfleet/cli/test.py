@@ -19,9 +19,9 @@ from xml.etree import ElementTree
 
 from mlfleet.cli.airflow_api import URL_VARIABLE, AirflowApi, DagRun
 from mlfleet.cli.progress import Progress
-from mlfleet.core.arguments import seconds
 from mlfleet.core.clock import monotonic, utcnow
 from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
+from mlfleet.core.inputs.arguments import seconds
 from mlfleet.core.text import printable
 
 DAG_ID = "training_tests"

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from mlfleet import __version__
 from mlfleet.cli import site
-from mlfleet.core.arguments import seconds
-from mlfleet.core.conformance import Check, ConformanceSuite, Verification
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.shared import run_sync
+from mlfleet.core.inputs.arguments import seconds
+from mlfleet.core.registry.conformance import Check, ConformanceSuite, Verification
 from mlfleet.core.text import printable
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
 
-from mlfleet.core.goal import task_log
+from mlfleet.core.reconcile.goal import task_log
 
 _MAX_ROWS = 500
 

@@ -13,17 +13,17 @@ from typing import Any, cast
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from pydantic_core import to_json
 
-from mlfleet.core import airflow_internals, runtime
+from mlfleet.core.airflow import internals, runtime
+from mlfleet.core.clients.shared import import_aside, run_sync
 from mlfleet.core.errors import FleetError
-from mlfleet.core.goal import Goal, task_log
-from mlfleet.core.loop import Loop
-from mlfleet.core.shared import import_aside, run_sync
-from mlfleet.core.steps import Done, Fail
+from mlfleet.core.reconcile.goal import Goal, task_log
+from mlfleet.core.reconcile.loop import Loop
+from mlfleet.core.reconcile.steps import Done, Fail
 
 _PATIENCE_SECONDS = 8.0
 _KILL_SECONDS = 60.0
 #: Under an executor that is not known to resume safely, the worker that deferred is given this long to exit. See
-#: ``airflow_internals.guard_resumes``.
+#: ``internals.guard_resumes``.
 _HANDOVER_SECONDS = 5.0
 
 
@@ -119,7 +119,7 @@ def pack_goal(goal: Goal[Any]) -> str:
     """Return the whole goal as text, for the worker that resumes the task. It may hold secrets, so it is encrypted."""
     worker_only = {name: getattr(goal, name) for name, field in type(goal).model_fields.items() if field.exclude}
     fields = goal.model_dump(mode="json", by_alias=True, exclude={"memory", "notes"}) | worker_only
-    return airflow_internals.encrypt(to_json([stored_path(type(goal)), fields]).decode())
+    return internals.encrypt(to_json([stored_path(type(goal)), fields]).decode())
 
 
 def unpack_goal(packed: str | None) -> Goal[Any] | None:
@@ -127,7 +127,7 @@ def unpack_goal(packed: str | None) -> Goal[Any] | None:
     if packed is None:
         return None
     try:
-        path, fields = json.loads(airflow_internals.decrypt(packed))
+        path, fields = json.loads(internals.decrypt(packed))
         return run_sync(_load(path)).model_validate_json(json.dumps(fields))
     except Exception as error:
         task_log.warning("Reading the arguments again, as the deferred request cannot be opened: %s", type(error))

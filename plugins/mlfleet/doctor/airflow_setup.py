@@ -12,7 +12,7 @@ from airflow.sdk import conf
 from sqlalchemy import make_url, text
 from sqlalchemy.exc import SQLAlchemyError
 
-from mlfleet.core import settings
+from mlfleet.core.airflow import settings
 from mlfleet.core.errors import WrongRequest
 from mlfleet.doctor.findings import Finding, Level
 
@@ -30,7 +30,7 @@ class Records:
 def check_airflow() -> Finding:
     subject, fix = f"Airflow {airflow_version}", "Upgrade mlfleet, or go back to the Airflow that it last worked with"
     try:
-        from mlfleet.core.airflow_internals import broken_facts
+        from mlfleet.core.airflow.internals import broken_facts
     except ImportError as error:
         return Finding(Level.PROBLEM, subject, f"It lacks what mlfleet's tasks need ({error}). {fix}")
     if broken := broken_facts():
@@ -73,7 +73,7 @@ def open_database() -> tuple[Records, Finding]:
             "Check [database] sql_alchemy_conn, or run 'airflow db migrate'"
         )
         return Records(), Finding(Level.PROBLEM, _DATABASE, advice)
-    from mlfleet.core.airflow_internals import read_database_directly
+    from mlfleet.core.airflow.internals import read_database_directly
 
     read_database_directly()
     return Records(unpaused, conn_ids), Finding(Level.OK, _DATABASE, url.get_backend_name())

@@ -8,10 +8,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
-from mlfleet.core import runtime, systems
-from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
+from mlfleet.core.airflow import runtime
+from mlfleet.core.aws.account import DEFAULT_CONN_ID, Aws
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import Extra, LoadedFiles, Probe
+from mlfleet.core.registry import systems
+from mlfleet.core.registry.systems import Extra, LoadedFiles, Probe
 from mlfleet.doctor.airflow_setup import Records
 from mlfleet.doctor.findings import Finding, Level, describe, lacks
 

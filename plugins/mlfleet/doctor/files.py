@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlfleet.core import config, documents, systems
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import Extra, UserFile
+from mlfleet.core.inputs import config, documents
+from mlfleet.core.registry import systems
+from mlfleet.core.registry.systems import Extra, UserFile
 from mlfleet.doctor.airflow_setup import Records
 from mlfleet.doctor.findings import Finding, Level, describe, lacks
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from mlfleet.core.errors import FleetError, TryAgain
-from mlfleet.core.systems import Extra
+from mlfleet.core.registry.systems import Extra
 
 
 class Level(StrEnum):

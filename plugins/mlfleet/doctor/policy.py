@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from mlfleet.core import systems
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.grouping import grouped
-from mlfleet.core.permissions import Grant
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.registry import systems
+from mlfleet.core.registry.permissions import Grant
+from mlfleet.core.registry.systems import LoadedFiles
 
 #: IAM's limit for a managed policy, not counting white space.
 MAX_POLICY_CHARACTERS = 6144

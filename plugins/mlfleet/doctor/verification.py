@@ -8,11 +8,12 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-from mlfleet.core import runtime, systems
-from mlfleet.core.config import unknown_key
-from mlfleet.core.conformance import Check, ConformanceSuite, Verification
+from mlfleet.core.airflow import runtime
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.inputs.config import unknown_key
+from mlfleet.core.registry import systems
+from mlfleet.core.registry.conformance import Check, ConformanceSuite, Verification
+from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.doctor.connections import is_present
 from mlfleet.doctor.findings import describe, lacks
 

@@ -6,9 +6,9 @@ import io
 import tarfile
 from typing import Any, ClassVar
 
-from mlfleet.core.conformance import ConformanceSuite, Verification, refusal_of
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.registry.conformance import ConformanceSuite, Verification, refusal_of
+from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.dsort.hook import DEFAULT_CONN_ID, AIStoreHook
 from mlfleet.dsort.inventory import DSORT_JOBS
 from mlfleet.dsort.model import Description, DsortJob, token

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from mlfleet.core.arguments import flag
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs.arguments import flag
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TimedOut, WorkFailed
-from mlfleet.core.goal import Goal
-from mlfleet.core.steps import Act, Done, Fail, Step, Wait
+from mlfleet.core.reconcile.goal import Goal
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Step, Wait
 from mlfleet.dsort.hook import DEFAULT_CONN_ID, AIStoreHook
 from mlfleet.dsort.model import DsortJob
 from mlfleet.dsort.progress import ProgressNotes, log_progress, verdict

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import httpx
 from airflow.sdk import BaseHook
 
+from mlfleet.core.clients.http import HttpService, json_object
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import FleetError, Throttled, TryAgain, WrongRequest
-from mlfleet.core.http import HttpService, json_object
-from mlfleet.core.shared import run_sync
 from mlfleet.dsort.connection import build_client
 from mlfleet.dsort.model import DsortJob, JobInfo
 from mlfleet.dsort.prefetch import PrefetchShare

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from mlfleet.core.lease import JobRef
-from mlfleet.core.systems import JobKind, LiveJob, Place
+from mlfleet.core.jobs.lease import JobRef
+from mlfleet.core.registry.systems import JobKind, LiveJob, Place
 from mlfleet.dsort.hook import AIStoreHook
 from mlfleet.dsort.model import MARKER, DsortJob
 

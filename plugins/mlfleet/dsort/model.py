@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from mlfleet.core.identity import Owner, OwnerTags
-from mlfleet.core.jobs import JobState
+from mlfleet.core.jobs.goal import JobState
 from mlfleet.dsort.spec import bucket_uri
 
 #: Starts every token, so one filter lists all our jobs. The digit is the version of the description's format.

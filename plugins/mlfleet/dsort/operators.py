@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 from airflow.sdk import BaseOperator, Context
 
-from mlfleet.core.arguments import Duration, connection_id, flag, is_unset
-from mlfleet.core.config import Source
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.goal import Terms
 from mlfleet.core.identity import fingerprint
-from mlfleet.core.operator import ReconcileOperator, ReconcileSensor
+from mlfleet.core.inputs.arguments import Duration, connection_id, flag, is_unset
+from mlfleet.core.inputs.config import Source
+from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.operator import ReconcileOperator, ReconcileSensor
 from mlfleet.dsort.existing import AbortGoal, AwaitGoal
 from mlfleet.dsort.hook import DEFAULT_CONN_ID, JOB_ID
 from mlfleet.dsort.reshard import ReshardGoal

@@ -15,8 +15,8 @@ from pydantic import AliasPath, BaseModel, Field
 
 from mlfleet.core.errors import WorkFailed
 from mlfleet.core.frozen import Frozen
-from mlfleet.core.goal import Terms
-from mlfleet.core.steps import Act, Fail, Wait
+from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.steps import Act, Fail, Wait
 
 
 class PrefetchShare(BaseModel):

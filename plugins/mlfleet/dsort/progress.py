@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from mlfleet.core.errors import WorkFailed
-from mlfleet.core.goal import task_log
-from mlfleet.core.steps import Done, Fail, Notes, Wait
+from mlfleet.core.reconcile.goal import task_log
+from mlfleet.core.reconcile.steps import Done, Fail, Notes, Wait
 from mlfleet.dsort.model import DsortJob, Phase
 
 

@@ -13,11 +13,11 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from mlfleet.core.clients.http import NotSent
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import Throttled, TryAgain, WorkFailed, WrongRequest
-from mlfleet.core.http import NotSent
-from mlfleet.core.jobs import JobAction, JobGoal, JobMemory, JobNotes, JobState, Sighting
-from mlfleet.core.steps import Act, Done, Fail, Memory, Remember, Step
+from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobNotes, JobState, Sighting
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Remember, Step
 from mlfleet.dsort.hook import DEFAULT_CONN_ID, AIStoreHook, Starting, Unanswered
 from mlfleet.dsort.model import Description, DsortJob, token
 from mlfleet.dsort.prefetch import Keep, Prefetch, PrefetchAction, PrefetchShare, decide_prefetch

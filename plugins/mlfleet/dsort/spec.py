@@ -14,11 +14,11 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, StringConstraints, field_validator, model_validator
 
-from mlfleet.core import config
-from mlfleet.core.arguments import is_unset
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.fields import ANY_CASE, shaped
-from mlfleet.core.goal import task_log
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.arguments import is_unset
+from mlfleet.core.inputs.fields import ANY_CASE, shaped
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.dsort.templates import SPECIAL, NameTemplate
 
 MAX_INPUT_SHARDS = 10_000_000

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import Extra, LoadedFiles, Place, Probe, System, UserFile, form_field
+from mlfleet.core.registry.systems import Extra, LoadedFiles, Place, Probe, System, UserFile, form_field
 
 
 class Cluster(Place):

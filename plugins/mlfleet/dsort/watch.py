@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from mlfleet.core.clients.watch import shared_read
 from mlfleet.core.clock import monotonic
-from mlfleet.core.watch import shared_read
 from mlfleet.dsort.hook import AIStoreHook
 from mlfleet.dsort.model import MARKER, DsortJob
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from mlfleet.core import systems
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TryAgain
-from mlfleet.core.goal import Goal, task_log
-from mlfleet.core.steps import Act, Done, Fail, Notes, Step, Wait
+from mlfleet.core.reconcile.goal import Goal, task_log
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Notes, Step, Wait
+from mlfleet.core.registry import systems
 from mlfleet.core.text import log_table
 from mlfleet.janitor import places, records, tickets
 from mlfleet.janitor.plan import Case, FirstSeen, Item, Use, judge, plan

@@ -8,10 +8,11 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from mlfleet.core import config, settings
-from mlfleet.core.arguments import Duration, flag, seconds, whole_number
-from mlfleet.core.goal import Goal, Terms
-from mlfleet.core.operator import ReconcileOperator
+from mlfleet.core.airflow import settings
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.arguments import Duration, flag, seconds, whole_number
+from mlfleet.core.reconcile.goal import Goal, Terms
+from mlfleet.core.reconcile.operator import ReconcileOperator
 from mlfleet.janitor.places import DEFAULT_FILE, dump, load
 
 

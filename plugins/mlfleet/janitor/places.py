@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic import Field, create_model
 
-from mlfleet.core import config, systems
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.grouping import grouped
-from mlfleet.core.systems import Place, System
+from mlfleet.core.inputs import config
+from mlfleet.core.registry import systems
+from mlfleet.core.registry.systems import Place, System
 
 DEFAULT_FILE = "janitor.yaml"
 _MAX_PLACES = 100

@@ -9,11 +9,11 @@ from enum import Enum, auto
 
 from pydantic import BaseModel, ConfigDict
 
+from mlfleet.core.airflow.runtime import ENDED_STATES, state_key
 from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import Holding, Owner
-from mlfleet.core.lease import JobRef
-from mlfleet.core.runtime import ENDED_STATES, state_key
-from mlfleet.core.systems import JobKind, LiveJob
+from mlfleet.core.jobs.lease import JobRef
+from mlfleet.core.registry.systems import JobKind, LiveJob
 from mlfleet.janitor.report import TICKET, Outcome, SweepFinding
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.store.runs import AT_WORK, work_lives

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from pydantic import TypeAdapter, ValidationError
 
-from mlfleet.core import runtime, variables
+from mlfleet.core.airflow import runtime, variables
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.janitor.plan import FirstSeen, Item, RunState
 from mlfleet.janitor.report import REPORT_VARIABLE, SweepReport

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError
-from mlfleet.core.retry import patiently
-from mlfleet.core.systems import JobKind, Place
+from mlfleet.core.registry.systems import JobKind, Place
 from mlfleet.janitor import records, tickets
 from mlfleet.janitor.places import Places
 from mlfleet.janitor.plan import Item, RunState, Use, judge

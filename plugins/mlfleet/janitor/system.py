@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlfleet.core.systems import Extra, LoadedFiles, Probe, System, UserFile
+from mlfleet.core.registry.systems import Extra, LoadedFiles, Probe, System, UserFile
 from mlfleet.janitor import places
 
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
-from mlfleet.core import systems
+from mlfleet.core.registry import systems
 from mlfleet.janitor.places import Places
 from mlfleet.janitor.plan import Item
 from mlfleet.janitor.report import TICKET, SweepReport

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import ClassVar
 
-from mlfleet.core import settings
-from mlfleet.core.aws import Aws
-from mlfleet.core.conformance import ConformanceSuite, Verification
+from mlfleet.core.airflow import settings
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import NoCapacity, TryAgain, WrongRequest
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.registry.conformance import ConformanceSuite, Verification
+from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.jenkins import why
 from mlfleet.jenkins.controller import Controller
 from mlfleet.jenkins.machines import Machines

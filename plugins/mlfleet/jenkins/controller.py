@@ -14,10 +14,10 @@ from urllib.parse import quote, urljoin, urlsplit
 import httpx
 from defusedxml import ElementTree
 
-from mlfleet.core.arguments import flag
+from mlfleet.core.clients.http import HttpService, json_object
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.core.http import HttpService, json_object
+from mlfleet.core.inputs.arguments import flag
 from mlfleet.jenkins import labels
 from mlfleet.jenkins.model import Node, QueueItem
 from mlfleet.jenkins.pools import Pool

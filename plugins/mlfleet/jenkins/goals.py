@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from pydantic import Field
 
-from mlfleet.core import metrics, runtime
-from mlfleet.core.aws import Aws
+from mlfleet.core.airflow import metrics, runtime
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import FleetError, TimedOut, TryAgain, WrongRequest
-from mlfleet.core.exclusion import Exclusion
-from mlfleet.core.goal import Goal, Restart, task_log
 from mlfleet.core.identity import Owner
-from mlfleet.core.steps import Act, Done, Fail, Memory, Notes, Step, Wait
+from mlfleet.core.reconcile.exclusion import Exclusion
+from mlfleet.core.reconcile.goal import Goal, Restart, task_log
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Step, Wait
 from mlfleet.jenkins.health import moment
 from mlfleet.jenkins.ledger import LastRound, Ledger, RoundResult
 from mlfleet.jenkins.model import FleetSnapshot

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from mlfleet.core.breaker import Breaker
+from mlfleet.core.reconcile.breaker import Breaker
 from mlfleet.jenkins.agents import Agent, Census
 from mlfleet.jenkins.ledger import Health, Ledger, State
 from mlfleet.jenkins.pools import Pool, Pools

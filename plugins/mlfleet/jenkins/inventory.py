@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from mlfleet.core import config, settings
-from mlfleet.core.aws import Aws
+from mlfleet.core.airflow import settings
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
+from mlfleet.core.inputs import config
 from mlfleet.jenkins.health import failed_starts
 from mlfleet.jenkins.ledger import Health
 from mlfleet.jenkins.plan import RoundPlan, plan_round

@@ -9,8 +9,8 @@ from enum import StrEnum
 
 from pydantic import BaseModel, Field
 
-from mlfleet.core import variables
-from mlfleet.core.breaker import Breaker
+from mlfleet.core.airflow import variables
+from mlfleet.core.reconcile.breaker import Breaker
 
 
 class State(StrEnum):

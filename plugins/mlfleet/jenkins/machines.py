@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from mlfleet.core.aws import Aws, AwsOutage, AwsRefusal
+from mlfleet.core.aws.account import Aws, AwsOutage, AwsRefusal
 from mlfleet.core.errors import NoCapacity, TryAgain
 from mlfleet.jenkins.model import ADDRESS_TAG, AGENT_TAG, FLEET_TAG, KEEP_TAG, POOL_TAG, SESSION_TAG, Fleet, Instance
 from mlfleet.jenkins.pools import LaunchOption, Pool

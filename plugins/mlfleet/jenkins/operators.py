@@ -7,10 +7,10 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from mlfleet.core import config
-from mlfleet.core.arguments import Duration, flag, optional_seconds
-from mlfleet.core.goal import Goal, Terms
-from mlfleet.core.operator import AWS_FIELDS, AwsTask, ReconcileOperator, ReconcileSensor
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.arguments import Duration, flag, optional_seconds
+from mlfleet.core.reconcile.goal import Goal, Terms
+from mlfleet.core.reconcile.operator import AWS_FIELDS, AwsTask, ReconcileOperator, ReconcileSensor
 from mlfleet.jenkins.pools import DEFAULT_CONN_ID, DEFAULT_FILE, Pools
 
 

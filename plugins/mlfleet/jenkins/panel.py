@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mlfleet.core.panels import Part, in_use, parts
-from mlfleet.core.shared import import_aside
+from mlfleet.core.clients.shared import import_aside
+from mlfleet.core.registry.panels import Part, in_use, parts
 from mlfleet.jenkins.system import CONN_ID, POOLS_FILE
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from mlfleet.core.permissions import Grant
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.registry.permissions import Grant
+from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.jenkins.model import FLEET_TAG
 from mlfleet.jenkins.pools import Pools
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from mlfleet.core.breaker import Breaker
 from mlfleet.core.grouping import grouped
+from mlfleet.core.reconcile.breaker import Breaker
 from mlfleet.jenkins.agents import Agent, Census, take_census
 from mlfleet.jenkins.demand import Demand, listing, read_demand
 from mlfleet.jenkins.health import count_failures, failed_starts, moment, prove

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from mlfleet.core.config import UserModel
-from mlfleet.core.fields import ANY_CASE, shaped
+from mlfleet.core.inputs.config import UserModel
+from mlfleet.core.inputs.fields import ANY_CASE, shaped
 from mlfleet.jenkins import labels
 
 DEFAULT_FILE = "jenkins/pools.yaml"

@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from mlfleet.core.aws import Aws
-from mlfleet.core.breaker import Breaker
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, NoCapacity, WrongRequest
-from mlfleet.core.goal import task_log
 from mlfleet.core.identity import fingerprint
+from mlfleet.core.reconcile.breaker import Breaker
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.jenkins.controller import Controller
 from mlfleet.jenkins.health import moment
 from mlfleet.jenkins.ledger import AgentEntry, Ledger, LedgerStore, State

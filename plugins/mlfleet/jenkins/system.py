@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlfleet.core import config
-from mlfleet.core.aws import DEFAULT_CONN_ID, Aws, AwsRefusal
+from mlfleet.core.aws.account import DEFAULT_CONN_ID, Aws, AwsRefusal
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import AWS_MODULES, Extra, LoadedFiles, Panel, Probe, System, UserFile, refuse
+from mlfleet.core.inputs import config
+from mlfleet.core.registry.systems import AWS_MODULES, Extra, LoadedFiles, Panel, Probe, System, UserFile, refuse
 
 if TYPE_CHECKING:
     from mlfleet.jenkins.pools import Pools

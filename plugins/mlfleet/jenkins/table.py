@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from mlfleet.core.goal import task_log
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.core.text import log_table
 from mlfleet.jenkins.ledger import State
 from mlfleet.jenkins.plan import RoundPlan

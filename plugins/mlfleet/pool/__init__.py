@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from mlfleet.core.exports import on_first_use
 
 if TYPE_CHECKING:
-    from mlfleet.pool.legacy.executor import update_pool
+    from mlfleet.pool.dlc.executor import update_pool
     from mlfleet.pool.operators import (
         AcquireTicketOperator,
         ReleaseTicketOperator,
@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 # So that an executor that wants only ``update_pool`` does not import Airflow.
-__getattr__ = on_first_use(__name__, "operators", update_pool="legacy.executor")
+__getattr__ = on_first_use(__name__, "operators", update_pool="dlc.executor")
 
 MOVED_GOALS = {
     "mlfleet.pool.acquire.AcquireGoal": "mlfleet.pool.goals.acquire.AcquireGoal",

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 from typing import ClassVar
 
-from mlfleet.core.aws import DEFAULT_CONN_ID
+from mlfleet.core.aws.account import DEFAULT_CONN_ID
 from mlfleet.core.clock import utcnow
-from mlfleet.core.conformance import ConformanceSuite, Verification
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.registry.conformance import ConformanceSuite, Verification
+from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.pool.model import Ending, PoolRef, Reason, Ticket, ticket_name
 from mlfleet.pool.permissions import PREFIXES
 from mlfleet.pool.store import tickets

@@ -10,10 +10,10 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner
-from mlfleet.core.lease import JobRef
+from mlfleet.core.jobs.lease import JobRef
 from mlfleet.pool.model import PoolRef, QueueEntry, Unreadable
 from mlfleet.pool.store.admission import PoolSnapshot
 from mlfleet.pool.store.bucket import Bucket

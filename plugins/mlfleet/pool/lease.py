@@ -1,4 +1,4 @@
-"""A ticket as the job that runs on it sees it: the pool's side of ``mlfleet.core.lease``."""
+"""A ticket as the job that runs on it sees it: the pool's side of ``mlfleet.core.jobs.lease``."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from mlfleet.core import lease, systems
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.lease import JobRef, Lease
-from mlfleet.pool.legacy.requests import request_key
+from mlfleet.core.jobs import lease
+from mlfleet.core.jobs.lease import JobRef, Lease
+from mlfleet.core.registry import systems
+from mlfleet.pool.dlc.requests import request_key
 from mlfleet.pool.model import Ending, Holder, Ledger, Reason, Status, Ticket
 from mlfleet.pool.store import tickets
 from mlfleet.pool.store.pool import CREATE_GRACE, over_limit, pool_at

@@ -10,12 +10,13 @@ from xml.etree.ElementTree import tostring
 
 from defusedxml.ElementTree import fromstring
 
-from mlfleet.core import config, systems
-from mlfleet.core.aws import Aws
-from mlfleet.core.cloudwatch import LogGroup
-from mlfleet.core.goal import task_log
-from mlfleet.core.lease import JobRef
-from mlfleet.core.s3 import S3Address
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.aws.cloudwatch import LogGroup
+from mlfleet.core.aws.s3 import S3Address
+from mlfleet.core.inputs import config
+from mlfleet.core.jobs.lease import JobRef
+from mlfleet.core.reconcile.goal import task_log
+from mlfleet.core.registry import systems
 from mlfleet.pool.store.bucket import Bucket
 
 MAX_REPORT_BYTES = 5 * 2**20

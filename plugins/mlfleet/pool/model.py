@@ -11,13 +11,13 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, Field
 
-from mlfleet.core import config
-from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
+from mlfleet.core.aws.account import DEFAULT_CONN_ID, Aws
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.fields import matching
 from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import Owner, fingerprint
-from mlfleet.core.lease import JobRef
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.fields import matching
+from mlfleet.core.jobs.lease import JobRef
 
 RecordT = TypeVar("RecordT", bound=BaseModel)
 

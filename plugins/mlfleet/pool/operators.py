@@ -8,11 +8,12 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from mlfleet.core import config, runtime
-from mlfleet.core.arguments import Duration, is_unset, optional_seconds, whole_number
+from mlfleet.core.airflow import runtime
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.goal import Goal, Terms
-from mlfleet.core.operator import AwsTask, ReconcileOperator, ReconcileSensor
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.arguments import Duration, is_unset, optional_seconds, whole_number
+from mlfleet.core.reconcile.goal import Goal, Terms
+from mlfleet.core.reconcile.operator import AwsTask, ReconcileOperator, ReconcileSensor
 from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal
 from mlfleet.pool.goals.update import SetLimitGoal, UpdateGoal

@@ -1,4 +1,4 @@
-"""Tickets that a job's task takes and gives back itself: the pool's side of ``mlfleet.core.lease.OwnTickets``."""
+"""Tickets that a job's task takes and gives back itself: the pool's side of ``mlfleet.core.jobs.lease.OwnTickets``."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from mlfleet.core import config, metrics
-from mlfleet.core.arguments import is_unset, optional_seconds
+from mlfleet.core.airflow import metrics
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import NoCapacity, WrongRequest
-from mlfleet.core.goal import Terms, task_log
-from mlfleet.core.lease import LeaseLost
-from mlfleet.core.steps import Wait
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.arguments import is_unset, optional_seconds
+from mlfleet.core.jobs.lease import LeaseLost
+from mlfleet.core.reconcile.goal import Terms, task_log
+from mlfleet.core.reconcile.steps import Wait
 from mlfleet.pool import logs
 from mlfleet.pool.model import (
     DEFAULT_LEASE,

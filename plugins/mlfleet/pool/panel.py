@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from mlfleet.core import systems
+from mlfleet.core.clients.shared import shared
 from mlfleet.core.errors import FleetError
 from mlfleet.core.identity import Owner
-from mlfleet.core.panels import Part, parts
-from mlfleet.core.shared import shared
+from mlfleet.core.registry import systems
+from mlfleet.core.registry.panels import Part, parts
 from mlfleet.pool.inventory import LiveTicket, PoolState, list_pools
 from mlfleet.pool.system import PoolBucket
 

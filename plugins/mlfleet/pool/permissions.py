@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from mlfleet.core.permissions import Grant, bucket_arn, objects_arn
-from mlfleet.core.systems import LoadedFiles
-from mlfleet.pool.legacy.requests import REQUESTS
+from mlfleet.core.registry.permissions import Grant, bucket_arn, objects_arn
+from mlfleet.core.registry.systems import LoadedFiles
+from mlfleet.pool.dlc.requests import REQUESTS
 from mlfleet.pool.store.mirror import DEAD_LETTERS, DUPLICATES, POOLS
 from mlfleet.pool.system import named_buckets
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from mlfleet.core.systems import AWS_MODULES, AwsPlace, Extra, LoadedFiles, Panel, System, refuse
+from mlfleet.core.registry.systems import AWS_MODULES, AwsPlace, Extra, LoadedFiles, Panel, System, refuse
 from mlfleet.pool.model import BucketName
 
 

@@ -9,12 +9,12 @@ import re
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime, timedelta
 
-from mlfleet.core.arguments import whole_number
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
-from mlfleet.pool.legacy.repair import adopt_executors, repair_mirror
-from mlfleet.pool.legacy.requests import REQUESTS, requested_name
+from mlfleet.core.inputs.arguments import whole_number
+from mlfleet.pool.dlc.repair import adopt_executors, repair_mirror
+from mlfleet.pool.dlc.requests import REQUESTS, requested_name
 from mlfleet.pool.model import (
     MAX_INSTANCES,
     Ending,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from mlfleet.core.aws_console import console_in
+from mlfleet.core.aws.console import console_in
 
 DAY = 86400
 

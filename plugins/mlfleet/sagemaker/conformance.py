@@ -9,14 +9,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
-from mlfleet.core.archive import pack_source
-from mlfleet.core.aws import DEFAULT_CONN_ID, Aws
-from mlfleet.core.cloudwatch import LogGroup
-from mlfleet.core.conformance import ConformanceSuite, Verification, refusal_of
+from mlfleet.core.aws.account import DEFAULT_CONN_ID, Aws
+from mlfleet.core.aws.cloudwatch import LogGroup
+from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WorkFailed, WrongRequest
 from mlfleet.core.identity import OwnerTags
-from mlfleet.core.s3 import S3Address
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.inputs.archive import pack_source
+from mlfleet.core.registry.conformance import ConformanceSuite, Verification, refusal_of
+from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.hook import NameTaken, StopReply

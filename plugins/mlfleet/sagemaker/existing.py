@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr
 
-from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.aws.account import Aws, AwsRefusal
 from mlfleet.core.clock import monotonic
 from mlfleet.core.errors import TimedOut, WorkFailed, WrongRequest
-from mlfleet.core.goal import Goal, Restart
 from mlfleet.core.identity import Owner, OwnerTags
-from mlfleet.core.jobs import JobAction, JobState
-from mlfleet.core.steps import Act, Done, Fail, Memory, Notes, Step, Wait
+from mlfleet.core.jobs.goal import JobAction, JobState
+from mlfleet.core.reconcile.goal import Goal, Restart
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Step, Wait
 from mlfleet.sagemaker import hook, watcher
 from mlfleet.sagemaker.model import ENDED_STATUSES, Cause, SageMakerJob, secrets_in
 from mlfleet.sagemaker.progress import LogTail, ProgressNotes, repeat, report_changes

@@ -8,10 +8,10 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from mlfleet.core.arguments import flag, is_unset
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.goal import Terms
-from mlfleet.core.operator import ReconcileOperator, ReconcileSensor
+from mlfleet.core.inputs.arguments import flag, is_unset
+from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.operator import ReconcileOperator, ReconcileSensor
 from mlfleet.sagemaker.existing import StopGoal, WatchGoal
 from mlfleet.sagemaker.operators import SageMakerTask, TrainingJobOperator
 

@@ -11,16 +11,16 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.retry import patiently
+from mlfleet.core.clients.shared import shared, spawn
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, NoCapacity, TimedOut, TryAgain, WorkFailed
-from mlfleet.core.goal import Restart, task_log
 from mlfleet.core.identity import OwnerTags, fingerprint
-from mlfleet.core.jobs import JobAction, JobGoal, JobMemory, JobState, Sighting
-from mlfleet.core.lease import JobRef, LeaseLost
-from mlfleet.core.retry import patiently
-from mlfleet.core.shared import shared, spawn
-from mlfleet.core.steps import Act, Done, Fail, Remember, Step, Wait
+from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobState, Sighting
+from mlfleet.core.jobs.lease import JobRef, LeaseLost
+from mlfleet.core.reconcile.goal import Restart, task_log
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.sagemaker import hook, inventory, watcher
 from mlfleet.sagemaker.api import Api
 from mlfleet.sagemaker.model import Cause, SageMakerJob, instances_of, resources_of, secrets_in

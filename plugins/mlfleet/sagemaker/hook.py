@@ -11,11 +11,11 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.aws.account import Aws, AwsRefusal
+from mlfleet.core.clients.pacing import Pacer
+from mlfleet.core.clients.shared import shared
 from mlfleet.core.errors import NoCapacity, WrongRequest
 from mlfleet.core.identity import TAG_PREFIX
-from mlfleet.core.pacing import Pacer
-from mlfleet.core.shared import shared
 from mlfleet.sagemaker.api import APIS, TRAINING, Api
 from mlfleet.sagemaker.model import SageMakerJob, without_variables
 

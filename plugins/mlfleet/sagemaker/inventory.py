@@ -13,13 +13,13 @@ from contextlib import aclosing
 from datetime import timedelta
 from typing import Literal
 
-from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.aws.account import Aws, AwsRefusal
+from mlfleet.core.aws.cloudwatch import LogGroup
 from mlfleet.core.clock import utcnow
-from mlfleet.core.cloudwatch import LogGroup
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import OwnerTags
-from mlfleet.core.lease import JobRef
-from mlfleet.core.systems import AwsPlace, JobKind, LiveJob
+from mlfleet.core.jobs.lease import JobRef
+from mlfleet.core.registry.systems import AwsPlace, JobKind, LiveJob
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import PROCESSING, TRAINING, TRANSFORM, Api
 from mlfleet.sagemaker.model import ENDED_STATUSES, LIVE_STATUSES, SageMakerJob, instances_of

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 from mlfleet.core.errors import WorkFailed
-from mlfleet.core.jobs import JobState
+from mlfleet.core.jobs.goal import JobState
 from mlfleet.core.secrets import HIDDEN, hide, secret_values
 from mlfleet.sagemaker.api import APIS, PROCESSING, TRAINING, Api, find, first
 

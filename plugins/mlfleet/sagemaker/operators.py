@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import Context
 
-from mlfleet.core import airflow_internals
-from mlfleet.core import config as user_config
-from mlfleet.core.arguments import Duration, flag, is_unset, optional_seconds
-from mlfleet.core.aws import Aws
+from mlfleet.core.airflow import internals
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.goal import Terms
 from mlfleet.core.identity import fingerprint
-from mlfleet.core.lease import open_lease, own_tickets
-from mlfleet.core.operator import AWS_FIELDS, AwsTask, ReconcileOperator
-from mlfleet.core.s3 import S3Address
+from mlfleet.core.inputs import config as user_config
+from mlfleet.core.inputs.arguments import Duration, flag, is_unset, optional_seconds
+from mlfleet.core.jobs.lease import open_lease, own_tickets
+from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.operator import AWS_FIELDS, AwsTask, ReconcileOperator
 from mlfleet.sagemaker import links, request
 from mlfleet.sagemaker.api import find, s3_addresses
 from mlfleet.sagemaker.goal import SageMakerGoal
@@ -193,7 +193,7 @@ class _JobOperator(SageMakerTask, ReconcileOperator):
         if self._ticket_as_given is not None:
             return self._ticket_as_given is not _NO_TICKET
         # An expanded argument is resolved before ``__init__`` sees it.
-        return airflow_internals.is_expanded_over(self, "ticket")
+        return internals.is_expanded_over(self, "ticket")
 
     def _checked_ticket(self) -> dict[str, Any] | None:
         ticket: Any = self.ticket

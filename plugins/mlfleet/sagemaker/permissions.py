@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mlfleet.core.identity import TAG_PREFIX
-from mlfleet.core.permissions import Grant, bucket_arn, objects_arn, pass_role, use_key
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.registry.permissions import Grant, bucket_arn, objects_arn, pass_role, use_key
+from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.sagemaker.api import APIS, TRANSFORM, Api, find, first, s3_addresses
 from mlfleet.sagemaker.request import JobConfig
 from mlfleet.sagemaker.system import Region

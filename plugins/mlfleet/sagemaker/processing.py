@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from pydantic import PrivateAttr
 
-from mlfleet.core.aws import AwsRefusal
-from mlfleet.core.config import UserModel
-from mlfleet.core.jobs import JobState
-from mlfleet.core.s3 import S3Address
+from mlfleet.core.aws.account import AwsRefusal
+from mlfleet.core.aws.s3 import S3Address
+from mlfleet.core.inputs.config import UserModel
+from mlfleet.core.jobs.goal import JobState
 from mlfleet.sagemaker.api import PROCESSING
 from mlfleet.sagemaker.goal import SageMakerGoal, Seen
 from mlfleet.sagemaker.model import SageMakerJob, plain

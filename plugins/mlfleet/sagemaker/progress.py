@@ -12,13 +12,13 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 
 from pydantic import BaseModel, Field
 
-from mlfleet.core.aws import Aws
-from mlfleet.core.cloudwatch import LogGroup
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.aws.cloudwatch import LogGroup
+from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import TryAgain
-from mlfleet.core.goal import task_log
-from mlfleet.core.retry import patiently
+from mlfleet.core.reconcile.goal import task_log
+from mlfleet.core.reconcile.steps import Notes
 from mlfleet.core.secrets import hide
-from mlfleet.core.steps import Notes
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING, Api
 from mlfleet.sagemaker.model import SageMakerJob

@@ -12,10 +12,10 @@ from typing import Any
 
 from pydantic import Field
 
-from mlfleet.core import config
-from mlfleet.core.arguments import is_unset
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import TAG_PREFIX, Owner
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.arguments import is_unset
 from mlfleet.sagemaker.api import DAY, TRAINING, TRANSFORM, Api
 from mlfleet.sagemaker.model import instances_of, resources_of
 from mlfleet.sagemaker.schema import fit_request, is_instance_type

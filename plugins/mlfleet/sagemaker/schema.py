@@ -11,10 +11,10 @@ from typing import Any
 
 from botocore.model import ServiceModel
 
-from mlfleet.core.arguments import flag
-from mlfleet.core.aws_models import loader_with
-from mlfleet.core.config import unknown_key
+from mlfleet.core.aws.models import loader_with
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs.arguments import flag
+from mlfleet.core.inputs.config import unknown_key
 
 _INSTANCE_TYPE = re.compile(r"ml\.[a-z0-9-]+\.[a-z0-9-]+")
 _S3_URI = re.compile(r"(s3|https)://[^/\s]+(/.*)?")

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlfleet.core import config
-from mlfleet.core.archive import pack
-from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.aws.account import Aws, AwsRefusal
+from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.core.goal import task_log
-from mlfleet.core.s3 import S3Address
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.archive import pack
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.sagemaker.api import Api, first, s3_addresses
 from mlfleet.sagemaker.request import S3Operations, Upload
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any
 
-from mlfleet.core.jobs import JobMemory, JobNotes
+from mlfleet.core.jobs.goal import JobMemory, JobNotes
 from mlfleet.sagemaker.progress import ProgressNotes
 
 

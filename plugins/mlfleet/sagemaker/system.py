@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mlfleet.core import config
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import AWS_MODULES, AwsPlace, Extra, LoadedFiles, Probe, System, UserFile
+from mlfleet.core.inputs import config
+from mlfleet.core.registry.systems import AWS_MODULES, AwsPlace, Extra, LoadedFiles, Probe, System, UserFile
 from mlfleet.sagemaker.api import APIS, Api
 
 

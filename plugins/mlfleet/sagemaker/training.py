@@ -11,9 +11,9 @@ from pydantic import PrivateAttr
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TimedOut
-from mlfleet.core.goal import task_log
-from mlfleet.core.jobs import JobState
-from mlfleet.core.steps import Fail, Step, Wait
+from mlfleet.core.jobs.goal import JobState
+from mlfleet.core.reconcile.goal import task_log
+from mlfleet.core.reconcile.steps import Fail, Step, Wait
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING, first
 from mlfleet.sagemaker.goal import SageMakerGoal, Seen

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import PrivateAttr
 
 from mlfleet.core.identity import fingerprint
-from mlfleet.core.jobs import JobState
+from mlfleet.core.jobs.goal import JobState
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRANSFORM
 from mlfleet.sagemaker.goal import SageMakerGoal, Seen

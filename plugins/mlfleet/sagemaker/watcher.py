@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from datetime import datetime, timedelta
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.watch import shared_read
 from mlfleet.core.clock import monotonic
-from mlfleet.core.watch import shared_read
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING, Api
 from mlfleet.sagemaker.model import LIVE_STATUSES, SageMakerJob

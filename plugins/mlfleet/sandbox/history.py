@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.testjobs.history.records import MetricRecord, ResultRecord, RunRecord
 from mlfleet.testjobs.history.rule import MetricStatus, Trend, compare
 from mlfleet.testjobs.history.store import History
-from mlfleet.testjobs.matrix import Cell, Matrix
+from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.model import Verdict
 
 NIGHTS = 28

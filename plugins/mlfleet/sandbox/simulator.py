@@ -17,7 +17,7 @@ from airflow.sdk.exceptions import (
 )
 from airflow.sdk.execution_time import comms, task_runner
 
-from mlfleet.core.shared import close_shared
+from mlfleet.core.clients.shared import close_shared
 from mlfleet.sandbox.simulated_task import FINISHED, Instance, SimulatedTask, cancel_others
 
 T = TypeVar("T")

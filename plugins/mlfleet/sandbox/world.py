@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from unittest.mock import patch
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import Unavailable
-from mlfleet.core.shared import run_sync
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.upkeep import set_limit
 from mlfleet.sandbox import example, history
@@ -20,8 +20,8 @@ from mlfleet.sandbox.dsort import DsortStandIn
 from mlfleet.sandbox.environment import offline
 from mlfleet.sandbox.sagemaker import SageMakerStandIn
 from mlfleet.sandbox.server import StandIn
-from mlfleet.testjobs.catalogue import matrices
-from mlfleet.testjobs.matrix import Matrix, load_matrix
+from mlfleet.testjobs.matrix.catalogue import matrices
+from mlfleet.testjobs.matrix.model import Matrix, load_matrix
 from mlfleet.testjobs.s3 import address
 
 StandInT = TypeVar("StandInT", bound=StandIn)

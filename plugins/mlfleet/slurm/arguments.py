@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from mlfleet.core.arguments import flag, is_unset
-from mlfleet.core.config import Source
 from mlfleet.core.errors import WrongRequest, prefixed
-from mlfleet.core.goal import Goal, SnapshotT, task_log
-from mlfleet.core.operator import ReconcileOperator
+from mlfleet.core.inputs.arguments import flag, is_unset
+from mlfleet.core.inputs.config import Source
+from mlfleet.core.reconcile.goal import Goal, SnapshotT, task_log
+from mlfleet.core.reconcile.operator import ReconcileOperator
 from mlfleet.slurm import controller, google, hostlist
 from mlfleet.slurm.cluster import DEFAULT_CLUSTER_FILE, Cluster
 

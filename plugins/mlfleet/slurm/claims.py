@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from mlfleet.core.exclusion import Exclusion
+from mlfleet.core.reconcile.exclusion import Exclusion
 from mlfleet.slurm import hostlist
 
 

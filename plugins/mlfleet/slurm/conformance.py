@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import ClassVar
 
-from mlfleet.core.conformance import ConformanceSuite, Verification, refusal_of
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.registry.conformance import ConformanceSuite, Verification, refusal_of
+from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.slurm.cluster import Cluster, Nodeset
 from mlfleet.slurm.google import DEFAULT_CONN_ID, GoogleCause, GoogleHook, NotFound, Operation, Vm, request_id
 from mlfleet.slurm.google.errors import real_cause

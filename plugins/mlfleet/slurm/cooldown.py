@@ -12,11 +12,11 @@ from typing import Self
 
 from pydantic import AwareDatetime, BaseModel
 
-from mlfleet.core import runtime, variables
-from mlfleet.core.breaker import Breaker
+from mlfleet.core.airflow import runtime, variables
 from mlfleet.core.errors import TryAgain
-from mlfleet.core.goal import task_log
 from mlfleet.core.identity import fingerprint
+from mlfleet.core.reconcile.breaker import Breaker
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset
 
 #: How long a failure is remembered.

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
-from mlfleet.core.panels import Part, in_use, parts
-from mlfleet.core.shared import import_aside
+from mlfleet.core.clients.shared import import_aside
+from mlfleet.core.registry.panels import Part, in_use, parts
 from mlfleet.slurm.system import CLUSTER_FILE, CONN_ID
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from typing import Any
 from airflow.sdk import Context
 
 from mlfleet.core.errors import TimedOut, WorkFailed, WrongRequest
-from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.grouping import grouped
-from mlfleet.core.operator import ReconcileSensor
-from mlfleet.core.steps import Done, Fail, Step, Wait
+from mlfleet.core.reconcile.goal import Goal, Terms
+from mlfleet.core.reconcile.operator import ReconcileSensor
+from mlfleet.core.reconcile.steps import Done, Fail, Step, Wait
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.controller import DEFAULT_CONN_ID, Node, shared_nodes
 

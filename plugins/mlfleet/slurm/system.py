@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.systems import Extra, LoadedFiles, Panel, Place, Probe, System, UserFile, form_field, refuse
+from mlfleet.core.registry.systems import Extra, LoadedFiles, Panel, Place, Probe, System, UserFile, form_field, refuse
 
 if TYPE_CHECKING:
     from mlfleet.slurm.cluster import Cluster

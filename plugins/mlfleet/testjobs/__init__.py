@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from mlfleet.core.exports import on_first_use
 
 if TYPE_CHECKING:
-    from mlfleet.testjobs.notify import NotifyOperator
-    from mlfleet.testjobs.operators import (
+    from mlfleet.testjobs.publish.notify import NotifyOperator
+    from mlfleet.testjobs.run.operators import (
         PlanRerunsOperator,
         PlanTestsOperator,
         ReportOperator,
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
         VerdictOperator,
         planned,
     )
-    from mlfleet.testjobs.supersede import SupersedeOperator
+    from mlfleet.testjobs.run.supersede import SupersedeOperator
 
 __all__ = [
     "NotifyOperator",
@@ -28,4 +28,8 @@ __all__ = [
 ]
 
 # So that the command line can read a matrix without Airflow.
-__getattr__ = on_first_use(__name__, "operators", NotifyOperator="notify", SupersedeOperator="supersede")
+__getattr__ = on_first_use(
+    __name__, "run.operators", NotifyOperator="publish.notify", SupersedeOperator="run.supersede"
+)
+
+MOVED_GOALS = {"mlfleet.testjobs.supersede.SupersedeGoal": "mlfleet.testjobs.run.supersede.SupersedeGoal"}

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from mlfleet.testjobs.fields import Threshold
 from mlfleet.testjobs.history.rule import Comparison, MetricStatus
+from mlfleet.testjobs.matrix.fields import Threshold
 
 
 class Verdict(StrEnum):

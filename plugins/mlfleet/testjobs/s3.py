@@ -7,10 +7,10 @@ import unicodedata
 from typing import Any
 from urllib.parse import quote
 
-from mlfleet.core.aws import Aws, AwsRefusal
-from mlfleet.core.aws_console import console_of
+from mlfleet.core.aws.account import Aws, AwsRefusal
+from mlfleet.core.aws.console import console_of
+from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.s3 import S3Address
 
 #: The longest that S3 allows. Temporary credentials end a link sooner.
 _LINK_SECONDS = 7 * 86400

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlfleet.core.aws import DEFAULT_CONN_ID, Aws, AwsRefusal
+from mlfleet.core.aws.account import DEFAULT_CONN_ID, Aws, AwsRefusal
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner
-from mlfleet.core.systems import AWS_MODULES, Extra, LoadedFiles, Probe, System, UserFile, refuse
+from mlfleet.core.registry.systems import AWS_MODULES, Extra, LoadedFiles, Probe, System, UserFile, refuse
 
 if TYPE_CHECKING:
-    from mlfleet.testjobs.matrix import Matrix
+    from mlfleet.testjobs.matrix.model import Matrix
 
 _MATRIX_FILE = "training_tests.yaml"
 _PLACES_FILE = "janitor.yaml"
@@ -21,7 +21,7 @@ _DAG = "training_tests"
 
 
 def _matrix(path: Path) -> tuple[Any, str]:
-    from mlfleet.testjobs.plan import make_plan
+    from mlfleet.testjobs.run.plan import make_plan
 
     matrix = make_plan(path, None, Owner(deployment="doctor", dag_id="doctor", task_id="plan", run_id="check")).matrix
     return matrix, f"Tests: {len(matrix.tests)}"
@@ -85,6 +85,9 @@ SYSTEM = System(
     permissions="mlfleet.testjobs.backends.permissions:grants",
     task_imports=[
         "airflow.sdk:task_group",
-        *(f"mlfleet.testjobs.{name}" for name in ("operators", "notify", "supersede", "backends.sagemaker")),
+        *(
+            f"mlfleet.testjobs.{name}"
+            for name in ("run.operators", "publish.notify", "run.supersede", "backends.sagemaker")
+        ),
     ],
 )

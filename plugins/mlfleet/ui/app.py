@@ -14,8 +14,8 @@ from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.exception_handlers import http_exception_handler
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 
-from mlfleet.core import settings
-from mlfleet.core.aws import Aws
+from mlfleet.core.airflow import settings
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError
 from mlfleet.testjobs import s3

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, TypeVar
 
+from mlfleet.core.clients.shared import close_shared, spawn
 from mlfleet.core.clock import monotonic, utcnow
 from mlfleet.core.errors import FleetError
-from mlfleet.core.shared import close_shared, spawn
 
 T = TypeVar("T")
 

@@ -8,10 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mlfleet.core import config, settings, systems, variables
+from mlfleet.core.airflow import settings, variables
+from mlfleet.core.clients.shared import import_aside
 from mlfleet.core.errors import FleetError, WrongRequest
-from mlfleet.core.shared import import_aside
-from mlfleet.core.systems import LiveJob, Panel, Place, System
+from mlfleet.core.inputs import config
+from mlfleet.core.registry import systems
+from mlfleet.core.registry.systems import LiveJob, Panel, Place, System
 from mlfleet.janitor import places
 from mlfleet.janitor.report import REPORT_VARIABLE, SweepReport
 from mlfleet.ui import records

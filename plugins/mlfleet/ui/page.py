@@ -11,10 +11,10 @@ from urllib.parse import urlencode
 
 from jinja2 import ChoiceLoader, Environment, FunctionLoader, PackageLoader, StrictUndefined
 
-from mlfleet.core import systems
 from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import Owner
-from mlfleet.core.systems import Panel
+from mlfleet.core.registry import systems
+from mlfleet.core.registry.systems import Panel
 from mlfleet.ui import panels
 from mlfleet.ui.cache import CachedRead
 from mlfleet.ui.viewer import Viewer, task_address

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from mlfleet.core.panels import Part, parts
-from mlfleet.core.systems import LiveJob
+from mlfleet.core.registry.panels import Part, parts
+from mlfleet.core.registry.systems import LiveJob
 from mlfleet.ui.cache import CachedRead
 from mlfleet.ui.viewer import Viewer
 

@@ -23,7 +23,7 @@ class LazyApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._app is None:
-            from mlfleet.core.shared import import_aside
+            from mlfleet.core.clients.shared import import_aside
 
             module = await import_aside("mlfleet.ui.app")
             self._app = self._app or module.create_app()
@@ -37,10 +37,11 @@ class SchedulerStart:
     def on_starting(self, component: object) -> None:
         # The component is a job that does not know its type yet.
         if "airflow.jobs.scheduler_job_runner" in sys.modules:
-            from mlfleet.core import airflow_internals, systems
+            from mlfleet.core.airflow import internals
+            from mlfleet.core.registry import systems
 
-            airflow_internals.guard_resumes()
-            if airflow_internals.executor_name() == "LocalExecutor":
+            internals.guard_resumes()
+            if internals.executor_name() == "LocalExecutor":
                 systems.preload()
 
 

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import and_, select
 from sqlalchemy.orm import aliased
 
-from mlfleet.core import settings
-from mlfleet.core.aws import Aws
+from mlfleet.core.airflow import settings
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.identity import Owner, fingerprint
 
 _RECENT_REPORTS = 30

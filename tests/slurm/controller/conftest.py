@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from mlfleet.core.shared import close_shared
+from mlfleet.core.clients.shared import close_shared
 from mlfleet.sandbox.slurmrestd import Slurmrestd
 
 ROOT_VARIABLE = "SLURM_24_11_ROOT"

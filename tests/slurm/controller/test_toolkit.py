@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.shared import run_sync
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.system import CLUSTER_FILE, SYSTEM

@@ -2,8 +2,8 @@
 
 import pytest
 
-from mlfleet.core.conformance import Verification
-from mlfleet.core.shared import run_sync
+from mlfleet.core.clients.shared import run_sync
+from mlfleet.core.registry.conformance import Verification
 from mlfleet.janitor import JanitorOperator
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until

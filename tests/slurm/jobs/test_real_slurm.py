@@ -10,7 +10,7 @@ from functools import cache
 
 import pytest
 
-from mlfleet.core.shared import run_sync
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.sandbox.private_slurm import find
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.slurm import CancelSlurmJobOperator, SlurmJobOperator, SlurmJobSensor

@@ -1,6 +1,6 @@
 import pytest
 
-from mlfleet.core.jobs import JobState
+from mlfleet.core.jobs.goal import JobState
 from mlfleet.slurm.jobs.model import JobRecord
 from mlfleet.slurm.jobs.status import JobStatus
 from mlfleet.slurm.jobs.submission import read_exit_files

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from mlfleet.core import variables
-from mlfleet.core.shared import run_sync
+from mlfleet.core.airflow import variables
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.slurm import hostlist

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from mlfleet.core.shared import run_sync
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.slurm import ResumeNodesOperator

@@ -10,13 +10,13 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr
 
-from mlfleet.core import metrics
+from mlfleet.core.airflow import metrics
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, NoCapacity
-from mlfleet.core.goal import Goal, Restart, task_log
-from mlfleet.core.lease import LeaseLost
-from mlfleet.core.steps import Act, Done, Fail, Memory, Notes, Remember, Step, Wait
-from mlfleet.pool.legacy.requests import request_key
+from mlfleet.core.jobs.lease import LeaseLost
+from mlfleet.core.reconcile.goal import Goal, Restart, task_log
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Remember, Step, Wait
+from mlfleet.pool.dlc.requests import request_key
 from mlfleet.pool.model import (
     DEFAULT_LEASE,
     Ending,

@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr
 
-from mlfleet.core import systems
 from mlfleet.core.errors import TimedOut, WorkFailed
-from mlfleet.core.goal import Goal, task_log
-from mlfleet.core.lease import JobRef
-from mlfleet.core.steps import Act, Done, Fail, Memory, Notes, Step, Wait
+from mlfleet.core.jobs.lease import JobRef
+from mlfleet.core.reconcile.goal import Goal, task_log
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Step, Wait
+from mlfleet.core.registry import systems
 from mlfleet.pool import logs
 from mlfleet.pool.model import Ending, Reason, Status, Ticket
 from mlfleet.pool.store import tickets
@@ -132,7 +132,7 @@ class ReleaseGoal(Goal[ReleaseSnapshot]):
         return Status.RUNTIME_ERROR if failed else Status.COMPLETED
 
     async def _upstream_failed(self) -> bool:
-        from mlfleet.core import runtime  # Late: the rest of this goal runs without Airflow.
+        from mlfleet.core.airflow import runtime  # Late: the rest of this goal runs without Airflow.
 
         owner = self.terms.owner
         try:

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import PrivateAttr
 
 from mlfleet.core.errors import TimedOut
-from mlfleet.core.goal import Goal
-from mlfleet.core.steps import Act, Done, Fail, Step, Wait
+from mlfleet.core.reconcile.goal import Goal
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Step, Wait
 from mlfleet.pool import upkeep
 from mlfleet.pool.model import PoolRef, Status, Ticket
 from mlfleet.pool.store import tickets

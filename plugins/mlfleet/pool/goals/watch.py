@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from mlfleet.core.errors import TimedOut, WorkFailed
-from mlfleet.core.goal import Goal
-from mlfleet.core.steps import Done, Fail, Step, Wait
+from mlfleet.core.reconcile.goal import Goal
+from mlfleet.core.reconcile.steps import Done, Fail, Step, Wait
 from mlfleet.pool.model import Reason, Status, Ticket
 from mlfleet.pool.store import tickets
 from mlfleet.pool.store.tickets import Look

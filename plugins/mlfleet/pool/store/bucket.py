@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from mlfleet.core.aws import Aws, AwsRefusal
+from mlfleet.core.aws.account import Aws, AwsRefusal
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TryAgain, WrongRequest
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeVar, cast
 
-from mlfleet.core import metrics
+from mlfleet.core.airflow import metrics
+from mlfleet.core.clients.retry import patiently
+from mlfleet.core.clients.watch import Merger
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, WrongRequest
-from mlfleet.core.retry import patiently
-from mlfleet.core.watch import Merger
 from mlfleet.pool.model import Ledger, PoolRef, parse_record
 from mlfleet.pool.store.bucket import Bucket, Conflict
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from mlfleet.pool.legacy.requests import request_key
+from mlfleet.pool.dlc.requests import request_key
 from mlfleet.pool.model import PoolRef, QueueEntry, Reason, Status
 from mlfleet.pool.store.bucket import Bucket, Conflict
 

@@ -11,11 +11,13 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from datetime import datetime, timedelta
 from functools import partial
 
-from mlfleet.core import lease, metrics, systems
+from mlfleet.core.airflow import metrics
+from mlfleet.core.clients.shared import shared
+from mlfleet.core.clients.watch import Merger
 from mlfleet.core.errors import FleetError, WrongRequest
-from mlfleet.core.shared import shared
-from mlfleet.core.watch import Merger
-from mlfleet.pool.legacy.requests import request_key
+from mlfleet.core.jobs import lease
+from mlfleet.core.registry import systems
+from mlfleet.pool.dlc.requests import request_key
 from mlfleet.pool.model import (
     FOREIGN_LEASE,
     Ending,

@@ -6,8 +6,8 @@ import logging
 import re
 from datetime import UTC, datetime, timedelta
 
-from mlfleet.core.aws import AwsRefusal
-from mlfleet.pool.legacy.requests import REQUESTS, TIMEOUT_LIMIT, parse_request, request_key, requested_name
+from mlfleet.core.aws.account import AwsRefusal
+from mlfleet.pool.dlc.requests import REQUESTS, TIMEOUT_LIMIT, parse_request, request_key, requested_name
 from mlfleet.pool.model import FORMAT, TIME_FORMAT, PoolRef, QueueEntry, Ticket, Unreadable, is_ours, parse_record
 from mlfleet.pool.store.bucket import Bucket, Listed
 

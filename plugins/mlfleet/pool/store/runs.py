@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 
-from mlfleet.core import settings
+from mlfleet.core.airflow import settings
 from mlfleet.core.identity import Owner
 from mlfleet.pool.model import Ticket, first_name
 
@@ -17,7 +17,7 @@ def askable_deployment() -> str | None:
     """Return the deployment whose runs this process can ask about. A command or an executor can ask about none."""
     if "airflow" not in sys.modules:
         return None
-    from mlfleet.core import runtime
+    from mlfleet.core.airflow import runtime
 
     return settings.deployment() if runtime.in_task() else None
 
@@ -39,7 +39,7 @@ def work_lives(owner: Owner, states: Mapping[str, str | None], *, active: bool, 
 
 async def is_in_use(ticket: Ticket, *, by_hand: bool, waiters: int) -> bool:
     """Ask Airflow about a ticket of this deployment. No answer raises."""
-    from mlfleet.core import runtime
+    from mlfleet.core.airflow import runtime
 
     owner = ticket.owner
     holding = await runtime.holding(owner)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
 
-from mlfleet.core import lease
-from mlfleet.core.goal import task_log
-from mlfleet.core.lease import LeaseLost
+from mlfleet.core.jobs import lease
+from mlfleet.core.jobs.lease import LeaseLost
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.pool.model import Ending, Holder, Ledger, QueueEntry, Reason, Status, Ticket, Tombstone
 from mlfleet.pool.store.admission import PoolSnapshot
 from mlfleet.pool.store.pool import PoolStore, pool_at

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
-from mlfleet.core.aws import Aws
-from mlfleet.core.shared import run_sync
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.pool.inventory import read_pool
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.upkeep import set_limit

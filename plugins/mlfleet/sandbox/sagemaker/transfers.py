@@ -10,7 +10,7 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from mlfleet.core.s3 import S3Address
+from mlfleet.core.aws.s3 import S3Address
 
 
 class JobFailed(Exception):

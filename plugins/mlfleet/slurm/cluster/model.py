@@ -9,9 +9,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from mlfleet.core import config
-from mlfleet.core.config import Source
 from mlfleet.core.grouping import grouped
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.config import Source
 from mlfleet.slurm.cluster.keys import unread_keys
 from mlfleet.slurm.cluster.nodesets import PROJECT, Flex, Nodeset, Section, TpuNodeset, Words, like
 from mlfleet.slurm.cluster.source import read_cluster

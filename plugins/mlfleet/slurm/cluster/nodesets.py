@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from mlfleet.core.config import UserModel
-from mlfleet.core.fields import listed, shaped
+from mlfleet.core.inputs.config import UserModel
+from mlfleet.core.inputs.fields import listed, shaped
 
 MAX_NODES_PER_NODESET = 262_144
 WEEK_SECONDS = 7 * 86400

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from mlfleet.core import config, documents
-from mlfleet.core.config import Source
+from mlfleet.core.clients.retry import patiently
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import TryAgain, Unavailable, WrongRequest
-from mlfleet.core.retry import patiently
-from mlfleet.core.shared import run_sync
+from mlfleet.core.inputs import config, documents
+from mlfleet.core.inputs.config import Source
 
 Document = Mapping[str, Any]
 

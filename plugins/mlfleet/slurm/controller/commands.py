@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from mlfleet.core import metrics
+from mlfleet.core.airflow import metrics
 from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
 from mlfleet.slurm.controller import replies
 from mlfleet.slurm.controller.settings import ConnectionSettings

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from airflow.sdk import BaseHook, Connection
 
-from mlfleet.core import runtime
-from mlfleet.core.clients import ClientHolder
+from mlfleet.core.airflow import runtime
+from mlfleet.core.clients.cache import ClientHolder
+from mlfleet.core.clients.shared import run_sync, shared
+from mlfleet.core.clients.watch import shared_listing
 from mlfleet.core.errors import FleetError
-from mlfleet.core.shared import run_sync, shared
-from mlfleet.core.watch import shared_listing
 from mlfleet.slurm.controller.commands import Commands, Runner, run_here
 from mlfleet.slurm.controller.model import Node
 from mlfleet.slurm.controller.protocol import Controller

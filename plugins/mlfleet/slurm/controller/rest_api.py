@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
+from mlfleet.core.clients.http import HttpService
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.core.http import HttpService
 from mlfleet.slurm.controller import replies
 from mlfleet.slurm.controller.protocol import Unsupported
 from mlfleet.slurm.controller.settings import ConnectionSettings

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from mlfleet.core import config
-from mlfleet.core.arguments import is_unset
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.arguments import is_unset
 from mlfleet.slurm import hostlist
 
 

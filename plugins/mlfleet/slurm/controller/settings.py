@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mlfleet.core import config
+from mlfleet.core.inputs import config
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from mlfleet.core import runtime
+from mlfleet.core.airflow import runtime
 from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.slurm.controller.commands import COMMAND_SECONDS, Finished
 

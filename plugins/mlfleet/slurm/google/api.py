@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import httpx
 
+from mlfleet.core.clients.http import HttpService, json_object
 from mlfleet.core.errors import TryAgain, Unavailable, WrongRequest
-from mlfleet.core.http import HttpService, json_object
 from mlfleet.slurm.google import errors
 
 if TYPE_CHECKING:

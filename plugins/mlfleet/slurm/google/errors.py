@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import httpx
 
+from mlfleet.core.clients.http import json_object
 from mlfleet.core.errors import FleetError, NoCapacity, Unavailable, WrongRequest
 from mlfleet.core.frozen import Frozen
-from mlfleet.core.http import json_object
 
 # A reply spells a reason "rateLimitExceeded", and an operation "RATE_LIMIT_EXCEEDED". These match the second form.
 _THROTTLE = re.compile(

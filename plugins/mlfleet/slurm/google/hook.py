@@ -16,9 +16,9 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from mlfleet.core.clients.watch import shared_listing, shared_read
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import fingerprint
-from mlfleet.core.watch import shared_listing, shared_read
 from mlfleet.slurm.cluster import Nodeset
 from mlfleet.slurm.google.api import GoogleApi, Json, path_of, unless_gone
 from mlfleet.slurm.google.errors import Forbidden, GoogleCause, NotFound, real_cause

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import ClassVar
 
-from mlfleet.core.conformance import ConformanceSuite, Verification
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.registry.conformance import ConformanceSuite, Verification
+from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.slurm.controller import DEFAULT_CONN_ID
 from mlfleet.slurm.jobs.hook import QueueReader, Sought, connect_queue
 from mlfleet.slurm.jobs.model import JobRecord, token

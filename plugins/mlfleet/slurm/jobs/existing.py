@@ -9,9 +9,9 @@ from pydantic import Field
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TimedOut, WrongRequest
-from mlfleet.core.goal import Goal
-from mlfleet.core.jobs import JobState
-from mlfleet.core.steps import Act, Done, Fail, Notes, Step, Wait
+from mlfleet.core.jobs.goal import JobState
+from mlfleet.core.reconcile.goal import Goal
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Notes, Step, Wait
 from mlfleet.slurm.controller import DEFAULT_CONN_ID
 from mlfleet.slurm.jobs.following import Following
 from mlfleet.slurm.jobs.hook import Sought, connect_queue, watch

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
-from mlfleet.core.goal import task_log
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.slurm.jobs.model import JobRecord
 from mlfleet.slurm.jobs.output import Cursor, note_files
 from mlfleet.slurm.jobs.queue import JobQueue

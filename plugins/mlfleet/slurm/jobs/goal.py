@@ -16,10 +16,10 @@ from pydantic import Field
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TimedOut, TryAgain, WrongRequest
-from mlfleet.core.goal import Restart
-from mlfleet.core.jobs import JobAction, JobGoal, JobMemory, JobNotes, JobState, Sighting
+from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobNotes, JobState, Sighting
+from mlfleet.core.reconcile.goal import Restart
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.core.secrets import secret_values
-from mlfleet.core.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.slurm.controller import DEFAULT_CONN_ID, Refused
 from mlfleet.slurm.jobs.following import Following
 from mlfleet.slurm.jobs.hook import QueueReader, Sought, connect_queue, watch

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from mlfleet.core.clients.watch import shared_read
 from mlfleet.core.grouping import grouped
-from mlfleet.core.watch import shared_read
 from mlfleet.slurm.controller.commands import run_here
 from mlfleet.slurm.controller.hook import shared_client
 from mlfleet.slurm.jobs.command_queue import CommandQueue

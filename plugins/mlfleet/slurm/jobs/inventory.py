@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlfleet.core import runtime
+from mlfleet.core.airflow import runtime
 from mlfleet.core.grouping import grouped
-from mlfleet.core.lease import JobRef
-from mlfleet.core.systems import JobKind, LiveJob, Place
+from mlfleet.core.jobs.lease import JobRef
+from mlfleet.core.registry.systems import JobKind, LiveJob, Place
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.jobs.hook import connect_queue
 from mlfleet.slurm.jobs.model import JobRecord

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
+from mlfleet.core.clients.shared import shared
+from mlfleet.core.clients.watch import next_poll
 from mlfleet.core.errors import TryAgain
-from mlfleet.core.goal import task_log
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.core.secrets import hide
-from mlfleet.core.shared import shared
-from mlfleet.core.watch import next_poll
 from mlfleet.slurm.jobs.files import ClusterFiles
 from mlfleet.slurm.jobs.hook import connect_queue
 from mlfleet.slurm.jobs.model import JobRecord

@@ -13,9 +13,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mlfleet.core import config, documents
-from mlfleet.core.arguments import is_unset
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs import config, documents
+from mlfleet.core.inputs.arguments import is_unset
 from mlfleet.slurm.jobs.model import MAX_ARRAY_INDEX, index_ranges
 
 #: A flag's value is True.

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from mlfleet.core.config import unknown_key
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs.config import unknown_key
 from mlfleet.slurm.jobs.request import Options
 
 _MEBIBYTES = {"K": 1 / 1024, "": 1, "M": 1, "G": 1024, "T": 1024**2}

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from mlfleet.core.errors import FleetError, NoCapacity, WorkFailed
-from mlfleet.core.jobs import JobState
+from mlfleet.core.jobs.goal import JobState
 from mlfleet.slurm.jobs.model import TERMINATED, UNKNOWN, JobRecord
 
 

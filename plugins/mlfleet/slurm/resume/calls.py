@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TryAgain, Unavailable
-from mlfleet.core.goal import task_log
 from mlfleet.core.grouping import grouped
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.cluster import TpuNodeset
 from mlfleet.slurm.google import GoogleCause, GoogleHook, Group, InUse, Operation

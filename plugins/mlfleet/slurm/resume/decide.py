@@ -8,7 +8,7 @@ from typing import Any
 
 from mlfleet.core.errors import FleetError, NoCapacity, TimedOut, WorkFailed, WrongRequest
 from mlfleet.core.grouping import grouped
-from mlfleet.core.steps import Act, Done, Fail, Remember, Step, Wait
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.cluster import Nodeset, is_flex
 from mlfleet.slurm.google import Group, Tpu, Vm

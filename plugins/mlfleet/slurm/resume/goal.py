@@ -11,9 +11,9 @@ from typing import Any
 from pydantic import Field, PrivateAttr
 
 from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
-from mlfleet.core.goal import Restart, task_log
 from mlfleet.core.identity import fingerprint
-from mlfleet.core.steps import Act, Step
+from mlfleet.core.reconcile.goal import Restart, task_log
+from mlfleet.core.reconcile.steps import Act, Step
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import ClusterGoal
 from mlfleet.slurm.claims import node_claims

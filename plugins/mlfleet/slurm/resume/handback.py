@@ -9,8 +9,8 @@ from operator import attrgetter
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.core.goal import task_log
 from mlfleet.core.grouping import grouped
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.changes import tell_job
 from mlfleet.slurm.cluster import Cluster

@@ -9,11 +9,11 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from mlfleet.core import config, documents
-from mlfleet.core.arguments import Duration, flag, is_unset, seconds
-from mlfleet.core.config import Source
 from mlfleet.core.errors import WrongRequest, prefixed
-from mlfleet.core.goal import Goal, Terms, task_log
+from mlfleet.core.inputs import config, documents
+from mlfleet.core.inputs.arguments import Duration, flag, is_unset, seconds
+from mlfleet.core.inputs.config import Source
+from mlfleet.core.reconcile.goal import Goal, Terms, task_log
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import ClusterOperator, node_names, optional_time, unknown_nodes
 from mlfleet.slurm.cluster import TpuNodeset

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import PrivateAttr
 
 from mlfleet.core.errors import FleetError, WrongRequest
-from mlfleet.core.goal import task_log
-from mlfleet.core.steps import Act, Done, Fail, Step
+from mlfleet.core.reconcile.goal import task_log
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Step
 from mlfleet.core.text import log_table
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import unknown_nodes

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import NoCapacity, TryAgain, WrongRequest
-from mlfleet.core.goal import Terms
+from mlfleet.core.reconcile.goal import Terms
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.claims import node_claims
 from mlfleet.slurm.cluster import Nodeset, TpuNodeset, is_flex

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mlfleet.core.errors import FleetError, TryAgain
 from mlfleet.core.frozen import Frozen
-from mlfleet.core.steps import Memory, Notes
+from mlfleet.core.reconcile.steps import Memory, Notes
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.controller import Node
 from mlfleet.slurm.google import GoogleCause, GoogleHook, Group, Tpu, Vm

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from mlfleet.core.goal import Terms
 from mlfleet.core.grouping import grouped
+from mlfleet.core.reconcile.goal import Terms
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.cluster import Nodeset, TpuNodeset, is_flex
 from mlfleet.slurm.google import GoogleCause

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from mlfleet.core.errors import TimedOut, TryAgain, WorkFailed, WrongRequest
-from mlfleet.core.goal import Restart
-from mlfleet.core.steps import Act, Done, Fail, Memory, Notes, Step, Wait
+from mlfleet.core.reconcile.goal import Restart
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Step, Wait
 from mlfleet.slurm import controller, hostlist
 from mlfleet.slurm.arguments import ClusterGoal, unknown_nodes
 from mlfleet.slurm.changes import (

@@ -8,9 +8,9 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from mlfleet.core.arguments import Duration
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.goal import Terms
+from mlfleet.core.inputs.arguments import Duration
+from mlfleet.core.reconcile.goal import Terms
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import ClusterOperator, node_names, optional_time, unknown_nodes
 from mlfleet.slurm.suspend.goal import SuspendGoal

@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TimedOut, TryAgain, WorkFailed, WrongRequest
-from mlfleet.core.goal import task_log
-from mlfleet.core.steps import Act, Done, Fail, Notes, Step, Wait
+from mlfleet.core.reconcile.goal import task_log
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Notes, Step, Wait
 from mlfleet.slurm import controller, hostlist
 from mlfleet.slurm.arguments import ClusterGoal
 from mlfleet.slurm.changes import (

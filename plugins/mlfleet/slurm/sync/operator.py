@@ -6,8 +6,8 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from mlfleet.core.arguments import Duration, seconds
-from mlfleet.core.goal import Terms
+from mlfleet.core.inputs.arguments import Duration, seconds
+from mlfleet.core.reconcile.goal import Terms
 from mlfleet.slurm.arguments import ClusterOperator
 from mlfleet.slurm.sync.goal import SyncGoal
 

@@ -6,7 +6,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from mlfleet.core.errors import FleetError
-from mlfleet.core.goal import task_log
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.slurm.claims import node_claims
 from mlfleet.slurm.cluster import Cluster, Nodeset
 from mlfleet.slurm.controller import POWER_FLAGS, Controller, Node, SlurmJob

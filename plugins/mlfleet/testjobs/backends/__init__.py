@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.identity import Owner
-from mlfleet.testjobs.matrix import Cell, Matrix
-from mlfleet.testjobs.metrics import Log
+from mlfleet.core.reconcile.goal import Goal, Terms
+from mlfleet.testjobs.judge.metrics import Log
+from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, PlannedTest
 
 if TYPE_CHECKING:

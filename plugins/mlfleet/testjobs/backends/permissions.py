@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from mlfleet.core.aws import Aws
-from mlfleet.core.permissions import Grant, bucket_arn, objects_arn, use_key
-from mlfleet.core.systems import LoadedFiles
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.registry.permissions import Grant, bucket_arn, objects_arn, use_key
+from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.sagemaker.api import TRAINING, find
 from mlfleet.sagemaker.permissions import job_grants
 from mlfleet.sagemaker.request import load_config
 from mlfleet.testjobs.backends import JobFiles, backend_for
-from mlfleet.testjobs.matrix import Cell, Matrix
+from mlfleet.testjobs.matrix.model import Cell, Matrix
 
 _ARTIFACTS = "Keep code, reports and history"
 

@@ -8,23 +8,24 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mlfleet.core.aws_console import console_of
-from mlfleet.core.cloudwatch import LogGroup
+from mlfleet.core.aws.cloudwatch import LogGroup
+from mlfleet.core.aws.console import console_of
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import Owner
+from mlfleet.core.reconcile.goal import Goal, Terms
 from mlfleet.core.secrets import hide
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.model import LIVE_STATUSES, secrets_in
 from mlfleet.sagemaker.request import fallback_types, job_name, load_config
 from mlfleet.sagemaker.training import TrainingGoal
-from mlfleet.testjobs import junit, s3
+from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles
-from mlfleet.testjobs.matrix import Cell, Matrix
-from mlfleet.testjobs.metrics import Log
-from mlfleet.testjobs.metrics.printed import LogEntry
+from mlfleet.testjobs.judge import junit
+from mlfleet.testjobs.judge.metrics import Log
+from mlfleet.testjobs.judge.metrics.printed import LogEntry
+from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, PlannedTest, Verdict
 
 if TYPE_CHECKING:

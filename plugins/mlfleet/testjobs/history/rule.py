@@ -15,7 +15,7 @@ from statistics import median
 
 from pydantic import BaseModel
 
-from mlfleet.testjobs.fields import MAX_ROUNDS, Threshold
+from mlfleet.testjobs.matrix.fields import MAX_ROUNDS, Threshold
 
 FEWEST_VALUES = 5
 #: The baseline is made of the last ``WINDOW`` good values. Drift is from the first ``ORIGIN`` to the last ``RECENT``.

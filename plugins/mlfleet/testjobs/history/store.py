@@ -16,9 +16,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.s3 import S3Address
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.history.records import MetricRecord, ResultRecord, RunRecord, SeriesKey
 from mlfleet.testjobs.history.rule import FEWEST_VALUES, MetricStatus

@@ -11,14 +11,14 @@ from datetime import UTC, date, datetime
 from functools import partial
 from pathlib import Path
 
-from mlfleet.core import settings
-from mlfleet.core.aws import Aws
+from mlfleet.core.airflow import settings
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import shared
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner
-from mlfleet.core.shared import shared
-from mlfleet.testjobs.catalogue import matrices
 from mlfleet.testjobs.history.records import ResultRecord, RunRecord
 from mlfleet.testjobs.history.store import History, ListedRecord, UnusableRecord
+from mlfleet.testjobs.matrix.catalogue import matrices
 from mlfleet.testjobs.model import Verdict
 from mlfleet.ui.cache import Feed
 from mlfleet.ui.feeds import failing_read

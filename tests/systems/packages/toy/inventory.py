@@ -1,6 +1,6 @@
 from mlfleet.core.identity import OwnerTags
-from mlfleet.core.lease import JobRef
-from mlfleet.core.systems import JobKind, LiveJob
+from mlfleet.core.jobs.lease import JobRef
+from mlfleet.core.registry.systems import JobKind, LiveJob
 from tests.core.toy import SERVICE
 
 

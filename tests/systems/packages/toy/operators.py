@@ -1,4 +1,4 @@
-from mlfleet.core.lease import JobRef
+from mlfleet.core.jobs.lease import JobRef
 from tests.core.toy import ToyGoal, ToyOperator
 
 

@@ -1,5 +1,5 @@
-from mlfleet.core import config
-from mlfleet.core.systems import Extra, Panel, Place, System, UserFile, form_field
+from mlfleet.core.inputs import config
+from mlfleet.core.registry.systems import Extra, Panel, Place, System, UserFile, form_field
 
 
 class Shelf(Place):

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
 from mlfleet.core.errors import WrongRequest, prefixed
-from mlfleet.core.goal import Goal, Terms
 from mlfleet.core.identity import Owner, fingerprint
+from mlfleet.core.reconcile.goal import Goal, Terms
 from mlfleet.core.secrets import hide
 from mlfleet.slurm.jobs.request import JobRequest, check_options
 from mlfleet.slurm.jobs.status import OWN_CAUSES, Cause
-from mlfleet.testjobs import junit, s3
+from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles
 from mlfleet.testjobs.backends.slurm.model import HOSTS, LOGS, SECRETS, SlurmTest
-from mlfleet.testjobs.matrix import Cell, Matrix
-from mlfleet.testjobs.metrics import Log
-from mlfleet.testjobs.metrics.printed import LogEntry
+from mlfleet.testjobs.judge import junit
+from mlfleet.testjobs.judge.metrics import Log
+from mlfleet.testjobs.judge.metrics.printed import LogEntry
+from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, PlannedTest, Verdict
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ import posixpath
 
 from pydantic import Field
 
-from mlfleet.core.aws import Aws
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.goal import task_log
-from mlfleet.core.s3 import S3Address
+from mlfleet.core.reconcile.goal import task_log
 from mlfleet.core.secrets import secret_values
 from mlfleet.slurm.jobs.files import ClusterFiles
 from mlfleet.slurm.jobs.goal import SlurmJobGoal, SlurmJobNotes

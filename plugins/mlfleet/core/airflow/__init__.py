@@ -1,0 +1,1 @@
+"""What mlfleet asks of the Airflow that it runs in."""

@@ -1,0 +1,1 @@
+"""Clients, rate limits and polling that the tasks of one process share."""

@@ -1,0 +1,1 @@
+"""Read and check what users write: files, arguments and source folders."""

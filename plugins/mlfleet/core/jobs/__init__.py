@@ -1,0 +1,1 @@
+"""The rules that every kind of remote job keeps."""

@@ -1,0 +1,359 @@
+"""The contract for one remote job: start once, adopt, replace, stop at the deadline, and keep to its ticket.
+
+A task's jobs are numbered by generation. A generation's name is stored before anything is started under
+it, and the task moves to the next only once the last has ended.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Awaitable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from datetime import datetime, timedelta
+from typing import Any, ClassVar, Generic
+
+from pydantic import Field, PrivateAttr
+
+from mlfleet.core.clock import utcnow
+from mlfleet.core.errors import FleetError, Throttled, TimedOut, TryAgain, WorkFailed
+from mlfleet.core.identity import OwnerTags, fingerprint
+from mlfleet.core.jobs.lease import JobRef, LeaseLost, hold, open_lease, own_tickets
+from mlfleet.core.jobs.state import JobAction, JobMemory, JobNotes, JobState, JobT, OwnTicket, Sighting
+from mlfleet.core.reconcile.goal import Goal, Restart
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
+
+__all__ = ["JobAction", "JobGoal", "JobMemory", "JobNotes", "JobState", "Sighting"]
+
+_RESEND_STOP_AFTER = timedelta(seconds=30)
+
+
+class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
+    """Run one job to its end. A subclass looks, starts, stops and judges; the rules are here."""
+
+    #: Whether the service refuses a second job of the same name. If not, each start is recorded first.
+    unique_names: ClassVar[bool]
+    #: How long a job may stay out of sight after it was started.
+    settle_time: ClassVar[timedelta]
+    noun: ClassVar[str]
+
+    memory: JobMemory = JobMemory()
+    notes: JobNotes = Field(default_factory=JobNotes)
+    request_hash: str
+    detached: bool = False
+    #: The job starts and runs only while this holds. A kind that takes one defines ``size`` and ``job_ref``.
+    ticket: dict[str, Any] | None = None
+    #: Or the task takes a ticket for each of its jobs here, and gives it back when the job ends.
+    ticket_pool: dict[str, Any] | None = None
+
+    _unsure_since: datetime | None = PrivateAttr(default=None)
+    _withdrawn: bool = PrivateAttr(default=False)
+    #: Whether this process last saw the task's own ticket granted.
+    _granted: bool = PrivateAttr(default=False)
+
+    @abstractmethod
+    def fresh_memory(self, generation: int) -> JobMemory:
+        """Return the memory of an unused generation: its name and place under the present request.
+
+        The name must not depend on the rest of the request, or a changed one could not find the old job.
+        """
+
+    @abstractmethod
+    async def start(self) -> Wait | None:
+        """Start the job, or return a ``Wait`` if this call did not. May assign ``self.memory``.
+
+        "The name is taken" is a ``Wait`` too: a cleared try's trigger can outlive the clear by seconds and
+        start the old request, so the next look must check the job's owner tags.
+        """
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """Ask the job to stop. That it has ended already is no error."""
+
+    @abstractmethod
+    def judge(self, sighting: Sighting[JobT], now: datetime) -> Step:
+        """Decide about this try's own job: running within the deadline, stopping, succeeded or failed."""
+
+    def size(self) -> tuple[str, int]:
+        """Return the type and the number of instances that the job would start with now."""
+        raise NotImplementedError(f"A {self.noun} cannot run on a ticket")
+
+    async def job_ref(self) -> JobRef:
+        """Return what the pool needs in order to ask the job's ``JobKind`` about it."""
+        raise NotImplementedError(f"A {self.noun} cannot run on a ticket")
+
+    def turn_to_start(self) -> AbstractAsyncContextManager[Any]:
+        """Return what is held from the last checks until the start has been sent."""
+        return nullcontext()
+
+    def side_work(self) -> list[Awaitable[None]]:
+        """Return what runs beside the wait, such as following a log."""
+        return []
+
+    def timed_out(self, sighting: Sighting[JobT]) -> FleetError:
+        ending = "was never started" if sighting.state is JobState.ABSENT else "was stopped"
+        return TimedOut(f"The deadline passed, so {self.label} {ending}")
+
+    @property
+    def label(self) -> str:
+        return f"{self.noun} {self.memory.name}"
+
+    @property
+    def place_conn_id(self) -> str:
+        """The connection that this generation lives on, which a clear may since have changed."""
+        return str(self.memory.place["conn_id"])
+
+    @property
+    def owner_tags(self) -> OwnerTags:
+        return OwnerTags(
+            owner=self.terms.owner,
+            request_hash=self.request_hash,
+            detached=self.detached or self.terms.throwaway,
+            deadline=self.terms.deadline,
+        )
+
+    @property
+    def has_work(self) -> bool:
+        memory = self.memory
+        known = not memory.inherited and (memory.started_at or memory.requested_at)
+        return bool(known or memory.stop_asked or self._unsure_since or (memory.own_ticket and self.notes.queued))
+
+    @property
+    def work_name(self) -> str:
+        return self.memory.name
+
+    def begin(self, restart: Restart | None) -> JobMemory:
+        if restart is None or not self.memory.name:
+            return self.fresh_memory(0)
+        # A clear that has not been dealt with yet outlasts the tries that follow it.
+        strength = [None, Restart.RETRY, Restart.CLEAR, Restart.CLEAR_AFTER_SUCCESS].index
+        return self.memory.but(inherited=max(restart, self.memory.inherited, key=strength))
+
+    def decide(self, snapshot: Sighting[JobT], now: datetime) -> Step:
+        step = self.next_step(snapshot, now)
+        return self._mind_own_ticket(step, snapshot) if self.ticket_pool or self.memory.own_ticket else step
+
+    def must_store(self, stored: JobMemory) -> bool:
+        """With an own ticket, no worker comes between one job's end and the next one's start.
+
+        What is left unstored can be learned again, since the job's name and the ticket are stored.
+        """
+
+        def essence(memory: JobMemory) -> tuple[Any, ...]:
+            ticket = memory.own_ticket and memory.own_ticket.ticket["name"]
+            return memory.name, memory.place, memory.reserved, memory.stop_asked, ticket
+
+        return not (self.unique_names and stored.own_ticket and essence(stored) == essence(self.memory))
+
+    def next_step(self, sighting: Sighting[JobT], now: datetime) -> Step:
+        memory = self.memory
+        if sighting.state is JobState.ABSENT:
+            return self._decide_absent(sighting, now)
+        if sighting.state is JobState.FOREIGN:
+            return self._gone("its name belongs to someone else")
+        if memory.inherited or not memory.reserved:
+            return self._decide_inherited(sighting, now)
+        if memory.started_at is None:
+            return Remember(f"Found {self.label}", memory.but(started_at=now))
+        if self.terms.overdue(now):
+            if sighting.state is JobState.RUNNING:
+                return self._stop("the deadline has passed", now)
+            if sighting.state is JobState.FAILED and memory.stop_asked:
+                return Fail(self.timed_out(sighting))
+        return self._keep_to_ticket(sighting.state, now) or self.judge(sighting, now)
+
+    def next_generation(self, reason: str) -> Remember:
+        return Remember(reason, self.fresh_memory(self.memory.generation + 1))
+
+    async def act(self, action: Any) -> Wait | None:
+        if action is JobAction.STOP:
+            self.memory = self.memory.but(stop_asked=True)
+            await self.stop()
+            self.memory = self.memory.but(stop_accepted_at=utcnow())
+            return None
+        if action is JobAction.CLAIM:
+            return await self._claim()
+        if action is not JobAction.START:
+            return await self._act_on_own_ticket(action)
+        unsure_before, first = self._unsure_since, self.notes.start_sent != self.memory.name
+        self.notes.start_refused = ""
+        try:
+            pause = await self._start()
+        except FleetError as error:
+            if isinstance(error, Throttled) or not isinstance(error, TryAgain) or self._unsure_since is unsure_before:
+                self._unsure_since = unsure_before
+                self._forget_request()
+                if first and not self.memory.inherited:
+                    self.notes.start_refused = self.memory.name
+            raise
+        self._unsure_since = unsure_before
+        if pause:
+            self._forget_request()
+        else:
+            self.memory = self.memory.but(started_at=utcnow(), inherited=None)
+        return pause
+
+    async def cancel(self) -> None:
+        """Stop the job if it may exist. A subclass must make sure that ``stop`` spares a foreign one."""
+        self._withdrawn = True
+        if self.memory.reserved:
+            await self.stop()
+        if self._own_ticket:
+            await own_tickets().give_back(self._own_ticket, ended=self.notes.start_refused)
+
+    async def accompany(self) -> None:
+        await asyncio.gather(*self.side_work(), *([self._hold()] if self.ticket or self.ticket_pool else []))
+
+    async def _start(self) -> Wait | None:
+        async with self.turn_to_start():
+            if self._withdrawn:
+                return Wait(f"It is too late to start {self.label}", seconds=0)
+            if pause := await self._claim():
+                return pause
+            self.notes.start_sent, self._unsure_since = self.memory.name, utcnow()
+            return await self.start()
+
+    async def _claim(self) -> Wait | None:
+        """Record the job on its ticket, if it has one."""
+        if not (ticket := self.ticket or self._own_ticket):
+            return None
+        try:
+            self.notes.queued = await open_lease(ticket).claim(await self.job_ref(), *self.size()) or ""
+        except LeaseLost as lost:
+            self.notes.ticket_lost = str(lost)
+            return Wait(str(lost), seconds=0)
+        if self.notes.queued:
+            return Wait(self.notes.queued)
+        self.memory = self.memory.but(claimed=fingerprint(ticket))
+        return None
+
+    async def _hold(self) -> None:
+        def held() -> dict[str, Any] | None:
+            # An earlier try may have given its ticket back, which is no loss to this one.
+            return self.ticket or (self._own_ticket if self.memory.claimed and not self.memory.inherited else None)
+
+        self.notes.ticket_lost = await hold(held, self.terms.poll_interval)
+
+    @property
+    def _own_ticket(self) -> dict[str, Any] | None:
+        own = self.memory.own_ticket
+        return own.ticket if own and not own.given_back else None
+
+    def _mind_own_ticket(self, step: Step, seen: Sighting[JobT]) -> Step:
+        """Put taking the ticket before a start, and giving it back before whatever follows its job."""
+        own = self.memory.own_ticket
+        needs_one = isinstance(step, Act) and step.action in (JobAction.START, JobAction.CLAIM)
+        if own and not own.given_back:
+            ended = seen.state in (JobState.SUCCEEDED, JobState.FAILED)
+            left = isinstance(step, Fail) or (isinstance(step, Remember) and not getattr(step.memory, "own_ticket", 1))
+            unfit = needs_one and seen.state is JobState.ABSENT and own.wanted != self._wanted()
+            if ended or left or unfit:
+                return Act(f"Giving back ticket {own.ticket['name']}", seen.state)
+            if needs_one and self.ticket_pool and not self._granted:
+                return Act(f"Queueing as ticket {own.ticket['name']}", JobAction.QUEUE)
+        elif needs_one and self.ticket_pool:
+            return Act(f"Taking a ticket for {self.label}", JobAction.TAKE_TICKET)
+        if own and isinstance(step, Done | Fail):
+            (step.result if isinstance(step, Done) else step.error.details)["ticket"] = own.ticket
+        return step
+
+    async def _act_on_own_ticket(self, action: JobAction | JobState) -> Wait | None:
+        """Take the ticket, queue with it or, for the state in which its job was left, give it back."""
+        pool, own, wish = await asyncio.to_thread(own_tickets), self.memory.own_ticket, self.ticket_pool or {}
+        granted, pause = False, None
+        if own is None or action is JobAction.TAKE_TICKET:
+            own = OwnTicket(ticket=pool.new_ticket(wish, self.terms, *self.size()), wanted=self._wanted())
+        elif action is JobAction.QUEUE:
+            try:
+                pause = await pool.wait_for_grant(own.ticket, wish, self.terms)
+                granted, self.notes.queued = pause is None, pause.reason if pause else ""
+            except LeaseLost as lost:
+                own, pause = own.but(given_back=True), Wait(str(lost), seconds=0)
+                self.notes.ticket_lost = "" if lost.retryable else str(lost)
+        else:
+            ended = self.memory.name if action in (JobState.SUCCEEDED, JobState.FAILED) else ""
+            self.memory = self.memory.but(claimed="")  # So that a renewal does not take this for a loss.
+            ticket = await pool.give_back(own.ticket, ended=ended, succeeded=action is JobState.SUCCEEDED)
+            own = own.but(ticket=ticket, given_back=True)
+        self.memory, self._granted = self.memory.but(own_ticket=own), granted
+        return pause
+
+    def _wanted(self) -> str:
+        return fingerprint([self.ticket_pool, self.size()])
+
+    def _keep_to_ticket(self, state: JobState, now: datetime) -> Step | None:
+        lost = self.notes.ticket_lost
+        if state is JobState.RUNNING:
+            if lost:
+                return self._stop(f"the pool no longer counts its instances. {lost}", now)
+            if (self.ticket or self.ticket_pool) and self.memory.claimed != fingerprint(
+                self.ticket or self._own_ticket
+            ):
+                return Act(f"Recording {self.label} on its ticket", JobAction.CLAIM)
+        elif lost and self.memory.stop_asked and state is not JobState.STOPPING:
+            # Even if it succeeded before the stop arrived: it ran on instances that another may have been given.
+            return Fail(LeaseLost(f"The ticket was lost while {self.label} ran. {lost}", retryable=False))
+        return None
+
+    def _decide_absent(self, sighting: Sighting[JobT], now: datetime) -> Step:
+        memory, overdue = self.memory, self.terms.overdue(now)
+        # With unique names a repeat is harmless, so only giving up has to wait out a start with no reply.
+        lost = self.notes.ticket_lost
+        sent_at = memory.started_at or memory.requested_at or (self._unsure_since if overdue or lost else None)
+        if sent_at and now < sent_at + self.settle_time:
+            return Wait(f"Waiting for {self.label} to become visible", seconds=2)
+        if memory.started_at:
+            return self._gone("it has vanished")
+        if overdue:
+            return Fail(self.timed_out(sighting))
+        if lost:
+            return Fail(LeaseLost(f"No job can be started on this ticket. {lost}", retryable=False))
+        if not memory.reserved or (memory.inherited and self._has_moved()):
+            return self._reserve()
+        intent = None if self.unique_names else memory.but(requested_at=now)
+        return Act(f"Starting {self.label}", JobAction.START, intent)
+
+    def _has_moved(self) -> bool:
+        fresh = self.fresh_memory(self.memory.generation)
+        return (fresh.name, fresh.place) != (self.memory.name, self.memory.place)
+
+    def _reserve(self) -> Step:
+        fresh = self.fresh_memory(self.memory.generation)
+        if self._has_moved():
+            return Remember(f"Nothing was started as {self.label}", fresh)
+        return Remember(f"Reserved the name of {self.label}", self.memory.but(reserved=True, inherited=None))
+
+    def _decide_inherited(self, sighting: Sighting[JobT], now: datetime) -> Step:
+        """Decide about a job that this try did not start."""
+        memory, state = self.memory, sighting.state
+        cleared = memory.inherited is not Restart.RETRY
+        outdated = cleared and sighting.request_hash != self.request_hash
+        # A success that was already reported, or that predates the task's stored state, is not this run's.
+        spent = memory.inherited is Restart.CLEAR_AFTER_SUCCESS or not memory.reserved
+        # This try's start lost its reply. The job's failure is this try's to report, not a reason for another job.
+        own = self.notes.start_sent == memory.name and sighting.request_hash == self.request_hash
+        if state is JobState.STOPPING and not own:
+            return Wait(f"Waiting for the earlier {self.label} to stop")
+        if state is JobState.RUNNING and outdated:
+            return self._stop("the request has changed", now)
+        if not own and (state is JobState.FAILED or (state is JobState.SUCCEEDED and (outdated or spent))):
+            return self.next_generation(f"The earlier {self.label} has ended; a new one takes its place")
+        adopted = memory.but(reserved=True, inherited=None, started_at=memory.started_at or now, stop_asked=False)
+        if state is JobState.SUCCEEDED and cleared and not own:
+            when = f" on {memory.started_at:%Y-%m-%d}" if memory.started_at else ""
+            why = f"an earlier try started it{when} and did not see it succeed. To run it anew, clear the task again"
+            return Remember(f"Adopted {self.label}: {why}", adopted)
+        return Remember(f"Adopted {self.label}", adopted)
+
+    def _gone(self, why: str) -> Step:
+        if self.memory.started_at and not self.memory.inherited:
+            return Fail(WorkFailed(f"Lost {self.label} before its outcome was known: {why}"))
+        return self.next_generation(f"Passing over {self.label}: {why}")
+
+    def _stop(self, why: str, now: datetime) -> Step:
+        if (accepted_at := self.memory.stop_accepted_at) and now < accepted_at + _RESEND_STOP_AFTER:
+            return Wait(f"Waiting for {self.label} to stop")
+        return Act(f"Stopping {self.label}: {why}", JobAction.STOP)
+
+    def _forget_request(self) -> None:
+        self.memory = self.memory.but(requested_at=None)

@@ -1,0 +1,1 @@
+"""The observe-decide-act loop, and the operator and the try that run it."""

@@ -1,0 +1,1 @@
+"""How a system declares itself to the code that loops over all systems."""

@@ -1,0 +1,1 @@
+"""Turn what a job left into a verdict."""

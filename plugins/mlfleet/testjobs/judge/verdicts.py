@@ -1,0 +1,82 @@
+"""How one job of a test went. Everything here is pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mlfleet.core.text import first_few
+from mlfleet.testjobs.judge.metrics.printed import LastValue
+from mlfleet.testjobs.model import Expectation, JobEnding, JUnitCase, MetricReading, Result, Verdict
+
+_LISTED_CASES = 20
+_CASES_IN_A_REASON = 3
+
+
+def judge(
+    test: Expectation, ending: JobEnding, metrics: Mapping[str, LastValue], cases: Sequence[JUnitCase] | str
+) -> Result:
+    """Judge a test whose train task has ended.
+
+    :param metrics: what the job's log gave.
+    :param cases: the script's JUnit cases, or why they could not be had.
+    """
+    readings = [
+        MetricReading(name=name, value=found.value, unreadable=found.problem, min=limits.min, max=limits.max)
+        for name, limits in test.thresholds.items()
+        if (found := metrics.get(name, None if ending.failure else LastValue()))
+    ]
+    listed = [] if isinstance(cases, str) else cases
+    failed = [case for case in listed if case.failed]
+    if ending.failure:
+        # A test runner that exits 1 has already said what matters in its report.
+        verdict = ending.failure
+        problems = [_failed_cases(listed), ending.message] if verdict is Verdict.TEST_FAILED else [ending.message]
+    else:
+        problems = [reading.problem for reading in readings]
+        problems.append(cases if isinstance(cases, str) else _failed_cases(cases) or _nothing_ran(cases))
+        verdict = Verdict.TEST_FAILED if any(problems) else Verdict.PASSED
+    return Result(
+        test=test,
+        verdict=verdict,
+        reason="; ".join(filter(None, problems)),
+        completed=not ending.failure,
+        readings=readings,
+        jobs=ending.jobs,
+        queued_at=ending.queued_at,
+        queue_seconds=ending.queue_seconds,
+        case_count=len(listed),
+        failed_case_count=len(failed),
+        skipped_case_count=sum(case.status == "skipped" for case in listed),
+        failed_cases=failed[:_LISTED_CASES],
+    )
+
+
+def _failed_cases(cases: Sequence[JUnitCase]) -> str | None:
+    names = [case.name[:100] for case in cases if case.failed]
+    return f"{len(names)} of {len(cases)} cases failed: {first_few(names, _CASES_IN_A_REASON)}" if names else None
+
+
+def _nothing_ran(cases: Sequence[JUnitCase]) -> str | None:
+    if cases and all(case.status == "skipped" for case in cases):
+        why = cases[0].message.partition("\n")[0][:200]
+        return f"no case ran: {len(cases)} of {len(cases)} were skipped" + (f" ({why})" if why else "")
+    return None
+
+
+def derive(test: Expectation, states: Mapping[str, str | None], outcomes: Mapping[str, Any]) -> Result:
+    """Give a verdict to a test whose ``verdict`` task gave none. It is never "passed".
+
+    :param states: the states of its ``reshard``, ``ticket``, ``train`` and ``verdict`` tasks, in that order.
+    :param outcomes: their ``outcome`` XComs.
+    """
+    for stage, state in states.items():
+        outcome = outcomes.get(stage) or {}
+        if state == "failed" and "message" in outcome:
+            verdict = Verdict.NO_CAPACITY if outcome["kind"] == "no_capacity" else Verdict.INFRASTRUCTURE_FAILED
+            reason = f"its {stage} task failed: {outcome['message']}"
+            interrupted = stage == "reshard" or states["verdict"] == "skipped"
+            return Result(test=test, verdict=verdict, reason=reason, interrupted=interrupted)
+    # Marking a run skips each of its tasks that has not started.
+    cause = "the run was stopped" if states["verdict"] == "skipped" else "a task was marked, or its worker died,"
+    return Result(test=test, verdict=Verdict.STOPPED, reason=f"{cause} before this test had ended", interrupted=True)

@@ -1,0 +1,1 @@
+"""The file that lists a suite's tests."""

@@ -1,0 +1,287 @@
+"""The keys of a matrix file. Their descriptions are what an editor shows, through the JSON Schema."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from mlfleet.core.inputs.config import UserModel
+from mlfleet.core.inputs.fields import ANY_CASE, listed, shaped
+
+#: A test's first job, and two more for retries and for confirming a regression.
+MAX_ROUNDS = 3
+_MAX_UNROLLED = 10_000
+_MAX_SECONDS = 28 * 86400
+_MERGED = ("hyperparameters", "metrics", "channels", "environment", "config")
+_BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
+
+
+def _shaped(pattern: str, fix: str) -> AfterValidator:
+    return shaped(pattern, f"{fix}, not {{value}}")
+
+
+def _stripped(value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else value
+
+
+def normal_name(value: Any) -> Any:
+    # An accent typed in the form must match the same accent as macOS saved it.
+    return unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else value
+
+
+def _json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _scalar_text(value: Any) -> Any:
+    if isinstance(value, Mapping | list):
+        raise ValueError("give a single value")
+    return "" if value is None else _json_text(value)
+
+
+def _split_at_commas(value: Any) -> Any:
+    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else listed(value)
+
+
+def _filled_in(text: str) -> str:
+    if found := re.search(r"\$\{[^}]{0,100}\}?", text):
+        raise ValueError(f"{found[0]} is not declared; add it to variables, or to the test's axes")
+    return text
+
+
+def _not_jinja(text: str) -> str:
+    if "{{" in text or "{%" in text:
+        raise ValueError("Jinja is not rendered in a matrix; declare the value under variables, and write ${name}")
+    return text
+
+
+def _unrolled_size(pattern: str) -> int:
+    """Compiling writes each counted repeat out, and has no time limit. Assume that repeated groups are nested."""
+    counts = [(bool(group), int(count) or 1) for group, count in re.findall(r"(\)?)\s*\{([0-9]+)", pattern)]
+    single = max((count for group, count in counts if not group), default=1)
+    return single * math.prod(count for group, count in counts if group)
+
+
+def _percent(value: Any) -> Any:
+    # A bare 5 could mean 5%, 500% or five units.
+    if not (found := re.fullmatch(r"\s*([0-9]{1,3}(?:\.[0-9]{1,9})?)\s*%\s*", str(value))):
+        raise ValueError(f"give a percentage such as 5%, not {str(value)[:100]!r}")
+    return f"{found[1]}%"
+
+
+_ANY_SCALAR = str | float | bool | None
+Text = Annotated[str, BeforeValidator(_stripped), Field(min_length=1, max_length=2048)]
+Name = Annotated[str, BeforeValidator(normal_name), Field(min_length=1, max_length=100)]
+Value = Annotated[str, Field(max_length=2048), BeforeValidator(_scalar_text, json_schema_input_type=_ANY_SCALAR)]
+Filled = Annotated[Text, AfterValidator(_filled_in), AfterValidator(_not_jinja)]
+Identifier = Annotated[str, _shaped(r"[A-Za-z_][A-Za-z0-9_-]{0,99}", "name it with letters, digits, _ and -")]
+EnvironmentName = Annotated[str, _shaped(r"[A-Za-z_][A-Za-z0-9_]{0,511}", "name it with letters, digits and _")]
+S3Uri = Annotated[
+    Text, _shaped(f"s3://{_BUCKET}(/.*)?", "SageMaker reads and writes only S3, so give s3://bucket/prefix")
+]
+Channel = Annotated[
+    Text,
+    _shaped(
+        f"s3://{_BUCKET}(/.*)?|/.*",
+        "SageMaker reads and writes only S3, so give s3://bucket/prefix, or on Slurm an absolute path",
+    ),
+]
+InstanceType = Annotated[Filled, _shaped(r"ml\.[a-z0-9-]+\.[a-z0-9-]+", "give a type such as ml.g5.xlarge")]
+Hyperparameter = Annotated[str, Field(max_length=2500), BeforeValidator(_json_text, json_schema_input_type=Any)]
+Seconds = Annotated[int, Field(ge=1, le=_MAX_SECONDS)]
+AxisValues = Annotated[tuple[Value, ...], BeforeValidator(listed, json_schema_input_type=tuple[Value, ...] | Value)]
+
+
+class _Described(UserModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Threshold(_Described):
+    """What a metric's last value must be. With no key it only has to be printed."""
+
+    min: float | None = None
+    """The lowest value that passes."""
+    max: float | None = None
+    """The highest value that passes."""
+    regex: str | None = Field(default=None, max_length=500)
+    """Finds the value in a line of the log, as its first group."""
+    better: Annotated[Literal["higher", "lower"], ANY_CASE] | None = None
+    """Turns on the comparison with earlier runs."""
+    tolerance: Annotated[str, BeforeValidator(_percent)] = "1%"
+    """The smallest change from earlier runs that matters."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_a_bare_number(cls, value: Any) -> Any:
+        if isinstance(value, int | float | str):
+            raise ValueError(f"say which end this is: {{min: {value!s:.20}}} or {{max: {value!s:.20}}}")
+        return value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is above max ({self.max:g}), so nothing could pass")
+        if self.tolerance != "1%" and not self.better:
+            raise ValueError("tolerance is for the comparison with earlier runs; add better: higher, or lower")
+        if self.regex and _unrolled_size(self.regex) > _MAX_UNROLLED:
+            raise ValueError("regex: its counted repeats are too large; write + or * in their place")
+        try:
+            if self.regex and not re.compile(self.regex).groups:
+                raise ValueError("regex: put the number in parentheses, as in 'loss=([0-9.]+)'")
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"regex: {error}") from None
+        return self
+
+    @property
+    def tolerated_fraction(self) -> float:
+        return float(self.tolerance.removesuffix("%")) / 100
+
+
+class SlurmSettings(_Described):
+    """Where a test with runs_on: slurm is submitted."""
+
+    conn_id: Text = "slurm_default"
+    """The Airflow connection to the cluster."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """sbatch's long option names, and their values."""
+    pyxis: bool = True
+    """false runs the script on the nodes themselves, even if the test has an image."""
+
+
+class Axes(_Described):
+    """The keys that make several tests of one."""
+
+    axes: dict[Identifier, AxisValues | None] = Field(default_factory=dict, max_length=20)
+    """One test runs for each combination of these values. Use a value as ${axis}."""
+    exclude: tuple[dict[str, AxisValues], ...] = Field(default=(), max_length=500)
+    """Combinations that do not run, each given by some of its axes."""
+
+
+class Defaults(Axes):
+    """What a test may say, or leave to defaults."""
+
+    owner: Name = ""
+    """The team that answers for the test."""
+    tags: Annotated[
+        tuple[Name, ...], BeforeValidator(_split_at_commas, json_schema_input_type=tuple[Name, ...] | Name)
+    ] = ()
+    """Labels by which a run can pick tests."""
+    runs_on: Annotated[Literal["sagemaker", "slurm"], ANY_CASE] = "sagemaker"
+    """Where the test's job runs."""
+    image: Filled = ""
+    """The container image."""
+    script: Text | None = None
+    """The script to run, from the include folder. Its whole folder is uploaded."""
+    junit: Text | None = None
+    """A JUnit file that the script writes under SM_OUTPUT_DATA_DIR."""
+    instance_type: InstanceType = ""
+    """Such as ml.g5.xlarge."""
+    fallback_instance_types: tuple[InstanceType, ...] = ()
+    """Tried in order when there is no capacity."""
+    instances: int = Field(default=1, ge=1, le=10_000)
+    """How many instances or nodes the job has."""
+    distribution: Annotated[Literal["torchrun", "mpi"], ANY_CASE] | None = None
+    """The launcher that starts the script on every instance."""
+    volume_gb: int = Field(default=30, ge=1)
+    """The size of each instance's disk."""
+    timeout: Seconds = 3600
+    """Seconds that the job may run. Passing it fails the test."""
+    queue_timeout: Seconds = 3600
+    """Seconds that each try may wait for instances."""
+    priority: int = Field(default=0, ge=-100, le=100)
+    """Higher goes first in the pool's queue."""
+    quarantine: bool = False
+    """The test runs and is reported, but its verdict fails no run."""
+    retries: int = Field(default=0, ge=0, le=MAX_ROUNDS - 1)
+    """How many times a failed test runs again."""
+    hyperparameters: dict[str, Hyperparameter] = Field(default_factory=dict, max_length=90)
+    """The script's arguments. Text goes as it is, anything else as JSON."""
+    environment: dict[EnvironmentName, Value | None] = Field(default_factory=dict, max_length=100)
+    """The job's environment variables. null takes one of the defaults away."""
+    metrics: dict[Name, Threshold] = Field(default_factory=dict, max_length=40)
+    """The numbers that the script must print, by name."""
+    channels: dict[Name, Channel | None] = Field(default_factory=dict)
+    """The job's inputs, as s3:// addresses or, on Slurm, paths on the cluster. null takes one away."""
+    config: dict[str, Any] = Field(default_factory=dict)
+    """More of CreateTrainingJob's request, such as VpcConfig."""
+    slurm: SlurmSettings = SlurmSettings()
+
+    @field_validator("hyperparameters", "metrics", mode="before")
+    @classmethod
+    def _empty_values(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        if info.field_name == "metrics":
+            return {name: {} if limits in (None, "") else limits for name, limits in value.items()}
+        return {name: each for name, each in value.items() if each is not None}
+
+
+class MatrixEntry(Defaults):
+    """One test."""
+
+    name: Annotated[Name, AfterValidator(_filled_in)]
+    """Names must differ. With axes, each test's name gets its values."""
+
+    def with_defaults(self, defaults: Defaults) -> dict[str, Any]:
+        """Return every field's value. The test's own wins, and mappings are merged key by key."""
+        values = dict(defaults) | {field: getattr(self, field) for field in self.model_fields_set}
+        values |= {field: getattr(defaults, field) | getattr(self, field) for field in _MERGED}
+        values["environment"] = {name: text for name, text in values["environment"].items() if text is not None}
+        own = self.slurm.model_dump(exclude_unset=True) | {"options": defaults.slurm.options | self.slurm.options}
+        values["slurm"] = defaults.slurm.but(**own)
+        return values
+
+
+class Reshard(_Described):
+    """A dSort job that runs first. Its output is each test's train channel."""
+
+    spec: Text | dict[str, Any]
+    """A dSort spec, as a path or a mapping."""
+    output: S3Uri
+    """The s3:// folder that replaces the spec's output bucket."""
+    timeout: Seconds = 300
+    """Seconds that the reshard may take."""
+
+
+class OwnerSettings(_Described):
+    """How to reach an owner."""
+
+    notify: Text | None = None
+    """The id of an Apprise connection."""
+
+
+class Variables(_Described):
+    variables: dict[Identifier, Value] = Field(default_factory=dict, max_length=100)
+    """Used as ${name}. A run may override these, and no others."""
+
+
+class MatrixSettings(Variables):
+    """The keys at the top of a matrix, other than its tests."""
+
+    role: Text | None = None
+    """The SageMaker jobs' execution role, as an ARN or a name."""
+    pool_bucket: Annotated[Text, _shaped(_BUCKET, "give just the bucket's name, such as my-pools")] | None = None
+    """The bucket of the ticket pools that limit SageMaker jobs."""
+    artifacts: S3Uri
+    """The s3:// folder for code, models, reports and history."""
+    poll_interval: float = Field(default=30, gt=0, le=3600)
+    """Seconds between looks at the reshard, the queue and the jobs."""
+    reshard: Reshard | None = None
+    prices: dict[Name, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
+    """Money for an instance-hour, by instance type or Slurm partition."""
+    owners: dict[Name, OwnerSettings] = Field(default_factory=dict)
+    """Who is told when a verdict changes."""

@@ -1,0 +1,179 @@
+"""Load a matrix file: which tests there are, what each runs on, and what it must reach."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import ConfigDict, Field, field_validator
+
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs import config
+from mlfleet.core.inputs.config import UserModel
+from mlfleet.testjobs.matrix.axes import Expander, cell_name, kept_as_text
+from mlfleet.testjobs.matrix.fields import Axes, Defaults, MatrixEntry, MatrixSettings, Variables, normal_name
+
+MAX_TESTS = 500
+Names = Sequence[str] | str | None
+
+
+class Cell(MatrixEntry):
+    """A test as it runs: one combination of its axes, with variables and defaults filled in."""
+
+    #: The name that the cells of one test share. It picks them all.
+    family: str
+    axis_values: dict[str, str]
+
+
+class Matrix(MatrixSettings):
+    tests: tuple[Cell, ...]
+    #: The variables that this run has given another value.
+    overridden: tuple[str, ...] = ()
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        """The S3 folders that a run writes to, by their fields."""
+        return {"artifacts": self.artifacts} | ({"reshard.output": self.reshard.output} if self.reshard else {})
+
+    @property
+    def largest_jobs(self) -> dict[str, int]:
+        """The most instances that one SageMaker job needs, by instance type."""
+        largest: dict[str, int] = {}
+        for test in self.tests:
+            for name in (test.instance_type, *test.fallback_instance_types) if test.runs_on == "sagemaker" else ():
+                largest[name] = max(largest.get(name, 0), test.instances)
+        return largest
+
+    def pick(self, names: Names, tags: Names = None) -> tuple[Cell, ...]:
+        """Return the tests that have one of the names and one of the tags, in the file's order."""
+        named = _chosen("test", names, dict.fromkeys(name for test in self.tests for name in (test.name, test.family)))
+        tagged = _chosen("tag", tags, dict.fromkeys(tag for test in self.tests for tag in test.tags))
+        picked = tuple(
+            test
+            for test in self.tests
+            if (not named or named & {test.name, test.family}) and (not tagged or tagged.intersection(test.tags))
+        )
+        if not picked:
+            raise WrongRequest(f"tags: none of the named tests is tagged {' or '.join(sorted(tagged))}; drop a filter")
+        return picked
+
+
+class _AxesOnly(Axes):
+    model_config = ConfigDict(extra="ignore")
+
+
+class _Outline(MatrixSettings):
+    """What can be checked before the axes are expanded."""
+
+    defaults: _AxesOnly = _AxesOnly()
+    tests: tuple[_AxesOnly, ...]
+
+    @field_validator("tests", mode="before")
+    @classmethod
+    def _count(cls, tests: Any) -> Any:
+        if not isinstance(tests, list | tuple):
+            raise ValueError("write a list, starting each test with '- name:'")
+        if not 0 < len(tests) <= MAX_TESTS:
+            raise ValueError(f"there are {len(tests)}; give between 1 and {MAX_TESTS}")
+        return tests
+
+
+class _Filled(UserModel):
+    """One cell. ``tests`` is keyed by the test's place in the file, so that an error names that place."""
+
+    defaults: Defaults = Defaults()
+    tests: dict[int, MatrixEntry] = Field(default_factory=dict)
+
+
+def load_matrix(source: config.Source, variables: Mapping[str, Any] | None = None) -> tuple[Matrix, str]:
+    """Return the matrix, with the name that errors should give it. ``variables`` override the file's."""
+    written, origin = config.read(source, "matrix")
+    document = {key: value for key, value in written.items() if not str(key).startswith("x-") and key != "$schema"}
+    declared = config.validate(Variables, {"variables": document.get("variables")}, origin).variables
+    values = declared | _overrides(variables, declared, origin)
+    expander = Expander(values, origin)
+    top = {key: value for key, value in document.items() if key not in ("variables", "defaults", "tests")}
+    outline = config.validate(_Outline, document | expander.fill(top), origin)
+    tests: dict[str, Cell] = {}
+    for number, test in _cells(document, outline, expander, origin):
+        if tests.setdefault(test.name, test) is not test:
+            fix = "rename one, or give their axes other values" if test.axis_values else "rename one"
+            raise WrongRequest(f"{origin}: tests[{number}].name: two tests are named {test.name!r}; {fix}")
+        _check_complete(test, outline, origin)
+    overridden = tuple(name for name in values if values[name] != declared[name])
+    fields: dict[str, Any] = {name: getattr(outline, name) for name in MatrixSettings.model_fields}
+    fields["variables"] = values
+    return Matrix.model_construct(**fields, tests=tuple(tests.values()), overridden=overridden), origin
+
+
+def _overrides(given: Any, declared: Mapping[str, str], origin: str) -> dict[str, str]:
+    overrides = config.validate(Variables, {"variables": given or None}, "this run").variables
+    for name in overrides:
+        if name not in declared:
+            hint = _hint(name, declared)
+            raise WrongRequest(f"{origin}: variables: this run sets {name!r}, which the file does not declare; {hint}")
+    return overrides
+
+
+def _cells(
+    document: Mapping[str, Any], outline: _Outline, expander: Expander, origin: str
+) -> Iterator[tuple[int, Cell]]:
+    cells = [expander.cells(test, outline.defaults, f"tests[{number}]") for number, test in enumerate(outline.tests)]
+    if (count := sum(map(len, cells))) > MAX_TESTS:
+        raise WrongRequest(
+            f"{origin}: tests: the axes expand to {count} tests, and the limit is {MAX_TESTS}; exclude some cells, "
+            "or split the file"
+        )
+    shared = _without_axes(document.get("defaults") or {})
+    for number, written in enumerate(map(_without_axes, document["tests"])):
+        # A default that the test replaces may use an axis that the test does not have.
+        inherited = {key: value for key, value in shared.items() if not (_is_template(value) and written.get(key))}
+        for cell in cells[number]:
+            given = {"defaults": expander.fill(inherited, cell), "tests": {number: expander.fill(written, cell)}}
+            filled = config.validate(_Filled, given, origin)
+            fields = filled.tests[number].with_defaults(filled.defaults)
+            if fields["script"]:
+                typed = (shared.get("hyperparameters") or {}) | (written.get("hyperparameters") or {})
+                arguments = fields["hyperparameters"].items()
+                fields["hyperparameters"] = {name: kept_as_text(typed[name], text) for name, text in arguments}
+            family, fields["name"] = fields["name"], normal_name(cell_name(written["name"], fields["name"], cell))
+            if len(fields["name"]) > 200:
+                raise WrongRequest(
+                    f"{origin}: tests[{number}].axes: a cell's name is over 200 characters; shorten them"
+                )
+            yield number, Cell.model_construct(**fields, family=family, axis_values=cell)
+
+
+def _is_template(value: Any) -> bool:
+    return isinstance(value, str) and "${" in value
+
+
+def _without_axes(written: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in written.items() if key not in Axes.model_fields}
+
+
+def _check_complete(test: Cell, settings: MatrixSettings, origin: str) -> None:
+    on_sagemaker = test.runs_on == "sagemaker"
+    for field in ("owner", "image", "instance_type") if on_sagemaker else ("owner", "script"):
+        if not getattr(test, field):
+            raise WrongRequest(f"{origin}: tests: {test.name!r} has no {field}; give it one, or put one under defaults")
+    for field in ("role", "pool_bucket") if on_sagemaker else ():
+        if not getattr(settings, field):
+            raise WrongRequest(f"{origin}: {field}: this is required, as {test.name!r} runs on SageMaker; give a value")
+
+
+def _chosen(noun: str, given: Names, known: Collection[str]) -> set[str]:
+    if isinstance(given, str):
+        given = [given] if given in known else re.split(r"[,\n]", given)
+    wanted = {text for name in given or () if (text := normal_name(str(name)))}
+    for name in sorted(wanted.difference(known)):
+        raise WrongRequest(f"{noun}s: the matrix has no {noun} {name[:100]!r}; {_hint(name, known)}")
+    return wanted
+
+
+def _hint(name: str, known: Collection[str]) -> str:
+    if nearest := difflib.get_close_matches(name[:100], known, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"it has {', '.join(list(known)[:20])}" if known else "add it to the file"

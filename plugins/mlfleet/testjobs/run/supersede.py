@@ -1,0 +1,179 @@
+"""End a run once a newer one has the same key, as a new push to a pull request makes the last one's tests pointless.
+
+A task cannot change another run, but it can skip the tasks of its own. So each run announces itself in a Variable,
+watches for a newer one, and ends itself. A skipped task that was deferred stops its job or leaves its queue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowSkipException
+from pydantic import BaseModel
+
+from mlfleet.core.airflow import runtime, variables
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.identity import fingerprint
+from mlfleet.core.inputs.arguments import is_unset
+from mlfleet.core.reconcile.goal import Goal, Terms
+from mlfleet.core.reconcile.operator import ReconcileOperator
+from mlfleet.core.reconcile.steps import Act, Done, Memory, Remember, Step, Wait
+
+SUPERSEDED_KEY = "superseded_by"
+_ABOUT = "A run that a newer one with the same key will end. It is void once that run has ended."
+_FIRST_IN_LINE = 1000
+_ANNOUNCE, _RETRACT = "announce", "retract"
+
+TaskInstance = tuple[str, int]
+
+
+class Announcement(BaseModel):
+    """A run's Variable. The names of one key's Variables sort from the oldest run to the newest."""
+
+    key: str
+    run_id: str
+
+
+class SupersedeMemory(Memory):
+    superseded_by: str | None = None
+
+
+@dataclass(frozen=True)
+class Rivals:
+    announced: bool
+    #: Whether any task has yet to end, and those among them that can be skipped now.
+    unfinished: bool
+    skippable: tuple[TaskInstance, ...] = ()
+    older: str | None = None
+    newer: str | None = None
+
+
+class SupersedeGoal(Goal[Rivals]):
+    memory: SupersedeMemory = SupersedeMemory()
+    key: str
+    triggered_at: datetime
+    #: The tasks to end, downstream first.
+    task_ids: list[str]
+
+    async def observe(self) -> Rivals:
+        names = await variables.keys(self._prefix)
+        if self.memory.superseded_by:
+            unfinished = [each for task_id in self.task_ids for each in (await self._unfinished(task_id)).items()]
+            skippable = [task for task, state in unfinished if await self._can_skip(task, state)]
+            return Rivals(self._name in names, bool(unfinished), tuple(skippable))
+        rivals = {name: run for name in sorted(names) if name != self._name and (run := await self._live_run(name))}
+        older = next((run for name, run in rivals.items() if name < self._name), None)
+        newer = next((run for name, run in reversed(rivals.items()) if name > self._name), None)
+        return Rivals(self._name in names, await self._any_unfinished(), older=older, newer=newer)
+
+    def decide(self, snapshot: Rivals, now: datetime) -> Step:
+        newer = self.memory.superseded_by
+        if newer and snapshot.skippable:
+            # The intent keeps this on a worker: a triggerer cannot skip tasks.
+            return Act(f"Skipping {len(snapshot.skippable)} unfinished tasks", snapshot.skippable, self.memory)
+        if not newer and snapshot.newer and snapshot.unfinished:
+            return Remember(f"Superseded by {snapshot.newer}", SupersedeMemory(superseded_by=snapshot.newer))
+        # A short run stays announced until the older one has seen it.
+        needed = not newer and (snapshot.unfinished or snapshot.older is not None)
+        if needed != snapshot.announced:
+            return Act(f"{'Taking' if needed else 'Giving up'} the key {self.key!r}", _ANNOUNCE if needed else _RETRACT)
+        if newer:
+            status = f"Superseded by {newer}"
+            return Wait(status, 1) if snapshot.unfinished else Done(status, {SUPERSEDED_KEY: newer})
+        if not needed:
+            return Done("No newer run took over", {SUPERSEDED_KEY: None})
+        return Wait(f"Ending the older run {snapshot.older}" if snapshot.older else f"Holding the key {self.key!r}")
+
+    async def act(self, action: Any) -> None:
+        owner = self.terms.owner
+        if action == _ANNOUNCE:
+            await variables.write(self._name, Announcement(key=self.key, run_id=owner.run_id).model_dump_json(), _ABOUT)
+        elif action == _RETRACT:
+            await self.cancel()
+        else:
+            # First, because the skip lets the report start.
+            await runtime.publish(owner, SUPERSEDED_KEY, self.memory.superseded_by)
+            await runtime.skip_tasks(action)
+
+    async def cancel(self) -> None:
+        await variables.delete(self._name)
+
+    @property
+    def _prefix(self) -> str:
+        return f"mlfleet.supersede.{fingerprint([self.terms.owner.dag_id, self.key])}."
+
+    @property
+    def _name(self) -> str:
+        return f"{self._prefix}{self.triggered_at.astimezone(UTC):%Y%m%dT%H%M%S%f}.{self.terms.owner.key}"
+
+    async def _live_run(self, name: str) -> str | None:
+        """Return the run that a Variable announces. Delete one whose task ended with no hook run."""
+        try:
+            run_id = Announcement.model_validate_json(await variables.read(name) or "").run_id
+        except ValueError:
+            return None
+        if await runtime.task_state(self.terms.owner.but(run_id=run_id), missing="removed") not in runtime.ENDED_STATES:
+            return run_id
+        await variables.delete(name)
+        return None
+
+    async def _any_unfinished(self) -> bool:
+        for task_id in self.task_ids:
+            if await self._unfinished(task_id):
+                return True
+        return False
+
+    async def _unfinished(self, task_id: str) -> dict[TaskInstance, str | None]:
+        states = await runtime.task_states(self.terms.owner.dag_id, self.terms.owner.run_id, [task_id])
+        return {
+            (task_id, int(key[len(task_id) + 1 :] or -1)): state
+            for key, state in states.items()
+            if state not in runtime.ENDED_STATES
+        }
+
+    async def _can_skip(self, task: TaskInstance, state: str | None) -> bool:
+        if state not in ("scheduled", "queued"):
+            return state != "running"
+        # On its way back from the triggerer a task has no hook to give up its ticket or job, so it is left to arrive.
+        owner = self.terms.owner.but(task_id=task[0], map_index=task[1])
+        return await runtime.published(owner, runtime.STATUS_KEY) is None
+
+
+class SupersedeOperator(ReconcileOperator):
+    """Skip this run's unfinished tasks, teardowns apart, once a run that was triggered later has the same key.
+
+    Give it no upstream or downstream task. It waits in the triggerer, and publishes ``superseded_by``. A task that
+    waits on a worker cannot be skipped, so make the others deferrable.
+
+    :param key: any text, such as a pull request's number. With none, the task is skipped. (templated)
+    """
+
+    template_fields: Sequence[str] = ("key",)
+    usual_poll_interval = 5.0
+
+    def __init__(self, *, key: str | None, deferrable: bool = True, **kwargs: Any) -> None:
+        # With nothing downstream it would be the last to get a worker, behind the very tasks that it is to end.
+        kwargs.setdefault("priority_weight", _FIRST_IN_LINE)
+        super().__init__(deferrable=deferrable, **kwargs)
+        self.key = key
+
+    def goal(self, terms: Terms, context: Context) -> SupersedeGoal:
+        if is_unset(self.key):
+            raise AirflowSkipException("The run has no supersede key")
+        if runtime.runs_inline():
+            raise AirflowSkipException("The test commands run one task at a time, so the supersede key is ignored")
+        if self.upstream_task_ids or self.downstream_task_ids:
+            raise WrongRequest(
+                f"{self.task_id} must run beside the other tasks; give it no upstream or downstream task"
+            )
+        tasks = reversed(self.dag.tasks)
+        return SupersedeGoal(
+            terms=terms,
+            key=str(self.key).strip(),
+            triggered_at=context["dag_run"].run_after,
+            task_ids=[task.task_id for task in tasks if not task.is_teardown and task.task_id != self.task_id],
+        )
