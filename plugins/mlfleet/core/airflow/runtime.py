@@ -28,10 +28,11 @@ from mlfleet.core.reconcile.goal import Terms, task_log
 T = TypeVar("T")
 
 #: XCom keys. ``status`` is the latest line for people; ``outcome`` is how the try ended, for programs; ``work``
-#: is the task's ``Holding``, for the janitor.
+#: is the task's ``Holding``, for the janitor; ``memory`` is that of a goal that publishes it.
 STATUS_KEY = "status"
 OUTCOME_KEY = "outcome"
 WORK_KEY = "work"
+MEMORY_KEY = "memory"
 ENDED_STATES = frozenset({"failed", "skipped", "success", "upstream_failed", "removed"})
 _STATE_READ_TRIES = 3
 

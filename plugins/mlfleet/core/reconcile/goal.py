@@ -6,13 +6,13 @@ import logging
 from abc import abstractmethod
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, Field
 
 from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import Owner
-from mlfleet.core.reconcile.steps import Memory, Notes, Step, Wait
+from mlfleet.core.reconcile.steps import Done, Fail, Memory, Notes, Step, Wait
 
 SnapshotT = TypeVar("SnapshotT")
 
@@ -54,6 +54,9 @@ class Goal(BaseModel, Generic[SnapshotT]):
     pass over. What other errors do, and when ``cancel`` is called, is in ``core/reconcile/withdrawal.py``.
     """
 
+    #: Whether other tasks of the run can read its memory, as an XCom.
+    publishes_memory: ClassVar[bool] = False
+
     terms: Terms
     #: Narrow the type in a subclass. A change is stored before the next step, which from a triggerer
     #: costs a trip through a worker.
@@ -70,6 +73,11 @@ class Goal(BaseModel, Generic[SnapshotT]):
     def work_name(self) -> str:
         """The name of the task's one job or ticket, if it has such a thing. It may not exist yet."""
         return ""
+
+    @property
+    def next_deadline(self) -> datetime | None:
+        """When a triggerer should have ended the present wait."""
+        return self.terms.deadline
 
     def begin(self, restart: Restart | None) -> Memory:
         """Return the memory that this try starts with; ``self.memory`` is the last try's. Pure."""
@@ -90,6 +98,10 @@ class Goal(BaseModel, Generic[SnapshotT]):
     async def act(self, action: Any) -> Wait | None:
         """Carry out an ``Act``. May assign ``self.memory``, and may return a ``Wait`` to pause."""
         raise NotImplementedError(f"{type(self).__name__} decided on {action!r} but has no act()")
+
+    def keep_part(self, key: int, ending: Done | Fail | None = None) -> None:
+        """Copy a part's memory and notes into this goal's own, with its ending if it has ended."""
+        raise NotImplementedError(f"{type(self).__name__} runs parts but has no keep_part()")
 
     async def cancel(self) -> None:
         """Withdraw what this task started, without waiting for it to end. There may be only seconds."""

@@ -17,7 +17,7 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import CannotSee, FleetError, TimedOut, TryAgain, WrongRequest
 from mlfleet.core.reconcile import withdrawal
 from mlfleet.core.reconcile.goal import Goal, task_log
-from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Part, Remember, RunParts, Step, Wait
 
 #: How long work may take to end once the deadline has passed. SageMaker allows 120 s, then uploads.
 STOP_GRACE = timedelta(minutes=15)
@@ -65,9 +65,12 @@ class Loop:
         self._failures = 0
         self._late_failures = 0
         self._last_failure = ""
+        self._parts: dict[int, Loop] = {}
+        self._leaves_to_wait = False
 
     async def run(self, *, leave_to_wait: bool = False) -> Exit:
         """Run until there is a verdict, a worker is needed or, if asked, there is only waiting to do."""
+        self._leaves_to_wait = leave_to_wait
         has_side_work = type(self.goal).accompany is not Goal.accompany and not leave_to_wait
         side_work = asyncio.create_task(self._accompany()) if has_side_work else None
         try:
@@ -83,9 +86,9 @@ class Loop:
     async def cancel(self, reason: str, *, patience: float) -> bool:
         """Withdraw the goal's work, and say whether that worked. What cannot be stopped here is the janitor's."""
         task_log.warning("Withdrawing this task's work: %s", reason)
-        if self._acting:
+        if acting := self._actions():
             # A stop that overtook a Create still on its way would find nothing, and the job would run on.
-            await asyncio.wait([self._acting], timeout=patience)
+            await asyncio.wait(acting, timeout=patience)
         retrying = AsyncRetrying(retry=_worth_repeating, wait=wait_random_exponential(0.2, max=3))
         try:
             async with asyncio.timeout(_CANCEL_SECONDS):
@@ -96,8 +99,11 @@ class Loop:
         return True
 
     def close(self) -> None:
-        if self._acting:
-            self._acting.cancel()
+        for action in self._actions():
+            action.cancel()
+
+    def _actions(self) -> list[asyncio.Task[Wait | None]]:
+        return [loop._acting for loop in (self, *self._parts.values()) if loop._acting]
 
     async def _advance(self) -> Exit:
         """Take steps until one of them is a wait or an ending."""
@@ -132,7 +138,52 @@ class Loop:
             await self._announce(step.reason)
             self.goal.memory = step.memory
             return None
+        if isinstance(step, RunParts):
+            return await self._run_parts(step)
         return await self._act(step) if isinstance(step, Act) else step
+
+    async def _run_parts(self, step: RunParts) -> Exit | None:
+        self._parts = {key: self._parts.get(key) or self._loop_of(key, part) for key, part in step.parts.items()}
+        leave = self._leaves_to_wait
+        runs = {key: asyncio.create_task(loop._run_as_part(leave)) for key, loop in self._parts.items()}
+        try:
+            await asyncio.wait(runs.values(), return_when=asyncio.ALL_COMPLETED if leave else asyncio.FIRST_COMPLETED)
+        finally:
+            for run in runs.values():
+                run.cancel()
+        # A part that was interrupted may have a start on its way, whose reply belongs in its memory.
+        await asyncio.gather(*runs.values(), *self._actions(), return_exceptions=True)
+        exits = {key: run.exception() or run.result() for key, run in runs.items() if not run.cancelled()}
+        for key in runs:
+            self.goal.keep_part(key, ending if isinstance(ending := exits.get(key), Done | Fail) else None)
+        for error in (each for each in exits.values() if isinstance(each, BaseException)):
+            await self._store()
+            raise error
+        if NeedsWorker() in exits.values():
+            return NeedsWorker()
+        return Wait(self.goal.notes.status) if all(isinstance(each, Wait) for each in exits.values()) else None
+
+    def _loop_of(self, key: int, part: Part) -> Loop:
+        async def publish(status: str) -> None:
+            self.goal.notes.status = part.prefix + status
+            await self._publish(self.goal.notes.status)
+
+        async def save() -> None:
+            self.goal.keep_part(key)
+            await self._store()
+
+        return Loop(part.goal, publish=publish, save=self._save and save)
+
+    async def _run_as_part(self, leave_to_wait: bool) -> Exit:
+        """An error that would end a task's try ends only the part, once its work is withdrawn."""
+        try:
+            return await self.run(leave_to_wait=leave_to_wait)
+        except FleetError as error:
+            if isinstance(error, CannotSee | TryAgain) or not await self.cancel(str(error), patience=0):
+                raise
+            # Work that has outlasted its deadline and its stop may still be running, so nothing may replace it.
+            error.retryable &= not isinstance(error, TimedOut)
+            return Fail(error)
 
     async def _act(self, step: Act) -> Exit | None:
         if step == self._last_act:

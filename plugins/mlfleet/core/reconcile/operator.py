@@ -141,7 +141,7 @@ class _Reconciling(_Task):
         return flag("deferrable", self.deferrable) and not runtime.runs_inline()
 
     def _pause(self, goal: Goal[Any]) -> BaseException:
-        deadline = goal.terms.deadline
+        deadline = goal.next_deadline
         timeout = None if deadline is None else max(deadline - utcnow(), timedelta()) + _TRIGGER_SLACK
         return TaskDeferred(
             trigger=ReconcileTrigger.of(goal),

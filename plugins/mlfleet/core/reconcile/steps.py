@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -81,4 +82,18 @@ class Fail:
     error: FleetError
 
 
-Step = Wait | Act | Remember | Done | Fail
+class Part(NamedTuple):
+    """A goal that is a part of another. ``prefix`` goes before its status."""
+
+    goal: Any
+    prefix: str = ""
+
+
+@dataclass(frozen=True)
+class RunParts:
+    """Run these goals side by side, each in a loop of its own, until one ends. See ``Goal.keep_part``."""
+
+    parts: Mapping[int, Part]
+
+
+Step = Wait | Act | Remember | RunParts | Done | Fail

@@ -215,6 +215,8 @@ class Try:
             self.record.memory = self.goal.memory.model_dump(mode="json")
         # Work can outlive the store's default retention: flex capacity queues for days, training runs for 28.
         self._context["task_state_store"].set(RECORD_KEY, self.record.model_dump(mode="json"), retention=NEVER_EXPIRE)
+        if self.goal and self.goal.publishes_memory:
+            self._context["ti"].xcom_push(runtime.MEMORY_KEY, self.record.memory)
         self._publish_holding()
 
     def _publish_holding(self) -> None:
