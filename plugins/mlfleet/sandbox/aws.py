@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 import secrets
@@ -109,6 +110,8 @@ class AwsStandIn(StandIn):
         service = _caller(request)[1]
         if target := request.headers.get("X-Amz-Target"):
             return f"{service}.{target.rpartition('.')[2]}"
+        if service == "sagemaker":
+            return "sagemaker.InvokeEndpoint" + "WithResponseStream" * request.path.endswith("-stream")
         return f"{service}.{_s3_operation(request) if service == 's3' else request.form.get('Action', request.path)}"
 
     def serve(self, request: Request) -> Response | None:
@@ -186,6 +189,8 @@ def error(request: Request, code: str, message: str, status: int = 400) -> Respo
     """Return an error in the protocol of the service that was called."""
     if request.headers.get("X-Amz-Target"):
         return Response.json({"__type": code, "message": message}, status, "application/x-amz-json-1.1")
+    if _caller(request)[1] == "sagemaker":  # Its runtime, which invokes endpoints.
+        return Response(status, json.dumps({"Message": message}).encode(), {"X-Amzn-ErrorType": code})
     text = message.replace("&", "&amp;").replace("<", "&lt;")
     body = f"<Error><Code>{code}</Code><Message>{text}</Message></Error>"
     wrappers = {"s3": "{}", "ec2": "<Response><Errors>{}</Errors></Response>"}

@@ -18,7 +18,7 @@ _S3_ACTIONS = {
     "HeadBucket": "ListBucket",
     "PutBucket": "CreateBucket",
 }
-_JOB_CALL = re.compile(r"(Create|Describe|Stop)(Training|Processing|Transform)Job")
+_NAMED_CALL = re.compile(r"(Create|Describe|Stop|Delete)(\w+Job|Model|EndpointConfig|Endpoint)")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Need:
 class Enforcer:
     """Judge requests by a policy's Allow statements, and keep what was refused and what was used.
 
-    :param tags_of: returns the tags of an EC2 instance or a SageMaker job, by its ARN.
+    :param tags_of: returns the tags of an EC2 instance or of something in SageMaker, by its ARN.
     """
 
     def __init__(self, policy: Mapping[str, Any], scope: str, tags_of: Callable[[str], Mapping[str, str]]) -> None:
@@ -64,28 +64,31 @@ class Enforcer:
             yield Need(f"s3:{_S3_ACTIONS.get(name, name)}", f"arn:aws:s3:::{path}")
 
     def _sagemaker(self, name: str, request: Request) -> Iterator[Need]:
-        body = request.json()
-        if name.endswith("Model"):
-            yield Need(f"sagemaker:{name}", f"arn:aws:sagemaker:{self._scope}:model/{body['ModelName'].lower()}")
-            if role := body.get("ExecutionRoleArn"):
-                yield Need("iam:PassRole", role, {"iam:PassedToService": "sagemaker.amazonaws.com"})
+        if name.startswith("InvokeEndpoint"):
+            endpoint = request.path.split("/")[2].lower()
+            yield Need("sagemaker:InvokeEndpoint", f"arn:aws:sagemaker:{self._scope}:endpoint/{endpoint}")
             return
-        if not (call := _JOB_CALL.fullmatch(name)):
+        body = request.json()
+        if not (call := _NAMED_CALL.fullmatch(name)):
             yield Need(f"sagemaker:{name}", body.get("ResourceArn", "*"))
             return
-        arn = f"arn:aws:sagemaker:{self._scope}:{call[2].lower()}-job/{body[f'{call[2]}JobName'].lower()}"
+        kind = re.sub(r"\B(?=[A-Z])", "-", call[2]).lower()
+        arn = f"arn:aws:sagemaker:{self._scope}:{kind}/{body[f'{call[2]}Name'].lower()}"
         if call[1] != "Create":
             yield Need(f"sagemaker:{name}", arn, _keyed("aws:ResourceTag", self._tags_of(arn)))
             return
         tags = _keyed("aws:RequestTag", {tag["Key"]: tag["Value"] for tag in body.get("Tags", [])})
         yield Need(f"sagemaker:{name}", arn, tags)
+        if name == "CreateEndpoint":
+            config = f"arn:aws:sagemaker:{self._scope}:endpoint-config/{body['EndpointConfigName'].lower()}"
+            yield Need(f"sagemaker:{name}", config, tags)
         if tags:
             yield Need("sagemaker:AddTags", arn, tags | {"sagemaker:TaggingAction": name})
-        if role := body.get("RoleArn"):
+        if role := body.get("RoleArn") or body.get("ExecutionRoleArn"):
             yield Need("iam:PassRole", role, {"iam:PassedToService": "sagemaker.amazonaws.com"})
         resources = body.get("ResourceConfig") or body.get("TransformResources") or {}
         resources = resources or body.get("ProcessingResources", {}).get("ClusterConfig", {})
-        if key := resources.get("VolumeKmsKeyId"):
+        if key := resources.get("VolumeKmsKeyId") or body.get("KmsKeyId"):
             arn = key if ":key/" in key else f"arn:aws:kms:{self._scope}:key/{key}"
             alias = {"kms:ResourceAliases": key[key.find("alias/") :]}
             yield from (Need(action, arn, alias) for action in ("kms:CreateGrant", "kms:DescribeKey"))

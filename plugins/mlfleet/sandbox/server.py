@@ -8,7 +8,8 @@ import socket
 import ssl
 import threading
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Generator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from email.message import Message
 from functools import cached_property
@@ -52,6 +53,8 @@ class Response:
     status: int = 200
     body: bytes = b""
     headers: dict[str, str] = field(default_factory=dict)
+    #: In place of ``body``: each part is sent as it comes.
+    stream: Generator[bytes] | None = None
 
     @classmethod
     def json(cls, value: Any, status: int = 200, content_type: str = "application/json") -> Response:
@@ -191,11 +194,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         self.send_response_only(response.status)
-        headers = {"date": self.date_time_string(), "content-length": str(len(response.body))}
+        size = {"transfer-encoding": "chunked"} if response.stream else {"content-length": str(len(response.body))}
+        headers = {"date": self.date_time_string(), **size}
         for name, value in (headers | {name.lower(): text for name, text in response.headers.items()}).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command != "HEAD":
+        if response.stream:
+            with closing(response.stream) as parts:
+                for part in parts:
+                    self.wfile.write(b"%x\r\n%s\r\n" % (len(part), part))
+            self.wfile.write(b"0\r\n\r\n")
+        elif self.command != "HEAD":
             self.wfile.write(response.body)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = _serve  # noqa: N815

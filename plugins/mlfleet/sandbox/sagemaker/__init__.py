@@ -1,4 +1,4 @@
-"""A stand-in for SageMaker's training, processing and transform jobs, which follow a script of states or really run."""
+"""A stand-in for SageMaker's jobs and endpoints, which follow a script of states or really run."""
 
 from mlfleet.sandbox.sagemaker.jobs import Job, Phase
 from mlfleet.sandbox.sagemaker.service import SageMakerStandIn

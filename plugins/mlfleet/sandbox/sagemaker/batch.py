@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import json
-import sys
-import tarfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from botocore.exceptions import ClientError
-
-from mlfleet.sandbox.sagemaker import transfers
+from mlfleet.sandbox.sagemaker import inference, transfers
 from mlfleet.sandbox.sagemaker.jobs import Job, instances
 from mlfleet.sandbox.sagemaker.run import Program, Run, within_limit
 from mlfleet.sandbox.sagemaker.transfers import JobFailed
@@ -62,19 +57,13 @@ class TransformRun(Run):
 
     def _work(self, folder: Path) -> str:
         request, s3, roots = self._job.request, self._aws.client("s3"), _roots(self._job, folder)
-        container = self._model.get("PrimaryContainer") or self._model.get("Containers", [{}])[0]
-        variables = container.get("Environment", {}) | request.get("Environment", {})
         source = request["TransformInput"]["DataSource"]["S3DataSource"]
-        if "SAGEMAKER_PROGRAM" not in variables:
-            raise JobFailed("ClientError: The sandbox runs no images; set SAGEMAKER_PROGRAM in the model's Environment")
+        for root in roots:
+            variables = inference.install(s3, self._model, root, request.get("Environment", {}))
         if source["S3DataType"] != "S3Prefix" or request.get("DataProcessing"):
             raise JobFailed("ClientError: The sandbox reads only S3Prefix inputs, and has no DataProcessing")
         transfers.download(s3, source["S3Uri"], [root / "input" for root in roots], sharded=True)
-        code = variables.get("SAGEMAKER_SUBMIT_DIRECTORY", "")
-        for root in roots:
-            self._unpack(container.get("ModelDataUrl"), root / "model")
-            self._unpack(code if code.startswith("s3://") else None, root / "model/code")
-        command = [sys.executable, str(Path(__file__).with_name("container") / "transform.py"), json.dumps(request)]
+        command = [*inference.MODEL_SERVER, json.dumps(request)]
         variables |= self._aws.environment()
         ending, failed = self._execute([Program(command, variables, root, root.name) for root in roots], folder)
         # The inputs that were finished are uploaded even if another failed.
@@ -83,17 +72,6 @@ class TransformRun(Run):
         if failed:
             raise JobFailed(_SEE_LOGS)
         return ending
-
-    def _unpack(self, uri: str | None, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
-        if uri:
-            bucket, key = transfers.split(uri)
-            try:
-                data = self._aws.client("s3").get_object(Bucket=bucket, Key=key)["Body"].read()
-                with tarfile.open(fileobj=io.BytesIO(data), mode="r:gz") as tar:
-                    tar.extractall(folder, filter="data")
-            except (ClientError, tarfile.TarError) as error:
-                raise JobFailed(f"ClientError: Failed to download model data from {uri}: {error}") from None
 
 
 def _roots(job: Job, folder: Path) -> list[Path]:

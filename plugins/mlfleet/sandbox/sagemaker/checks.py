@@ -58,6 +58,22 @@ def _check_texts(request: Mapping[str, Any]) -> None:
 def check_model(request: Mapping[str, Any]) -> None:
     _match("modelName", request.get("ModelName"), _NAME, 63)
     _match("executionRoleArn", request.get("ExecutionRoleArn"), _ROLE, 2048)
+    _check_texts({"Tags": request.get("Tags", [])})
+
+
+def check_hosting(kind: str, request: Mapping[str, Any]) -> None:
+    """Check an ``Endpoint`` or an ``EndpointConfig``."""
+    _match(f"e{kind[1:]}Name", request.get(f"{kind}Name"), _NAME, 63)
+    _check_texts(request)
+
+
+def over_quota(usage: str, limit: int, used: int, wanted: int) -> Refusal:
+    return Refusal(
+        "ResourceLimitExceeded",
+        f"The account-level service limit '{usage} usage' is {limit} Instances, with current utilization of {used} "
+        f"Instances and a request delta of {wanted} Instances. Please use AWS Service Quotas to request an increase "
+        "for this quota.",
+    )
 
 
 def _check_metrics(algorithm: Mapping[str, Any]) -> None:

@@ -5,17 +5,30 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from mlfleet.sandbox.sagemaker.checks import invalid
-from mlfleet.sandbox.sagemaker.jobs import Job
 
 
-def position(job: Job) -> tuple[float, str]:
+class Listed(Protocol):
+    """A job, a model, an endpoint or its config."""
+
+    name: str
+    created_at: float
+    status: str
+    tags: dict[str, str]
+
+    def summary(self) -> dict[str, Any]: ...
+
+
+ListedT = TypeVar("ListedT", bound=Listed)
+
+
+def position(job: Listed) -> tuple[float, str]:
     return job.created_at, job.name
 
 
-def cut_page(by_age: Sequence[Job], query: Mapping[str, Any]) -> tuple[Sequence[Job], dict[str, str]]:
+def cut_page(by_age: Sequence[ListedT], query: Mapping[str, Any]) -> tuple[Sequence[ListedT], dict[str, str]]:
     """Return one page and its ``NextToken``. A token names a place, so new jobs do not shift later pages."""
     size = query.get("MaxResults", 10)
     if not 1 <= size <= 100:
@@ -32,8 +45,8 @@ def cut_page(by_age: Sequence[Job], query: Mapping[str, Any]) -> tuple[Sequence[
     return page, {"NextToken": f"{page[-1].created_at!r}/{page[-1].name}"} if more else {}
 
 
-def passes_filters(job: Job, query: Mapping[str, Any]) -> bool:
-    modified_at = job.ended_at or job.created_at
+def passes_filters(job: Listed, query: Mapping[str, Any]) -> bool:
+    modified_at = job.summary().get("LastModifiedTime", job.created_at)
     return bool(
         query.get("StatusEquals", job.status) == job.status
         and query.get("NameContains", "") in job.name
@@ -42,13 +55,13 @@ def passes_filters(job: Job, query: Mapping[str, Any]) -> bool:
     )
 
 
-def matches(job: Job, expression: Mapping[str, Any]) -> bool:
+def matches(job: Listed, expression: Mapping[str, Any]) -> bool:
     results = [_holds(job, condition) for condition in expression.get("Filters", [])]
     results += [matches(job, inner) for inner in expression.get("SubExpressions", [])]
     return any(results) if expression.get("Operator") == "Or" else all(results)
 
 
-def _holds(job: Job, condition: Mapping[str, str]) -> bool:
+def _holds(job: Listed, condition: Mapping[str, str]) -> bool:
     name, operator, wanted = condition["Name"], condition.get("Operator", "Equals"), condition.get("Value", "")
     found = job.tags.get(name.removeprefix("Tags.")) if name.startswith("Tags.") else job.summary().get(name)
     outcomes = {

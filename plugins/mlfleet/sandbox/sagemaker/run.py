@@ -95,8 +95,7 @@ class Run(ABC):
     def _execute(self, programs: Sequence[Program], logs: Path) -> tuple[str, Process | None]:
         """Run until all have ended or one has failed. Return the job's ending, and that one."""
         self._advance("Training")
-        path = os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)))
-        common = offline(os.environ) | {"PATH": path, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
+        common = container_environment()
         processes: list[Process] = []
         try:
             for number, each in enumerate(programs):
@@ -144,6 +143,11 @@ class Run(ABC):
         for each in processes:
             lines = [each.program.prefix + line for line in each.lines.read(ended=ended)]
             self._metrics |= find_metrics(definitions, self._stream(each.program.host).put(lines))
+
+
+def container_environment() -> dict[str, str]:
+    path = os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)))
+    return offline(os.environ) | {"PATH": path, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
 
 
 def within_limit(processes: Sequence[T]) -> Sequence[T]:

@@ -1,4 +1,4 @@
-"""SageMaker's API for training, processing and transform jobs."""
+"""SageMaker's API for training, processing and transform jobs. Models and endpoints are in ``hosting``."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any, Self
 
 from mlfleet.sandbox.aws import ACCOUNT, REGION, AwsStandIn, error
-from mlfleet.sandbox.sagemaker import queries
+from mlfleet.sandbox.sagemaker import queries, runtime
 from mlfleet.sandbox.sagemaker.batch import ProcessingRun, TransformRun
-from mlfleet.sandbox.sagemaker.checks import Refusal, check_create, check_model, invalid
+from mlfleet.sandbox.sagemaker.checks import Refusal, check_create, invalid, over_quota
+from mlfleet.sandbox.sagemaker.hosting import Hosting
 from mlfleet.sandbox.sagemaker.jobs import KINDS, Job, Phase, instances
 from mlfleet.sandbox.sagemaker.run import Run
 from mlfleet.sandbox.sagemaker.training import TrainingRun
@@ -35,9 +36,10 @@ _PLAIN_REQUEST = {
 class SageMakerStandIn:
     """Mounts itself on ``aws``, whose fault layer and credentials apply. Leaving ``with`` ends every script.
 
-    :param run_scripts: run each job's program as a local process, instead of playing ``script``.
-    :param quotas: instances by type. A type that is left out has no limit. Each kind of job has that many to
-        itself, and spot training has those of ``"<type> spot"``.
+    :param run_scripts: run each job's program and each endpoint's server as a local process, instead of playing
+        ``script``.
+    :param quotas: instances by type. A type that is left out has no limit. Each kind of job, and endpoints,
+        have that many to themselves, and spot training has those of ``"<type> spot"``.
     """
 
     def __init__(self, aws: AwsStandIn, *, run_scripts: bool = False, quotas: Mapping[str, int] | None = None) -> None:
@@ -52,7 +54,6 @@ class SageMakerStandIn:
         self.invalid_types: set[str] = set()
         #: When each training plan starts and ends, by name.
         self.plans: dict[str, tuple[float, float]] = {}
-        self.models: dict[str, Body] = {}
         #: What a new job does. ``script_for`` can choose by its request.
         self.script: Sequence[Phase] = (Phase("Training"),)
         self.script_for: Callable[[Body], Sequence[Phase]] = lambda _: self.script
@@ -66,16 +67,15 @@ class SageMakerStandIn:
         #: Of every kind. Unlike in SageMaker, two kinds cannot share a name.
         self.jobs: dict[str, Job] = {}
         self._by_age: dict[str, list[Job]] = {kind: [] for kind in KINDS}
-        self._run_scripts = run_scripts
+        self.run_scripts = run_scripts
+        self.hosting = Hosting(self)
         self._runs: dict[str, Run] = {}
         self._operations: dict[str, Callable[[Body], Body]] = {
             "DeleteTrainingJob": self._delete,
             "ListTags": self._list_tags,
             "Search": self._search,
-            "CreateModel": self._create_model,
-            "DescribeModel": lambda body: self._model(body["ModelName"]),
-            "DeleteModel": lambda body: self.models.pop(self._model(body["ModelName"])["ModelName"]) and {},
             "DescribeTrainingPlan": self._describe_plan,
+            **self.hosting.operations(),
         }
         for kind in KINDS:
             self._operations |= {
@@ -86,6 +86,10 @@ class SageMakerStandIn:
             }
         aws.mount("sagemaker", self)
 
+    @property
+    def models(self) -> dict[str, Body]:
+        return {name: model.request for name, model in self.hosting.models.items()}
+
     def __enter__(self) -> Self:
         return self
 
@@ -94,7 +98,8 @@ class SageMakerStandIn:
 
     def stop(self) -> None:
         with self.lock:
-            self._run_scripts = False
+            self.run_scripts = False
+        self.hosting.stop()
         for run in self._runs.values():
             run.abandon()
 
@@ -132,6 +137,8 @@ class SageMakerStandIn:
             return [self._current(job).status for job in self.jobs.values()]
 
     def handle(self, request: Request) -> Response:
+        if request.path.startswith("/endpoints/"):
+            return runtime.invoke(self.hosting, request)
         name = request.headers.get("X-Amz-Target", "").rpartition(".")[2]
         if name not in self._operations:
             return error(request, "UnknownOperationException", f"The sandbox does not serve {name}")
@@ -173,7 +180,7 @@ class SageMakerStandIn:
                 f"{kind} job names must be unique within an AWS account and region, and a {kind.lower()} job with "
                 f"this name already exists ({self.jobs[name].arn})",
             )
-        model = self._model(body["ModelName"]) if kind == "Transform" else {}
+        model = self.hosting.find("Model", body["ModelName"]).request if kind == "Transform" else {}
         self._check_instances(kind, body)
         add = partial(
             self.add_job, name, request=body, kind=kind, tags={t["Key"]: t["Value"] for t in body.get("Tags", [])}
@@ -182,7 +189,7 @@ class SageMakerStandIn:
             job = add(script=self.planted.pop(0))
         elif self.no_capacity & instances(body).keys():
             job = add(script=[Phase("Pending", 0.05), Phase("Failed", reason=_NO_CAPACITY)])
-        elif self._run_scripts:
+        elif self.run_scripts:
             job = add(script=[Phase("Starting")])
             run = TransformRun if model else ProcessingRun if kind == "Processing" else TrainingRun
             self._runs[name] = run(job, self.aws, self.move, model)
@@ -206,26 +213,7 @@ class SageMakerStandIn:
                 if self._current(job).live and bool(job.request.get("EnableManagedSpotTraining")) == spot
             )
             if used + wanted > limit:
-                raise Refusal(
-                    "ResourceLimitExceeded",
-                    f"The account-level service limit '{instance_type} for {'spot ' * spot}{kind.lower()} job usage' "
-                    f"is {limit} Instances, with current utilization of {used} Instances and a request delta of "
-                    f"{wanted} Instances. Please use AWS Service Quotas to request an increase for this quota.",
-                )
-
-    def _create_model(self, body: Body) -> Body:
-        check_model(body)
-        arn = f"arn:aws:sagemaker:{REGION}:{ACCOUNT}:model/{body['ModelName']}"
-        if body["ModelName"] in self.models:
-            raise invalid(f'Cannot create already existing model "{arn}".')
-        given = {key: value for key, value in body.items() if key != "Tags"}
-        self.models[body["ModelName"]] = given | {"ModelArn": arn, "CreationTime": self.clock()}
-        return {"ModelArn": arn}
-
-    def _model(self, name: str) -> Body:
-        if name not in self.models:
-            raise invalid(f'Could not find model "arn:aws:sagemaker:{REGION}:{ACCOUNT}:model/{name}".')
-        return self.models[name]
+                raise over_quota(f"{instance_type} for {'spot ' * spot}{kind.lower()} job", limit, used, wanted)
 
     def _describe_plan(self, body: Body) -> Body:
         if (name := body["TrainingPlanName"]) not in self.plans:
@@ -261,13 +249,17 @@ class SageMakerStandIn:
         return {f"{kind}JobSummaries": [job.summary() for job in shown], **more}
 
     def _list_tags(self, body: Body) -> Body:
-        kind, _, name = body["ResourceArn"].rpartition(":")[2].partition("-job/")
-        tags = self._find(kind.title(), name).tag_list()
+        kind, _, name = body["ResourceArn"].rpartition(":")[2].partition("/")
+        kind = kind.title().replace("-", "")
+        found = self._find(kind[:-3], name) if kind.endswith("Job") else self.hosting.find_by_arn(kind, name)
+        tags = found.tag_list()
         start = int(body.get("NextToken", 0))
         end = start + body.get("MaxResults", 10)
         return {"Tags": tags[start:end], **({"NextToken": str(end)} if end < len(tags) else {})}
 
     def _search(self, query: Body) -> Body:
+        if query["Resource"] == "Endpoint":
+            return self.hosting.search(query)
         indexed = self._by_age["Training"] if query["Resource"] == "TrainingJob" else []
         expression = query.get("SearchExpression", {})
         found = [
