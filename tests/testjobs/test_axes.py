@@ -158,6 +158,31 @@ def test_a_wrong_request_is_refused(names, options, complaint):
         (one(retries=3), "retries: must be less than or equal to 2"),
         (one(metrics={"x": {"better": "higher", "tolerance": 0.05}}), "tolerance: give a percentage such as 5%"),
         (one(metrics={"x": {"tolerance": "5%"}}), "add better: higher"),
+        *((one(metrics={"x": {"take": take}}), "x.take: give last, median") for take in ("avg", "p100", "p5", 95)),
+        *((one(metrics={"x": {"unit": unit}}), "x.unit: give a time such as ms") for unit in ("mss", "a/b", "/s", 5)),
+        *((one(metrics={"x": {"skip": skip}}), "x.*skip: ") for skip in (-1, 0.5, "10%", True)),
+        *(
+            (one(metrics={"x": {"file": name}}), "x.file: give the path of a .json")
+            for name in ("../a.json", "a/../../b.csv", "/opt/ml/a.json", "a.txt", "$SM_OUTPUT_DATA_DIR/a.json")
+        ),
+        (one(metrics={"x": {"file": "a.csv", "regex": "(.)"}}), "keep one of them"),
+        (one(tags=[f"t{number}" for number in range(90_000)]), "tags: there are 90,000, and the limit is 100"),
+        (one(tags="a," * 101), "tags: there are 101"),
+        (
+            one(axes={name: list(range(100)) for name in "ab"}, exclude=[{"a": list(range(99))}] * 500),
+            "exclude: its rules name more than 5,000 values",
+        ),
+        (one(axes={"a": list(range(500))}, config={"a": [0] * 1001}), "written out it holds more than 500,000 values"),
+        *(
+            (
+                matrix(
+                    tests=[{"name": "one", field: dict.fromkeys((f"a{number}" for number in range(limit)), value)}],
+                    defaults=matrix()["defaults"] | {field: {"more": value}},
+                ),
+                f"with the defaults, 'one' has {limit + 1} under {field}; the limit is {limit}",
+            )
+            for field, limit, value in [("metrics", 40, {}), ("hyperparameters", 90, 1), ("environment", 100, 1)]
+        ),
         (matrix(prices={"ml.m5.large": -1}), "prices.ml.m5.large: must be greater"),
         (matrix(role=None), "role: this is required, as 'one' runs on SageMaker"),
     ],

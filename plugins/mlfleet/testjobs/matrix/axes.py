@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import json
 import math
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 from mlfleet.core.errors import WrongRequest
@@ -15,6 +17,10 @@ from mlfleet.testjobs.matrix.fields import Axes
 
 #: Of a whole matrix, before ``exclude`` takes any away.
 MAX_COMBINATIONS = 10_000
+#: Of a whole matrix, with the defaults and each test written out for each of its cells.
+MAX_VALUES = 500_000
+#: In all the rules of one ``exclude``.
+MAX_EXCLUDED_VALUES = 5_000
 _REFERENCE = re.compile(r"\$\{([\w-]{1,100})\}")
 
 
@@ -26,6 +32,16 @@ class Expander:
         self._origin = origin
         self._combinations = 0
         self._characters = 0
+        self._values = 0
+
+    def count(self, part: Any, copies: int = 1) -> None:
+        """Count a part of the file against the limit, before the work of copying it is done."""
+        self._values += _size(part) * copies
+        if self._values > MAX_VALUES:
+            raise WrongRequest(
+                f"{self._origin}: with its defaults and axes written out it holds more than {MAX_VALUES:,} values; "
+                "shorten what the tests share, or split the file"
+            )
 
     def cells(self, test: Axes, defaults: Axes, field: str) -> list[dict[str, str]]:
         """Return the value of each axis in each cell that runs. A test with no axes is one cell."""
@@ -45,12 +61,16 @@ class Expander:
             raise WrongRequest(
                 f"{where}.axes: the matrix has more than {MAX_COMBINATIONS:,} combinations; list fewer values"
             )
-        excluded = self.fill(test.exclude if "exclude" in test.model_fields_set else defaults.exclude)
+        rules = test.exclude if "exclude" in test.model_fields_set else defaults.exclude
+        if _size(rules) > MAX_EXCLUDED_VALUES:
+            raise WrongRequest(
+                f"{where}.exclude: its rules name more than {MAX_EXCLUDED_VALUES:,} values; list fewer in the axes"
+            )
+        self.count(rules)
+        excluded, known = self.fill(rules), {name: dict.fromkeys(values) for name, values in axes.items()}
         for number, rule in enumerate(excluded):
-            _check_rule(rule, axes, f"{where}.exclude[{number}]")
-        cells = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-        for rule in excluded:
-            cells = [cell for cell in cells if any(cell[name] not in values for name, values in rule.items())]
+            _check_rule(rule, known, f"{where}.exclude[{number}]")
+        cells = _not_excluded(axes, excluded)
         if not cells:
             raise WrongRequest(f"{where}.exclude: it leaves no cell to run; exclude less, or remove the test")
         return cells
@@ -98,17 +118,35 @@ def kept_as_text(written: Any, filled: str) -> str:
         return filled
 
 
+def _size(part: Any) -> int:
+    if isinstance(part, Mapping | list | tuple):
+        return sum(map(_size, part.values() if isinstance(part, Mapping) else part)) or 1
+    return 1
+
+
+def _not_excluded(axes: Mapping[str, list[str]], rules: Sequence[Mapping[str, list[str]]]) -> list[dict[str, str]]:
+    # Each value has a bit for each rule that it fits, so that a cell costs the same however many rules there are.
+    fits = {}
+    for name, values in axes.items():
+        fits[name] = dict.fromkeys(values, sum(1 << bit for bit, rule in enumerate(rules) if name not in rule))
+        for bit, rule in enumerate(rules):
+            for value in rule.get(name, ()):
+                fits[name][value] |= 1 << bit
+    cells = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+    every_rule = (1 << len(rules)) - 1
+    return [cell for cell in cells if not reduce(operator.and_, (fits[name][cell[name]] for name in cell), every_rule)]
+
+
 def _drops(axis: str, test: Axes, defaults: Axes) -> bool:
     return axis in defaults.axes and axis in test.axes and test.axes[axis] is None
 
 
-def _check_rule(rule: Mapping[str, list[str]], axes: Mapping[str, list[str]], where: str) -> None:
+def _check_rule(rule: Mapping[str, list[str]], axes: Mapping[str, Collection[str]], where: str) -> None:
     if not axes or not rule:
         raise WrongRequest(f"{where}: give values of the test's axes, such as {{framework: jax}}")
     for name, values in rule.items():
         if name not in axes:
             raise WrongRequest(f"{where}: {config.unknown_key(name, axes)}")
-        if unknown := set(values).difference(axes[name]):
-            raise WrongRequest(
-                f"{where}.{name}: the axis has no value {min(unknown)[:100]!r}; it has {', '.join(axes[name][:20])}"
-            )
+        if unknown := [value for value in values if value not in axes[name]]:
+            some = ", ".join(itertools.islice(axes[name], 20))
+            raise WrongRequest(f"{where}.{name}: the axis has no value {min(unknown)[:100]!r}; it has {some}")

@@ -21,9 +21,13 @@ from pydantic import (
 
 from mlfleet.core.inputs.config import UserModel
 from mlfleet.core.inputs.fields import ANY_CASE, listed, shaped
+from mlfleet.testjobs.matrix import units
 
 #: A test's first job, and two more for retries and for confirming a regression.
 MAX_ROUNDS = 3
+#: The most that a test may have of each, with those of the defaults.
+MAX_ENTRIES = {"metrics": 40, "hyperparameters": 90, "environment": 100}
+_MAX_TAGS = 100
 _MAX_UNROLLED = 10_000
 _MAX_SECONDS = 28 * 86400
 _MERGED = ("hyperparameters", "metrics", "channels", "environment", "config")
@@ -53,8 +57,11 @@ def _scalar_text(value: Any) -> Any:
     return "" if value is None else _json_text(value)
 
 
-def _split_at_commas(value: Any) -> Any:
-    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else listed(value)
+def _tags(value: Any) -> Any:
+    tags = [part for part in value.split(",") if part.strip()] if isinstance(value, str) else listed(value)
+    if isinstance(tags, list | tuple) and len(tags) > _MAX_TAGS:
+        raise ValueError(f"there are {len(tags):,}, and the limit is {_MAX_TAGS}")
+    return tags
 
 
 def _filled_in(text: str) -> str:
@@ -83,6 +90,14 @@ def _percent(value: Any) -> Any:
     return f"{found[1]}%"
 
 
+def _unit(text: str) -> str:
+    if not units.parse(text):
+        raise ValueError(
+            f"give a time such as ms, a size such as GiB, a rate such as tokens/s, or %, not {text[:100]!r}"
+        )
+    return text
+
+
 _ANY_SCALAR = str | float | bool | None
 Text = Annotated[str, BeforeValidator(_stripped), Field(min_length=1, max_length=2048)]
 Name = Annotated[str, BeforeValidator(normal_name), Field(min_length=1, max_length=100)]
@@ -103,6 +118,16 @@ Channel = Annotated[
 InstanceType = Annotated[Filled, _shaped(r"ml\.[a-z0-9-]+\.[a-z0-9-]+", "give a type such as ml.g5.xlarge")]
 Hyperparameter = Annotated[str, Field(max_length=2500), BeforeValidator(_json_text, json_schema_input_type=Any)]
 Seconds = Annotated[int, Field(ge=1, le=_MAX_SECONDS)]
+Take = Annotated[
+    str, _shaped(r"last|median|mean|min|max|p[5-9][0-9]", "give last, median, mean, min, max, or p50 to p99"), ANY_CASE
+]
+ResultsFile = Annotated[
+    Text,
+    _shaped(
+        r"(?![/$~])(?!(.*/)?\.\./).+\.(?i:json|jsonl|ndjson|csv|tsv)",
+        "give the path of a .json, .jsonl or .csv file from SM_OUTPUT_DATA_DIR, such as results.json",
+    ),
+]
 AxisValues = Annotated[tuple[Value, ...], BeforeValidator(listed, json_schema_input_type=tuple[Value, ...] | Value)]
 
 
@@ -111,7 +136,7 @@ class _Described(UserModel):
 
 
 class Threshold(_Described):
-    """What a metric's last value must be. With no key it only has to be printed."""
+    """How a metric is read, and what it must be on every rank. With no key it only has to be printed."""
 
     min: float | None = None
     """The lowest value that passes."""
@@ -119,6 +144,14 @@ class Threshold(_Described):
     """The highest value that passes."""
     regex: str | None = Field(default=None, max_length=500)
     """Finds the value in a line of the log, as its first group."""
+    file: ResultsFile | None = None
+    """A JSON, JSON Lines or CSV file under SM_OUTPUT_DATA_DIR, in which the name is a key or a dotted path."""
+    take: Take = "last"
+    """Which of the job's values counts: last, median, mean, min, max, or p50 to p99."""
+    skip: int = Field(default=0, ge=0)
+    """How many of each rank's first values are left out, as a warm-up."""
+    unit: Annotated[Text, AfterValidator(_unit)] | None = None
+    """The unit of min and max, such as ms, GiB or tokens/s. Values that are printed in another are converted."""
     better: Annotated[Literal["higher", "lower"], ANY_CASE] | None = None
     """Turns on the comparison with earlier runs."""
     tolerance: Annotated[str, BeforeValidator(_percent)] = "1%"
@@ -137,6 +170,8 @@ class Threshold(_Described):
             raise ValueError(f"min ({self.min:g}) is above max ({self.max:g}), so nothing could pass")
         if self.tolerance != "1%" and not self.better:
             raise ValueError("tolerance is for the comparison with earlier runs; add better: higher, or lower")
+        if self.regex and self.file:
+            raise ValueError("a regex searches the log, and file is read in its place; keep one of them")
         if self.regex and _unrolled_size(self.regex) > _MAX_UNROLLED:
             raise ValueError("regex: its counted repeats are too large; write + or * in their place")
         try:
@@ -145,6 +180,14 @@ class Threshold(_Described):
         except (re.error, OverflowError) as error:
             raise ValueError(f"regex: {error}") from None
         return self
+
+    def allows(self, value: float) -> bool:
+        return (self.min is None or value >= self.min) and (self.max is None or value <= self.max)
+
+    @property
+    def how_read(self) -> dict[str, Any]:
+        """The keys that decide which number the metric is, where they are not the defaults."""
+        return self.model_dump(include={"regex", "file", "take", "skip", "unit"}, exclude_defaults=True)
 
     @property
     def tolerated_fraction(self) -> float:
@@ -176,9 +219,7 @@ class Defaults(Axes):
 
     owner: Name = ""
     """The team that answers for the test."""
-    tags: Annotated[
-        tuple[Name, ...], BeforeValidator(_split_at_commas, json_schema_input_type=tuple[Name, ...] | Name)
-    ] = ()
+    tags: Annotated[tuple[Name, ...], BeforeValidator(_tags, json_schema_input_type=tuple[Name, ...] | Name)] = ()
     """Labels by which a run can pick tests."""
     runs_on: Annotated[Literal["sagemaker", "slurm"], ANY_CASE] = "sagemaker"
     """Where the test's job runs."""
@@ -208,11 +249,13 @@ class Defaults(Axes):
     """The test runs and is reported, but its verdict fails no run."""
     retries: int = Field(default=0, ge=0, le=MAX_ROUNDS - 1)
     """How many times a failed test runs again."""
-    hyperparameters: dict[str, Hyperparameter] = Field(default_factory=dict, max_length=90)
+    hyperparameters: dict[str, Hyperparameter] = Field(default_factory=dict, max_length=MAX_ENTRIES["hyperparameters"])
     """The script's arguments. Text goes as it is, anything else as JSON."""
-    environment: dict[EnvironmentName, Value | None] = Field(default_factory=dict, max_length=100)
+    environment: dict[EnvironmentName, Value | None] = Field(
+        default_factory=dict, max_length=MAX_ENTRIES["environment"]
+    )
     """The job's environment variables. null takes one of the defaults away."""
-    metrics: dict[Name, Threshold] = Field(default_factory=dict, max_length=40)
+    metrics: dict[Name, Threshold] = Field(default_factory=dict, max_length=MAX_ENTRIES["metrics"])
     """The numbers that the script must print, by name."""
     channels: dict[Name, Channel | None] = Field(default_factory=dict)
     """The job's inputs, as s3:// addresses or, on Slurm, paths on the cluster. null takes one away."""

@@ -13,7 +13,15 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs import config
 from mlfleet.core.inputs.config import UserModel
 from mlfleet.testjobs.matrix.axes import Expander, cell_name, kept_as_text
-from mlfleet.testjobs.matrix.fields import Axes, Defaults, MatrixEntry, MatrixSettings, Variables, normal_name
+from mlfleet.testjobs.matrix.fields import (
+    MAX_ENTRIES,
+    Axes,
+    Defaults,
+    MatrixEntry,
+    MatrixSettings,
+    Variables,
+    normal_name,
+)
 
 MAX_TESTS = 500
 Names = Sequence[str] | str | None
@@ -127,6 +135,9 @@ def _cells(
             "or split the file"
         )
     shared = _without_axes(document.get("defaults") or {})
+    expander.count(shared, count)
+    for written, its_cells in zip(document["tests"], cells, strict=True):
+        expander.count(_without_axes(written), len(its_cells))
     for number, written in enumerate(map(_without_axes, document["tests"])):
         # A default that the test replaces may use an axis that the test does not have.
         inherited = {key: value for key, value in shared.items() if not (_is_template(value) and written.get(key))}
@@ -155,6 +166,11 @@ def _without_axes(written: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_complete(test: Cell, settings: MatrixSettings, origin: str) -> None:
+    for field, limit in MAX_ENTRIES.items():
+        if (count := len(getattr(test, field))) > limit:
+            raise WrongRequest(
+                f"{origin}: tests: with the defaults, {test.name!r} has {count} under {field}; the limit is {limit}"
+            )
     on_sagemaker = test.runs_on == "sagemaker"
     for field in ("owner", "image", "instance_type") if on_sagemaker else ("owner", "script"):
         if not getattr(test, field):

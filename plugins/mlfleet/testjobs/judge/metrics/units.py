@@ -1,0 +1,48 @@
+"""Find the unit that a number was printed with."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from mlfleet.testjobs.matrix import units
+
+#: The word after a number, unless that word is the next value's name.
+UNIT = r"(?P<unit> ?%| ?[^\W\d_]{1,20}+(?:(?:/| per )[^\W\d_]{1,20}+){0,2}+(?![\w/@-]| ?[:=]|\.\w))?"
+_IN_A_NAME = re.compile(
+    r"(?:[(\[]([^()\[\]]+)[)\]]| in (\S+)|(?<!per)_([num]?s|secs?|seconds|[kmgt]i?b|bytes))\Z", re.IGNORECASE
+)
+
+
+@lru_cache(maxsize=1024)
+def printed(word: str) -> str:
+    """Return the unit that ``UNIT`` found, or "" if the word is only prose."""
+    text = word.strip()
+    # Letters that touch a number change its meaning even if they are not a known unit, as in 4.5G.
+    return text if units.parse(text) or not word.startswith(" ") or text in ("k", "K", "M", "G") else ""
+
+
+def in_name(name: str) -> str:
+    """Return the unit of a name such as ``latency (ms)``, ``timing in s`` or ``p99_ms``."""
+    found = _IN_A_NAME.search(name)
+    text = next(filter(None, found.groups())) if found else ""
+    return text if units.parse(text) else ""
+
+
+def described(unit: str) -> str:
+    return f"in {unit}" if unit else "with no unit"
+
+
+def advice(*seen: str) -> str:
+    """Say what to write for a metric that was printed in these units."""
+    named = [unit for unit in seen if unit]
+    if all(units.convert(1, unit, named[0]) is not None for unit in named):
+        return f"give it the unit that its limits are in, such as 'unit: \"{named[0]}\"'"
+    return "print it in one unit, or give it a regex that picks one"
+
+
+def changed(name: str, before: str | None, now: str | None) -> str | None:
+    """Return why a value cannot be trusted after the last good run's. None is a unit that was not recorded."""
+    if before is None or now is None or units.same(before, now):
+        return None
+    return f"{name} is printed {described(now)}, but {described(before)} in the last good run; {advice(before, now)}"
