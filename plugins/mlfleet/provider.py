@@ -14,6 +14,11 @@ _OPTIONS = {
         "it is set.",
         "ml-platform-prod",
     ),
+    "guard_resumes": (
+        "With false, mlfleet does not patch the scheduler's LocalExecutor against Airflow's resume race, and each "
+        "deferral lasts at least 5 s instead. The default is true, on the versions of Airflow that were tested.",
+        "false",
+    ),
     "include_folder": (
         "The folder that relative file names start from. The default is include/ beside the DAGs folder.",
         "/opt/airflow/include",

@@ -44,7 +44,7 @@ def uncontended(folder):
     jobs = crowd.install(plan)
     for number in range(ALONE):
         ticket = run_sync(crowd.acquire(plan, number, 1))
-        jobs.start(run_sync(crowd.claim(ticket)).name, 1, 0)
+        jobs.start(run_sync(crowd.put_job_on(ticket)).name, 1, 0)
         run_sync(crowd.release(plan, ticket))
     requests = crowd.count_requests(Path(plan.folder))
     polls, rest = crowd.split_polls(requests)

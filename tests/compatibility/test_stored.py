@@ -12,10 +12,12 @@ from pydantic import RootModel
 import mlfleet
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.identity import Owner, OwnerTags
+from mlfleet.core.migrations import MOVED_GOALS, migrate_goal
 from mlfleet.core.reconcile.exclusion import Exclusion
 from mlfleet.core.reconcile.goal import Goal
+from mlfleet.core.reconcile.packing import path_of
 from mlfleet.core.reconcile.record import RECORD_KEY, Record
-from mlfleet.core.trigger import ReconcileTrigger, stored_path
+from mlfleet.core.trigger import ReconcileTrigger
 from mlfleet.dsort.model import Description, token
 from mlfleet.janitor import records
 from mlfleet.janitor.report import SweepReport
@@ -57,7 +59,9 @@ async def test_a_task_that_was_deferred_before_an_upgrade_goes_on(name, value):
     trigger = ReconcileTrigger(**arguments)
     assert trigger.serialize() == ("mlfleet.core.trigger.ReconcileTrigger", arguments)
     goal = (await trigger._open()).goal
-    assert (ReconcileTrigger.of(goal).goal_class, lost(value, goal)) == (name, set())
+    path = migrate_goal(name, migrated := json.loads(arguments["goal"]))
+    assert (path_of(type(goal)), lost(migrated, goal)) == (path, set())
+    assert len(leaves(migrated)) == len(leaves(value))
 
 
 def test_every_goal_that_can_be_deferred_has_a_sample():
@@ -65,8 +69,9 @@ def test_every_goal_that_can_be_deferred_has_a_sample():
     modules = [importlib.import_module(name) for name in names if name.split(".")[1] not in ("sandbox", "__main__")]
     classes = {found for module in modules for _, found in inspect.getmembers(module, inspect.isclass)}
     goals = {goal for goal in classes if issubclass(goal, Goal) and "[" not in goal.__name__}
-    final = {stored_path(goal) for goal in goals if not goal.__subclasses__()}
-    assert final - {sample["name"] for sample in SAMPLES} == {"mlfleet.testjobs.run.quick.QuickGoal"}
+    final = {path_of(goal) for goal in goals if not goal.__subclasses__()}
+    sampled = {MOVED_GOALS.get(sample["name"], sample["name"]) for sample in SAMPLES}
+    assert final - sampled == {"mlfleet.testjobs.run.quick.QuickGoal"}
 
 
 @each("task state")

@@ -1,6 +1,7 @@
-"""What programs may be written against.
+"""A program that follows the manual keeps working.
 
-``surface.txt`` is what has been released, and never changes. ``added.txt`` holds each new or grown line, whole.
+``surface.txt`` lists what the manual shows: a name, then its arguments. Add to it when you document something, on a
+line of its own if you like. Take something out only together with an upgrade step in the changelog.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import inspect
 import pkgutil
 from pathlib import Path
 
+import pytest
 from airflow.dag_processing.dagbag import DagBag
 
 import mlfleet
@@ -72,20 +74,34 @@ def surface():
         yield f"connection {each['connection-type']}", each["conn-fields"]
 
 
-def listed(file):
-    lines = Path(__file__).with_name(file).read_text().splitlines()
-    return {name: words.split() for name, _, words in (line.partition(":") for line in lines)}
-
-
-def test_the_public_surface_changes_only_on_purpose():
-    assert {name: list(words) for name, words in surface()} == listed("surface.txt") | listed("added.txt")
-
-
-def test_a_released_line_only_gains_optional_words():
-    added = listed("added.txt")
-    for name, released in listed("surface.txt").items():
-        now = added.get(name, released)
+def breaks(pinned, offered):
+    """Yield each way in which a program that uses only the ``pinned`` names would fail."""
+    for name, words in pinned.items():
+        if (now := offered.get(name)) is None:
+            yield f"{name} is gone"
+            continue
         # An argument that was required may become optional.
-        assert [word for word in released if word not in now and f"{word}=" not in now] == [], name
+        yield from (f"{name} has lost {word}" for word in words if word not in now and f"{word}=" not in now)
         if name.startswith("mlfleet"):
-            assert [word for word in now if word not in released and not word.endswith("=")] == [], name
+            yield from (f"{name} now requires {word}" for word in now if word not in words and not word.endswith("="))
+
+
+def test_what_the_manual_shows_is_still_offered():
+    pinned = {}
+    for line in Path(__file__).with_name("surface.txt").read_text().splitlines():
+        name, _, words = line.partition(":")
+        pinned.setdefault(name, []).extend(words.split())
+    assert list(breaks(pinned, {name: list(words) for name, words in surface()})) == []
+
+
+@pytest.mark.parametrize(
+    ("offered", "found"),
+    [
+        ({"mlfleet.f": ["a=", "b=", "c="]}, []),
+        ({}, ["mlfleet.f is gone"]),
+        ({"mlfleet.f": ["a"]}, ["mlfleet.f has lost b="]),
+        ({"mlfleet.f": ["a", "b=", "c"]}, ["mlfleet.f now requires c"]),
+    ],
+)
+def test_only_a_change_that_breaks_a_program_counts(offered, found):
+    assert list(breaks({"mlfleet.f": ["a", "b="]}, offered)) == found

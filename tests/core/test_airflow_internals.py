@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import airflow
 import pytest
 import structlog
 from airflow.executors.local_executor import LocalExecutor
@@ -22,6 +23,7 @@ from mlfleet.core.airflow.internals import FACTS, GOAL_ARGUMENT
 from mlfleet.core.errors import WorkFailed
 from mlfleet.doctor.airflow_setup import check_airflow
 from mlfleet.doctor.findings import Level
+from mlfleet.ui.plugin import SchedulerStart
 
 PUBLIC = (
     "airflow.sdk",
@@ -45,7 +47,7 @@ def test_doctor_names_a_fact_that_does_not(monkeypatch, change):
     monkeypatch.setattr(internals, "FACTS", (FACTS[0]._replace(**change), *FACTS[1:]))
     finding = check_airflow()
     assert finding.level is Level.WARNING
-    assert f"hold that {FACTS[0].claim}. " in finding.message
+    assert f"hold that {FACTS[0].statement}. " in finding.message
 
 
 def test_no_other_module_of_a_task_imports_airflows_internals():
@@ -83,6 +85,25 @@ def test_the_executor_has_a_resumed_task_of_ours_until_its_last_worker_exits(gua
     assert not guarded_executor.has_task(ti)
     assert guarded_executor.get_event_buffer() == {ti.key: ("failed", None)}
     assert internals.resumes_safely()
+
+
+@pytest.mark.parametrize(
+    ("version", "setting", "patched"),
+    [(airflow.__version__, "", True), (airflow.__version__, "false", False), ("3.99.0", "true", False)],
+)
+def test_the_executor_is_patched_only_on_a_tested_airflow_and_can_be_spared(monkeypatch, version, setting, patched):
+    settings = {"AIRFLOW__CORE__EXECUTOR": "LocalExecutor", "AIRFLOW__MLFLEET__GUARD_RESUMES": setting}
+    monkeypatch.setattr(os, "environ", os.environ | settings)
+    monkeypatch.setattr(airflow, "__version__", version)
+    monkeypatch.setattr(internals, "guard_resumes", internals.guard_resumes.__wrapped__)
+    monkeypatch.setattr("mlfleet.core.registry.systems.preload", lambda: None)
+    monkeypatch.setitem(sys.modules, "airflow.jobs.scheduler_job_runner", SimpleNamespace())
+    before = {name: getattr(LocalExecutor, name) for name in ("_process_workloads", "change_state", "has_task")}
+    for name, method in before.items():
+        monkeypatch.setattr(LocalExecutor, name, method)
+    SchedulerStart().on_starting(None)
+    assert {getattr(LocalExecutor, name) is not method for name, method in before.items()} == {patched}
+    assert internals.resumes_safely() is patched
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,9 @@ def decided(goal, state, request_hash="same", now=NOW):
         case Remember(memory=memory) if memory.generation != goal.memory.generation:
             assert memory == goal.fresh_memory(goal.memory.generation + 1)
             return "replace"
+        case Remember(memory=memory) if memory.found_free and not goal.memory.found_free:
+            goal.memory = memory
+            return decided(goal, state, request_hash, now)
         case Remember(memory=memory):
             assert memory.inherited is None
             return "adopt" if memory.started_at else "reserve" if memory.reserved else "rename"
@@ -144,5 +147,7 @@ async def test_giving_up_waits_only_for_a_start_that_may_have_had_an_effect(monk
 @pytest.mark.parametrize(("seen", "step"), [("same", "adopt"), ("other", "replace")])
 async def test_a_failed_job_is_this_trys_if_this_try_sent_its_request(monkeypatch, seen, step):
     goal = goal_of(RESERVED | {"inherited": CLEAR})
+    assert decided(goal, ABSENT) == "start"
     await fail_to_start(goal, TryAgain, monkeypatch)
+    goal.notes = type(goal.notes)()  # As after a restart of the triggerer.
     assert decided(goal, FAILED, seen) == step

@@ -1,19 +1,22 @@
 """Nothing healthy is stopped: what a task does when it cannot see its work or read its request."""
 
+import json
 import math
 from datetime import UTC, datetime
 
 import pytest
 from airflow.sdk import ExceptionRetryPolicy, RetryAction, RetryRule
 from airflow.sdk.exceptions import AirflowFailException
+from cryptography.fernet import Fernet
 
 from mlfleet.core.airflow import internals, runtime
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import CannotSee, TimedOut
+from mlfleet.core.errors import CannotSee, TimedOut, Unavailable
 from mlfleet.core.identity import Owner
 from mlfleet.core.reconcile.goal import Restart, Terms
 from mlfleet.core.reconcile.record import Record
+from mlfleet.core.trigger import ReconcileTrigger
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from tests.core.toy import ToyOperator, ToySensor
@@ -26,6 +29,18 @@ def refuse(toy, operation="read", times=math.inf):
 
 def until_blind(task):
     wait_until(lambda: task.xcom.get("status", "").startswith("Cannot see"), "the refusal to show")
+
+
+def shows_a_look(toy):
+    reads = toy.faults.count("read")
+    wait_until(lambda: toy.faults.count("read") > reads, "the trigger to look")
+
+
+@pytest.fixture
+def key(monkeypatch):
+    fernet = Fernet(Fernet.generate_key())
+    monkeypatch.setattr(internals, "get_fernet", lambda: fernet)
+    return fernet
 
 
 @pytest.fixture
@@ -197,10 +212,49 @@ class TestBackFromTheTriggerer:
         toy.end("succeeded")
         task.wait("success")
 
-    def test_a_worker_with_another_key_reads_the_arguments_again(self, toy, running, clock, monkeypatch):
+    def test_a_worker_with_another_key_reads_the_arguments_again(self, toy, running, clock, monkeypatch, key):
         task = running(timeout=300)
+        shows_a_look(toy)
         visit = self.hand_back(toy, task)
-        monkeypatch.setattr(internals, "decrypt", lambda text: "noise")
+        monkeypatch.setattr(internals, "decrypt", lambda text: text)
+        clock.advance(301)
+        visit()
+        toy.end("succeeded")
+        task.wait("success")
+
+    def test_the_goal_is_stored_once_and_encrypted(self, toy, airflow, make, key):
+        task = airflow.task(make(prefix="hunter2-")).start().wait("deferred")
+        deferral = task.operator._pause(task.operator._try.goal)
+        assert not any(deferral.kwargs.values())
+        arguments = deferral.trigger.serialize()[1]
+        assert "hunter2" not in json.dumps(arguments)
+        assert b"hunter2" in key.decrypt(arguments["packed"])
+
+    def test_the_worker_waits_if_the_triggerer_has_another_key(self, toy, airflow, make, key, monkeypatch, caplog):
+        async def refuse_key(packed):
+            raise Unavailable("give every component the same [core] fernet_key")
+
+        monkeypatch.setattr("mlfleet.core.trigger.unpack_goal", refuse_key)
+        task = airflow.task(make(retries=1)).start()
+        until_logged(caplog, "This worker takes over the wait")
+        toy.end("succeeded")
+        assert (task.wait("success").deferrals, toy.states()) == (1, ["succeeded"])
+
+    def test_a_worker_with_no_key_is_understood_by_a_triggerer_with_one(self, toy, running, key, monkeypatch):
+        monkeypatch.setattr(internals, "encrypt", lambda text: text)
+        task = running()
+        shows_a_look(toy)
+        assert task.state == "deferred"
+
+    def test_release_0_1_kept_the_whole_goal_in_the_deferral(self, toy, airflow, make, file, key, clock):
+        task = airflow.task(make(request=file, timeout=300)).start().wait("deferred")
+        goal = task.operator._try.goal
+        task.crash()
+        file.unlink()
+        path, fields = "tests.core.toy.ToyGoal", goal.model_dump(mode="json", exclude={"memory", "notes"})
+        kept = {"mlfleet_goal": key.encrypt(json.dumps([path, fields]).encode()).decode()}
+        task.start(deferred_to=ReconcileTrigger(path, goal.model_dump_json()), kwargs=kept).wait("deferred")
+        visit = self.hand_back(toy, task)
         clock.advance(301)
         visit()
         toy.end("succeeded")

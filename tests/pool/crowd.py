@@ -31,6 +31,7 @@ from mlfleet.core.registry import systems
 from mlfleet.pool import inventory, upkeep
 from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal
+from mlfleet.pool.lease import record_job
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.store import pool as pool_store
 from mlfleet.sandbox.processes import Child, end, wait_until
@@ -138,9 +139,9 @@ async def release(plan, ticket):
     return await reach(ReleaseGoal(terms=terms(plan, 0), ticket=ticket))
 
 
-async def claim(ticket):
-    job, held = lease.JobRef(system="file", name=ticket["name"]), lease.open_lease(ticket)
-    assert await patiently(lambda: held.claim(job, REF.instance_type, ticket["instances"]), 120) is None
+async def put_job_on(ticket):
+    job = lease.JobRef(system="file", name=ticket["name"])
+    assert await patiently(lambda: record_job(ticket, job, REF.instance_type, ticket["instances"]), 120) is None
     return job
 
 
@@ -150,7 +151,7 @@ async def push(plan, jobs, number):
     while True:
         ticket = await acquire(plan, number, instances)
         try:
-            job = await claim(ticket)
+            job = await put_job_on(ticket)
         except lease.LeaseLost:
             continue  # On a busy machine, so short a lease can lapse under a live process.
         seconds = plan.job_seconds * chance.uniform(0.5, 1.5) if jobs.opening.exists() else math.inf

@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler
 
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
-from mlfleet.core.jobs.lease import JobRef, open_lease
+from mlfleet.core.jobs.lease import JobRef
 from mlfleet.pool import AcquireTicketOperator, ReleaseTicketOperator, UpdateTicketOperator, update_pool, upkeep
+from mlfleet.pool.lease import record_job
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.store.pool import pool_at
 from mlfleet.sagemaker.inventory import TRAINING_JOBS
@@ -94,8 +95,8 @@ class Scene:
             lambda: UpdateTicketOperator(task_id="u", ticket=ticket, status=status, **options)
         ).run()
 
-    def claim(self, ticket, job="job", instance_type=GPU, instances=1, system="test"):
-        return run_sync(open_lease(ticket).claim(JobRef(system=system, name=job), instance_type, instances))
+    def record_job(self, ticket, job="job", instance_type=GPU, instances=1, system="test"):
+        return run_sync(record_job(ticket, JobRef(system=system, name=job), instance_type, instances))
 
     def execute(self, name, status, count="3", report=None):
         self.monkeypatch.setenv("TICKET_KEY", f"request_tickets/{name}.json")

@@ -24,7 +24,7 @@ def test_a_ticket_goes_through_the_established_keys(scene, jobs):
     assert re.fullmatch(r"[^.#/]+_\d{4}(-\d\d){5}", name)
     assert (ticket["system"], ticket["bucket"], ticket["owner"]["task_id"]) == ("pool", BUCKET, "acquire")
     assert (scene.keys(), scene.queued()) == ([f"{name}#3-preparing.json"], [])
-    assert scene.claim(ticket) is None
+    assert scene.record_job(ticket) is None
     assert scene.keys() == [f"{name}#3-running.json"]
     jobs.live["job"] = False
     assert scene.release(ticket, report="<testsuite/>") == {"ticket": name, "status": "completed", "released": True}
@@ -118,7 +118,7 @@ def test_an_outage_is_not_taken_for_a_cancellation(scene):
 def test_a_clear_after_success_keeps_a_held_ticket_and_replaces_a_released_one(scene, airflow, jobs):
     task = airflow.task(scene.acquirer(4))
     ticket = task.run()
-    scene.claim(ticket)
+    scene.record_job(ticket)
     assert task.clear().wait("success").result["name"] == ticket["name"]
     assert scene.keys() == [f"{ticket['name']}#4-running.json"]
     jobs.live["job"] = False
@@ -132,7 +132,7 @@ def test_a_changed_request_waits_for_the_old_job_to_stop(scene, airflow, jobs):
     scene.set_limit(4, CPU)
     task = airflow.task(scene.acquirer(2))
     old = task.run()
-    scene.claim(old)
+    scene.record_job(old)
     jobs.live["job"] = True
     scene.waiting(task.clear(scene.acquirer(2, instance_type=CPU)), "to stop")
     assert ("job" in jobs.stopped, scene.held(), scene.held(CPU)) == (True, {old["name"]: 2}, {})

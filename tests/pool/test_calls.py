@@ -75,7 +75,7 @@ def test_a_tickets_life_costs_fifteen_requests_beside_polls(scene, aws, jobs, mo
     monkeypatch.setattr("mlfleet.pool.store.ledger._FRESH_SECONDS", 60)
     aws.faults.calls.clear()
     held = scene.acquire()
-    scene.claim(held)
+    scene.record_job(held)
     jobs.live["job"] = False
     scene.release(held)
     targets = [call.target for call in aws.faults.calls]
@@ -93,7 +93,7 @@ def test_a_release_grants_to_an_old_requester_which_polls_no_ledger(scene):
 
 def test_a_release_frees_the_instances_before_it_fetches_the_log(scene, jobs, monkeypatch):
     held, held_meanwhile = scene.acquire(), []
-    scene.claim(held)
+    scene.record_job(held)
     jobs.live["job"] = False
 
     async def log_tail(job):

@@ -94,7 +94,7 @@ def test_defect_08_the_older_request_goes_first_whatever_its_name(scene):
 
 def test_defect_09_a_running_ticket_has_no_logs_and_can_be_read(scene, airflow):
     ticket = scene.acquire()
-    scene.claim(ticket)
+    scene.record_job(ticket)
     assert "LOGS" not in scene.read(POOL + scene.keys()[0])
     assert airflow.task(lambda: TicketSensor(task_id="s", ticket=ticket, status="running")).run()["status"] == "running"
     assert [each.status for each in run_sync(inventory.read_pool(ref())).holders] == ["running"]

@@ -20,14 +20,13 @@ from mlfleet.core.clients import watch
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import TryAgain
 from mlfleet.core.identity import Owner
-from mlfleet.core.jobs import lease
 from mlfleet.core.jobs.lease import JobRef, LeaseLost
 from mlfleet.core.reconcile import goal
 from mlfleet.core.reconcile.goal import Restart, Terms
 from mlfleet.core.reconcile.loop import Loop
 from mlfleet.core.reconcile.steps import Done
 from mlfleet.core.registry import systems
-from mlfleet.pool import upkeep
+from mlfleet.pool import lease, upkeep
 from mlfleet.pool.dlc import executor
 from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal
@@ -315,12 +314,11 @@ class Pool(RuleBasedStateMachine):
         client.finished = True
 
     async def train(self, client):
-        held = lease.open_lease(client.ticket)
         for instance_type in client.instance_types:
             job = JobRef(system="test", name=f"job-{next(self.numbers)}")
             while True:
                 try:
-                    if await held.claim(job, instance_type, client.instances) is None:
+                    if await lease.record_job(client.ticket, job, instance_type, client.instances) is None:
                         break
                 except TryAgain:
                     pass

@@ -18,7 +18,7 @@ def logs_of(scene, ticket):
 
 def test_a_live_job_is_stopped_and_keeps_its_instances_until_it_has_ended(scene, jobs, deferrable):
     ticket = scene.acquire(4)
-    scene.claim(ticket)
+    scene.record_job(ticket)
     jobs.live["job"] = True
     task = scene.waiting(scene.releaser(ticket, deferrable=deferrable, report="<a/>").start(), "Waiting for job")
     assert (jobs.stopped, scene.held()) == (["job"], {ticket["name"]: 4})
@@ -29,7 +29,7 @@ def test_a_live_job_is_stopped_and_keeps_its_instances_until_it_has_ended(scene,
 
 def test_a_job_that_appears_during_the_release_is_stopped(scene, jobs):
     ticket = scene.acquire(4)
-    scene.claim(ticket)
+    scene.record_job(ticket)
     task = scene.releaser(ticket).start()
     scene.until(lambda: jobs.stopped)
     jobs.live["job"] = True
@@ -42,7 +42,7 @@ def test_a_job_that_appears_during_the_release_is_stopped(scene, jobs):
 
 def test_a_job_that_was_never_created_is_waited_for_only_briefly(scene):
     ticket = scene.acquire(4)
-    scene.claim(ticket)
+    scene.record_job(ticket)
     scene.let_pass(seconds=62)
     scene.release(ticket)
     assert scene.held() == {}
@@ -50,7 +50,7 @@ def test_a_job_that_was_never_created_is_waited_for_only_briefly(scene):
 
 def test_a_release_that_times_out_leaves_the_rest_to_the_pool(scene, jobs):
     ticket = scene.acquire(4)
-    scene.claim(ticket)
+    scene.record_job(ticket)
     jobs.live["job"] = True
     with pytest.raises(TimedOut):
         scene.release(ticket, timeout=0.3)
@@ -61,7 +61,7 @@ def test_a_release_that_times_out_leaves_the_rest_to_the_pool(scene, jobs):
 
 def test_a_job_that_cannot_be_asked_about_keeps_its_instances(scene, jobs):
     ticket = scene.acquire(4)
-    scene.claim(ticket)
+    scene.record_job(ticket)
     jobs.live["job"] = WrongRequest("AccessDenied")
     with pytest.raises(AirflowFailException, match="AccessDenied"):
         scene.release(ticket)
@@ -139,7 +139,7 @@ def test_the_end_of_the_jobs_log_goes_on_the_ticket(scene, jobs, monkeypatch):
     monkeypatch.setattr(cloudwatch, "MAX_CHARACTERS", 12)
     scene.write_log("/aws/sagemaker/TrainingJobs", "job/algo-1-1", ["epoch 1", "epoch 2", "done"])
     ticket = scene.acquire()
-    scene.claim(ticket, system="sagemaker")
+    scene.record_job(ticket, system="sagemaker")
     jobs.live["job"] = False
     scene.release(ticket)
     assert logs_of(scene, ticket)["LOG_STREAM"] == "epoch 2\ndone"
@@ -196,7 +196,7 @@ def test_the_sensor_follows_a_ticket_and_writes_nothing(scene, airflow, deferrab
 def test_a_later_release_adds_its_report_and_keeps_the_log_and_the_status(scene, jobs, status):
     scene.write_log("/aws/sagemaker/TrainingJobs", "job/algo-1-1", ["done"])
     ticket = scene.acquire()
-    scene.claim(ticket, system="sagemaker")
+    scene.record_job(ticket, system="sagemaker")
     jobs.live["job"] = False
     scene.release(ticket)
     assert scene.release(ticket, status=status, report="<testsuite/>")["status"] == "completed"

@@ -60,12 +60,12 @@ def test_it_is_held_while_airflow_does_not_answer(scene):
 
 def test_a_job_can_start_on_it_after_long_preparation(scene):
     ticket, _ = at_work(scene, by_hand=False)
-    assert scene.claim(ticket) is None
+    assert scene.record_job(ticket) is None
 
 
 def test_it_is_held_for_work_that_follows_its_job(scene, jobs):
     ticket, _ = at_work(scene, by_hand=False)
-    scene.claim(ticket)
+    scene.record_job(ticket)
     jobs.live["job"] = False
     scene.let_pass(seconds=75)
     assert scene.sweep() == []

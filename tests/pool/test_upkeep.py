@@ -7,8 +7,9 @@ from mlfleet.cli import main
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.jobs.lease import JobRef, open_lease
+from mlfleet.core.jobs.lease import JobRef
 from mlfleet.pool import upkeep
+from mlfleet.pool.lease import record_job
 from tests.pool.scene import BUCKET, CPU, GPU, LEDGER, POOL
 
 
@@ -48,7 +49,7 @@ def test_only_our_own_old_finished_tickets_expire(scene):
     scene.set_limit(1, CPU)
     finished, exchanged = scene.acquire(), scene.acquire()
     scene.release(finished)
-    scene.claim(exchanged, instance_type=CPU)
+    scene.record_job(exchanged, instance_type=CPU)
     scene.put(f"{POOL}theirs#1-completed.json")
     scene.put("dead_letter_queue/theirs-timeout.json")
     scene.put(f"dead_letter_queue/{finished['name']}-timeout.json")
@@ -61,7 +62,7 @@ def test_only_our_own_old_finished_tickets_expire(scene):
 
 def test_status_shows_holders_and_the_queue(scene, command):
     ticket = scene.acquire(3)
-    scene.claim(ticket, "the-job")
+    scene.record_job(ticket, "the-job")
     scene.old_request("old\t_2026-01-01-00-00-00")
     scene.put("request_tickets/empty.json", "")
     summary, _, holder, waiter, problem = command("status").splitlines()
@@ -84,7 +85,7 @@ def test_one_unreadable_pool_does_not_hide_the_others(scene, command):
 
 def test_cancel_stops_the_job_and_frees_the_instances_after_it(scene, jobs, command):
     ticket = scene.acquire(4)
-    scene.claim(ticket)
+    scene.record_job(ticket)
     jobs.live["job"] = True
     assert command("cancel", ticket["name"], "--json")["stopping"] == "job"
     assert (jobs.stopped, command("sweep").strip()) == (["job"], "Nothing to do")
@@ -95,7 +96,7 @@ def test_cancel_stops_the_job_and_frees_the_instances_after_it(scene, jobs, comm
 
 def test_only_force_frees_a_job_that_cannot_be_asked_about(scene, jobs, command):
     ticket = scene.acquire(4)
-    scene.claim(ticket)
+    scene.record_job(ticket)
     jobs.live["job"] = WrongRequest("another account")
     assert "--force" in command("cancel", ticket["name"], exit_code=1)
     assert scene.held()
@@ -106,7 +107,7 @@ def test_only_force_frees_a_job_that_cannot_be_asked_about(scene, jobs, command)
 def test_outside_airflow_a_job_is_reached_without_its_connection(scene, jobs, command, monkeypatch):
     ticket, asked = scene.acquire(), []
     job = JobRef(system="test", name="job", place={"conn_id": "aws_default", "account": "1"})
-    run_sync(open_lease(ticket).claim(job, GPU, 1))
+    run_sync(record_job(ticket, job, GPU, 1))
 
     async def is_live(job):
         asked.append(job.place)

@@ -6,6 +6,7 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from mlfleet.pool import ReleaseTicketOperator, SetPoolLimitOperator
+from mlfleet.sagemaker import watcher
 from mlfleet.sandbox.faults import Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase
@@ -61,6 +62,26 @@ def queued(pool, airflow, running, make):
         return first, name, second
 
     return start
+
+
+def test_a_job_is_looked_at_ahead_of_its_poll_only_while_a_task_queues(sagemaker, pool, airflow, make, monkeypatch):
+    early = []
+    monkeypatch.setattr(watcher.Budget, "next_look", lambda self: early.append(True) or 0.02)
+    first = airflow.task(make(ticket_pool="pool", poll_interval=NEVER)).start().wait("deferred")
+    (name,) = sagemaker.jobs
+    reads = sagemaker.faults.count(DESCRIBE)
+    assert not early
+    second = airflow.task(make(ticket_pool="pool", poll_interval=NEVER)).start().wait("deferred")
+    wait_until(lambda: sagemaker.faults.count(DESCRIBE) > reads + 5, "looks between two polls")
+    sagemaker.move(name, "Completed")
+    first.wait("success")
+    shows(second, "InProgress")
+    early.clear()
+    second.restart_triggerer()
+    reads = sagemaker.faults.count(DESCRIBE)
+    wait_until(lambda: sagemaker.faults.count(DESCRIBE) > reads, "a look with nobody in the queue")
+    second.mark("failed")
+    assert not early
 
 
 def test_one_task_queues_runs_and_leaves_a_final_record_with_the_log(sagemaker, pool, running, write_log, airflow):

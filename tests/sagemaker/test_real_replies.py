@@ -75,7 +75,7 @@ def test_such_a_requests_fallback_is_on_the_next_type_and_has_its_code(
     aws, sagemaker, airflow, from_the_sdk, monkeypatch, goal_is_rebuilt
 ):
     if goal_is_rebuilt:  # As for a task that the first release deferred.
-        monkeypatch.setattr("mlfleet.core.reconcile.tries.unpack_goal", lambda packed: None)
+        monkeypatch.setattr("mlfleet.core.reconcile.tries._unpack", lambda packed: None)
     first_type_follows(sagemaker, Phase("Pending"))
     task = airflow.task(from_the_sdk).start().wait("deferred")
     sagemaker.move(next(iter(sagemaker.jobs)), "Failed", reason="CapacityError: none")

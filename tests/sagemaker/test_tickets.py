@@ -12,8 +12,7 @@ from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.core.jobs import lease
 from mlfleet.core.jobs.lease import LeaseLost
 from mlfleet.core.registry.systems import job_kind
-from mlfleet.pool import AcquireTicketOperator, ReleaseTicketOperator, SetPoolLimitOperator
-from mlfleet.pool.lease import TicketLease
+from mlfleet.pool import AcquireTicketOperator, ReleaseTicketOperator, SetPoolLimitOperator, job_tickets
 from mlfleet.sagemaker import TrainingJobOperator, inventory
 from mlfleet.sandbox.faults import Fault
 from mlfleet.sandbox.processes import wait_until
@@ -126,7 +125,7 @@ def test_a_failed_renewal_stops_nothing_but_a_lost_ticket_stops_the_job(
         raise answers[0]
 
     monkeypatch.setattr(lease, "_RENEW_AGAIN_SECONDS", 0.01)
-    monkeypatch.setattr(TicketLease, "renew", renew)
+    monkeypatch.setattr(job_tickets, "renew", renew)
     task, _ = running(ticket=acquire(), retries=1)
     wait_until(lambda: len(asked) > 10, "several renewals")
     assert writes(sagemaker) == [CREATE]
@@ -180,7 +179,7 @@ def test_a_job_that_ran_on_after_its_ticket_was_lost_fails_even_if_it_completes(
 
     sagemaker.stop_script = [Phase("Stopping")]
     task, name = running(ticket=acquire(), retries=1)
-    monkeypatch.setattr(TicketLease, "renew", renew)
+    monkeypatch.setattr(job_tickets, "renew", renew)
     task.restart_triggerer()
     shows(task, "Stopping")
     sagemaker.move(name, "Completed")

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import pkgutil
 import threading
 import time
 from datetime import UTC, datetime
@@ -16,7 +15,9 @@ from mlfleet.core.identity import Owner
 from mlfleet.core.jobs.goal import JobAction, JobState
 from mlfleet.core.reconcile import loop
 from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.packing import unpack_goal
 from mlfleet.sagemaker import TrainingJobSensor, hook, watcher
+from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.state import SageMakerMemory
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.sandbox.faults import Fault
@@ -55,7 +56,7 @@ def goal_of(name, **memory):
 
 
 def restored(trigger):
-    return pkgutil.resolve_name(trigger.goal_class).model_validate_json(trigger.goal)
+    return run_sync(unpack_goal(trigger.packed))
 
 
 def test_a_thousand_waits_cost_ten_calls_however_long_the_history(sagemaker):
@@ -64,6 +65,18 @@ def test_a_thousand_waits_cost_ten_calls_however_long_the_history(sagemaker):
     jobs, counts = poll(sagemaker, keys)
     assert counts == [(10, 0)]
     assert [job.name for job in jobs] == [name for name, _ in keys]
+
+
+@pytest.mark.parametrize(("jobs", "rest"), [(1, 2), (2, 3), (300, 9), (1000, 30)])
+def test_early_looks_leave_out_the_time_that_the_last_one_cost(sagemaker, clock, jobs, rest):
+    keys = add(sagemaker, jobs)
+
+    async def seconds_to_the_next():
+        clock.stop_at(utcnow())
+        await asyncio.gather(*(watcher.look(Aws(), *key) for key in keys))
+        return watcher.budget(Aws(), TRAINING).next_look()
+
+    assert run_sync(seconds_to_the_next()) == pytest.approx(rest)
 
 
 def test_a_lone_job_never_lists(sagemaker):

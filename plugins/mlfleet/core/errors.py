@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -24,6 +25,12 @@ class FleetError(Exception):
         self.details = dict(details or {})
         if retryable is not None:
             self.retryable = retryable
+
+    def with_details(self, **more: Any) -> FleetError:
+        """Return a copy that has more details."""
+        other = copy.copy(self)
+        other.details = self.details | more
+        return other
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, "message": str(self), "retryable": self.retryable, "details": self.details}

@@ -49,10 +49,14 @@ def check_settings() -> Iterator[Finding]:
         yield Finding(Level.WARNING, "[mlfleet] deployment", advice)
     else:
         yield Finding(Level.OK, "[mlfleet] deployment", settings.deployment())
-    try:
-        settings.rate_limit("")
-    except WrongRequest as error:
-        yield Finding(Level.PROBLEM, "[mlfleet] rate_limits", str(error).removeprefix("[mlfleet] rate_limits: "))
+    for name, read in {
+        "rate_limits": lambda: settings.rate_limit(""),
+        "guard_resumes": settings.guards_resumes,
+    }.items():
+        try:
+            read()
+        except WrongRequest as error:
+            yield Finding(Level.PROBLEM, f"[mlfleet] {name}", str(error).removeprefix(f"[mlfleet] {name}: "))
 
 
 def open_database() -> tuple[Records, Finding]:

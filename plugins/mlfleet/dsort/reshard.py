@@ -91,12 +91,11 @@ class ReshardGoal(JobGoal[TokenJobs]):
     memory: ReshardMemory = ReshardMemory()
     notes: ReshardNotes = Field(default_factory=ReshardNotes)
     conn_id: str = DEFAULT_CONN_ID
-    #: Only a worker starts a job, so the spec does not travel to the triggerer.
-    request: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    request: dict[str, Any] = Field(default_factory=dict, repr=False)
     output: dict[str, Any] = Field(default_factory=dict)
     verbose: bool = True
     prefetches: bool = False
-    input_names: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    input_names: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def label(self) -> str:

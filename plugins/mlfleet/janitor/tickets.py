@@ -99,7 +99,7 @@ async def free(ticket: Item, has_cause: Callable[[Item, datetime], Awaitable[boo
         ending = Ending(reason=Reason.LAPSED if holder and holder.expired(view.now) else Reason.CANCELLED)
 
         def edit(ledger: Ledger, now: datetime) -> Tombstone | None:
-            # A renewal or a claim since the look means that someone is using it after all.
+            # A renewal or a new job since the look means that someone is using it after all.
             return ledger.end(entry, ending, now) if ledger.holders.get(entry.name) == holder else None
 
         if (tombstone := await pool.ledger.change(edit)) is None:

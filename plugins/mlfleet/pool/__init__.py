@@ -25,11 +25,3 @@ __all__ = [
 
 # So that an executor that wants only ``update_pool`` does not import Airflow.
 __getattr__ = on_first_use(__name__, "operators", update_pool="dlc.executor")
-
-MOVED_GOALS = {
-    "mlfleet.pool.acquire.AcquireGoal": "mlfleet.pool.goals.acquire.AcquireGoal",
-    "mlfleet.pool.release.ReleaseGoal": "mlfleet.pool.goals.release.ReleaseGoal",
-    "mlfleet.pool.goals.SetLimitGoal": "mlfleet.pool.goals.update.SetLimitGoal",
-    "mlfleet.pool.goals.UpdateGoal": "mlfleet.pool.goals.update.UpdateGoal",
-    "mlfleet.pool.goals.WatchGoal": "mlfleet.pool.goals.watch.WatchGoal",
-}

@@ -39,7 +39,7 @@ class LiveTicket(BaseModel):
     lease_ends_at: datetime | None = None
     job: JobRef | None = None
     #: How often a job has been about to start on it.
-    claims: int = 0
+    starts: int = 0
     #: Its job could not be created yet. Only the Fleet page finds this out.
     awaits_quota: bool = Field(default=False, exclude=True)
 
@@ -107,7 +107,7 @@ def _describe(entry: QueueEntry, view: PoolSnapshot, owner: Owner | None) -> Liv
     fields |= {"requested_at": entry.arrived_at, "foreign": entry.foreign, "owner": owner}
     if holder := view.ledger.holders.get(entry.name):
         fields["status"] = "closing" if holder.closing else holder.status.value
-        fields["claims"] = holder.claims
+        fields["starts"] = holder.starts
         return LiveTicket(**fields, granted_at=holder.granted_at, lease_ends_at=holder.expires_at, job=holder.job)
     wait = view.estimates.get(entry.name)
     return LiveTicket(**fields, status="queued", place=view.positions[entry.name], expected_wait_seconds=wait)

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import AwareDatetime, BaseModel, BeforeValidator, Field
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
 from mlfleet.core.aws.account import DEFAULT_CONN_ID, Aws
 from mlfleet.core.errors import WrongRequest
@@ -229,6 +229,8 @@ class Ending(Frozen):
 class Holder(Frozen):
     """A ticket that holds instances. Its times are the store's, so hosts' clocks cannot cut a lease short."""
 
+    model_config = ConfigDict(populate_by_name=True, serialize_by_alias=True)
+
     entry: QueueEntry
     granted_at: AwareDatetime
     expires_at: AwareDatetime
@@ -236,9 +238,9 @@ class Holder(Frozen):
     accepted: bool = False
     status: Status = Status.PREPARING
     job: JobRef | None = None
-    #: Counts the claims, so that what was learned about a job is not applied to a later Create.
-    claims: int = 0
-    claimed_at: AwareDatetime | None = None
+    #: Counts the Creates announced on it, so that what was learned about a job is not applied to a later Create.
+    starts: int = Field(default=0, alias="claims")
+    last_start_at: AwareDatetime | None = Field(default=None, alias="claimed_at")
     #: It takes no more jobs, and ends like this once its job has.
     closing: Ending | None = None
 

@@ -43,16 +43,16 @@ async def read(place: PoolBucket) -> list[PoolState]:
 
 
 async def _note_absent_jobs(place: PoolBucket, holders: list[LiveTicket]) -> None:
-    """A job claims its ticket before each Create. One that has claimed twice and is not there was refused."""
+    """A job is recorded on its ticket before each Create. One that is absent after two of those was refused."""
     seen: set[tuple[str, int]] = shared(("page", "jobs seen", place.aws.key, place.bucket), set)
-    seen &= {(ticket.name, ticket.claims) for ticket in holders}
+    seen &= {(ticket.name, ticket.starts) for ticket in holders}
     for ticket in holders:
-        if ticket.job and ticket.claims > 1 and (ticket.name, ticket.claims) not in seen:
+        if ticket.job and ticket.starts > 1 and (ticket.name, ticket.starts) not in seen:
             with suppress(FleetError):  # Another deployment's job may be out of reach.
                 if await systems.job_kind(ticket.job).is_live(ticket.job) is None:
                     ticket.awaits_quota = True
                 else:
-                    seen.add((ticket.name, ticket.claims))
+                    seen.add((ticket.name, ticket.starts))
 
 
 def shown(buckets: Iterable[list[PoolState] | None], hides: Callable[[Owner], bool], now: datetime) -> list[ShownPool]:

@@ -40,8 +40,9 @@ def named_buckets(loaded: LoadedFiles) -> list[PoolBucket]:
 SYSTEM = System(
     extra=Extra("pool", (*AWS_MODULES, "defusedxml")),
     places=("pools", PoolBucket),
+    tickets="mlfleet.pool.job_tickets",
     permissions="mlfleet.pool.permissions:grants",
     conformance={"pool": "mlfleet.pool.conformance:PoolSuite"},
     panel=Panel("mlfleet.pool", "Ticket pools", per_place=True),
-    task_imports=["mlfleet.pool.operators", "mlfleet.pool.own_tickets"],
+    task_imports=["mlfleet.pool.operators", "mlfleet.pool.job_tickets"],
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Awaitable
+from dataclasses import replace
 from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import Any, ClassVar
@@ -21,6 +22,7 @@ from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobState, Sigh
 from mlfleet.core.jobs.lease import JobRef, LeaseLost
 from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
+from mlfleet.core.registry import systems
 from mlfleet.sagemaker import hook, inventory, watcher
 from mlfleet.sagemaker.api import Api
 from mlfleet.sagemaker.model import Cause, SageMakerJob, instances_of, resources_of, secrets_in
@@ -111,7 +113,7 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
         return await inventory.reference(self.place, self.memory.name, self.api)
 
     async def observe(self) -> Seen:
-        """Describe is allowed five times a second, so each look that is spared shortens a hand-over by a fifth of one.
+        """Reuse the last sighting where it cannot matter, since Describe is allowed only five times a second.
 
         A free name is not read again on the way to its start, since Create checks it. Nor is an ended job, just after
         its ticket was given back.
@@ -131,7 +133,14 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
             return Sighting(JobState.FOREIGN)
         report_changes(job, self.notes)
         found = self.memory.request_hash
-        return Sighting(job.state, job.progress, job, self.request_hash if found == self.exact_hash else found)
+        seen = Sighting(job.state, job.progress, job, self.request_hash if found == self.exact_hash else found)
+        if job.state not in (JobState.RUNNING, JobState.STOPPING) or not (ticket := self.held_ticket):
+            return seen
+        # The instances idle from the job's end until that end is seen, so look sooner while someone queues for them.
+        demand = (await asyncio.to_thread(systems.tickets)).demand(ticket)
+        if demand.is_set():
+            return replace(seen, sooner=watcher.budget(self.place, self.api).next_look())
+        return replace(seen, news=demand)
 
     def next_step(self, sighting: Seen, now: datetime) -> Step:
         job, memory = sighting.job, self.memory
@@ -213,7 +222,7 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
                 self._settled = None
 
     def turn_to_start(self) -> asyncio.Lock:
-        # A burst queues here, not at the pacer, so that the ticket's claim is fresh when the Create goes out.
+        # A burst queues here, not at the pacer, so that a Create goes out just after its job is put on the ticket.
         return shared(("sagemaker creates", self.place.key), asyncio.Lock)
 
     async def start(self) -> Wait | None:
@@ -343,8 +352,8 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
 
     def _ending(self, job: SageMakerJob) -> tuple[Cause, str]:
         """Say why a job failed, from what it shows and what this task knows."""
-        if job.cause is Cause.STOPPED and self.notes.ticket_lost:
-            return Cause.TICKET, f"{job.title} lost its ticket. {self.notes.ticket_lost}"
+        if job.cause is Cause.STOPPED and (lost := self.memory.ticket_lost or self.notes.ticket_lost):
+            return Cause.TICKET, f"{job.title} lost its ticket. {lost}"
         return job.cause or Cause.INFRASTRUCTURE, job.ending
 
     def _result(self, job: SageMakerJob) -> dict[str, Any]:

@@ -16,9 +16,9 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.inputs import config as user_config
 from mlfleet.core.inputs.arguments import Duration, flag, is_unset, optional_seconds
-from mlfleet.core.jobs.lease import open_lease, own_tickets
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.operator import AWS_FIELDS, AwsTask, ReconcileOperator
+from mlfleet.core.registry import systems
 from mlfleet.sagemaker import links, request
 from mlfleet.sagemaker.api import find, s3_addresses
 from mlfleet.sagemaker.goal import SageMakerGoal
@@ -196,13 +196,9 @@ class _JobOperator(SageMakerTask, ReconcileOperator):
         return internals.is_expanded_over(self, "ticket")
 
     def _checked_ticket(self) -> dict[str, Any] | None:
-        ticket: Any = self.ticket
-        if ticket is None and not self._needs_ticket():
+        if self.ticket is None and not self._needs_ticket():
             return None
-        if isinstance(ticket, str) and ticket.lstrip().startswith("{"):
-            ticket = user_config.read(ticket, "ticket")[0]
-        open_lease(ticket)
-        return dict(ticket)
+        return systems.tickets().check_ticket(self.ticket)
 
     def _checked_pool(self, aws: Aws) -> dict[str, Any] | None:
         defaults = {
@@ -210,7 +206,7 @@ class _JobOperator(SageMakerTask, ReconcileOperator):
             "aws_conn_id": aws.conn_id,
             "region_name": aws.region_name,
         }
-        return None if self.ticket_pool is None else own_tickets().check(self.ticket_pool, defaults)
+        return None if self.ticket_pool is None else systems.tickets().check_wish(self.ticket_pool, defaults)
 
     def _arguments_that_cannot_apply(self) -> Iterator[str]:
         if self.max_attempts is not None:

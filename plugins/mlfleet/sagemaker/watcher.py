@@ -7,6 +7,7 @@ from contextlib import aclosing
 from datetime import datetime, timedelta
 
 from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import shared
 from mlfleet.core.clients.watch import shared_read
 from mlfleet.core.clock import monotonic
 from mlfleet.sagemaker import hook
@@ -20,6 +21,28 @@ Key = tuple[str, datetime]
 _PAGE_COST = 2
 _REMEASURE_SECONDS = 900.0
 _MARGIN = timedelta(seconds=2)
+#: The rest that each call earns before an early look. Ten pages, which are 1,000 jobs, take a whole default poll.
+_REST_PER_PAGE, _REST_PER_DESCRIBE = 3.0, 1.0
+_LEAST_REST, _MOST_REST = 2.0, 300.0
+
+
+class Budget:
+    """Say when a waiter may look ahead of its poll. Every read puts that off, so the rate of calls is bounded."""
+
+    def __init__(self) -> None:
+        self._rested_at = 0.0
+
+    def spend(self, rest: float) -> None:
+        now = monotonic()
+        self._rested_at = min(max(self._rested_at, now) + rest, now + _MOST_REST)
+
+    def next_look(self) -> float:
+        """Return the seconds to wait. Waiters that one listing served wake together, and so share the next."""
+        return max(self._rested_at - monotonic(), _LEAST_REST)
+
+
+def budget(aws: Aws, api: Api) -> Budget:
+    return shared(("sagemaker budget", api.system, aws.key), Budget)
 
 
 async def look(aws: Aws, name: str, created_at: datetime | None, api: Api = TRAINING) -> SageMakerJob | None:
@@ -45,10 +68,12 @@ class SageMakerReader:
         self._remeasure_at = 0.0
 
     async def read(self, key: Key) -> SageMakerJob | None:
+        budget(self._aws, self._api).spend(_REST_PER_DESCRIBE)
         return await hook.describe(self._aws, key[0], self._api)
 
     async def survey(self, keys: Sequence[Key]) -> Mapping[Key, SageMakerJob | None]:
-        # A triggerer takes on its waits in small batches. What no batch could repay, all of them may.
+        # A triggerer takes on its waits in small batches, each too small to be worth paging down to. Once twice as
+        # many jobs are read directly as the largest such batch had, a listing may save calls, so try it again.
         outgrown = sum(key in self._too_far for key in keys) >= 2 * self._too_few > 0
         if outgrown or monotonic() >= self._remeasure_at:
             self._too_far, self._too_few, self._remeasure_at = set(), 0, monotonic() + _REMEASURE_SECONDS
@@ -72,6 +97,7 @@ class SageMakerReader:
         async with aclosing(hook.pages(self._aws, self._api, **between)) as pages:
             async for page in pages:
                 spent += _PAGE_COST
+                budget(self._aws, self._api).spend(_REST_PER_PAGE)
                 found |= {key: job for job in page if (key := wanted.get(job.name)) and job.is_from(key[1])}
                 if len(found) - spent >= best_saving:
                     best_saving, worth_listing = len(found) - spent, len(found)

@@ -110,14 +110,15 @@ class SimulatedTask:
         """The operator of the latest visit to a worker."""
         return self._life.operator
 
-    def start(self, *, deferred_to: ReconcileTrigger | None = None) -> Self:
+    def start(self, *, deferred_to: ReconcileTrigger | None = None, kwargs: dict[str, Any] | None = None) -> Self:
         """Begin the next try, in the background. ``deferred_to`` stands for a deferral from before an upgrade."""
         self.ti.try_number += 1
         self.ti.first_reschedule = None
         self.xcom.clear()
         self.state, self.result, self.error = "running", None, None
         self._life = life = _Life()
-        life.thread = threading.Thread(target=self._live, args=(life, deferred_to), daemon=True)
+        deferral = deferred_to and TaskDeferred(trigger=deferred_to, method_name="execute_complete", kwargs=kwargs)
+        life.thread = threading.Thread(target=self._live, args=(life, deferral), daemon=True)
         life.thread.start()
         return self
 
@@ -191,10 +192,8 @@ class SimulatedTask:
         life.crashed = True
         wait_until(lambda: _cut_off(life), "the killed try to stop", 30, 0.005)
 
-    def _live(self, life: _Life, deferred_to: ReconcileTrigger | None) -> None:
-        resume = None
-        if deferred_to:
-            resume = self._defer(life, TaskDeferred(trigger=deferred_to, method_name="execute_complete"))
+    def _live(self, life: _Life, earlier: TaskDeferred | None) -> None:
+        resume = self._defer(life, earlier) if earlier else None
         while not life.over:
             try:
                 self._end(life, "success", result=json.loads(json.dumps(self._visit(life, resume))))

@@ -32,8 +32,3 @@ __getattr__ = on_first_use(
     SuspendNodesOperator="suspend",
     SyncNodesOperator="sync",
 )
-
-MOVED_GOALS = {
-    "mlfleet.slurm.suspend.SuspendGoal": "mlfleet.slurm.suspend.goal.SuspendGoal",
-    "mlfleet.slurm.sync.SyncGoal": "mlfleet.slurm.sync.goal.SyncGoal",
-}

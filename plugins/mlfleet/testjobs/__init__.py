@@ -31,5 +31,3 @@ __all__ = [
 __getattr__ = on_first_use(
     __name__, "run.operators", NotifyOperator="publish.notify", SupersedeOperator="run.supersede"
 )
-
-MOVED_GOALS = {"mlfleet.testjobs.supersede.SupersedeGoal": "mlfleet.testjobs.run.supersede.SupersedeGoal"}

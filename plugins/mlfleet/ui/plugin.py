@@ -37,12 +37,13 @@ class SchedulerStart:
     def on_starting(self, component: object) -> None:
         # The component is a job that does not know its type yet.
         if "airflow.jobs.scheduler_job_runner" in sys.modules:
-            from mlfleet.core.airflow import internals
+            from mlfleet.core.airflow import internals, settings
             from mlfleet.core.registry import systems
 
-            internals.guard_resumes()
             if internals.executor_name() == "LocalExecutor":
                 systems.preload()
+                if settings.guards_resumes():
+                    internals.guard_resumes()
 
 
 def _icon(colour: str, fill: str) -> str:

@@ -25,12 +25,15 @@ from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.exceptions import AirflowException, AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time.xcom import XCom as XCom
+from cryptography.fernet import InvalidToken
 
 #: The method that Airflow resumes a task with when the deferral itself failed, and the cause if it timed out.
 DEFERRAL_FAILED = "__fail__"
 DEFERRAL_TIMED_OUT = "Trigger timeout"
-#: The argument in which a deferred task's goal comes back to a worker. The scheduler knows our tasks by it.
+#: The argument of a deferral by which the scheduler knows our tasks. It is empty, but release 0.1 put the goal in it.
 GOAL_ARGUMENT = "mlfleet_goal"
+#: The versions of Airflow on which ``guard_resumes`` has been tested. On any other, the executor is left alone.
+GUARDED_VERSIONS = ("3.3.2",)
 _FAILURE_EVENT = "Task failed with exception"
 _GUARDED = "_MLFLEET_RESUMES_GUARDED"
 
@@ -38,7 +41,7 @@ _GUARDED = "_MLFLEET_RESUMES_GUARDED"
 class Fact(NamedTuple):
     """Something that is true of Airflow as long as its ``file`` holds each of ``evidence``."""
 
-    claim: str
+    statement: str
     file: str
     evidence: tuple[str, ...]
 
@@ -79,13 +82,13 @@ FACTS = (
 
 
 def broken_facts() -> list[str]:
-    """Return the claims that the installed Airflow's source no longer bears out."""
+    """Return the facts that the installed Airflow's source no longer bears out."""
 
     def holds(fact: Fact) -> bool:
         files = [file for folder in airflow.__path__ if (file := Path(folder, fact.file)).is_file()]
         return bool(files) and all(text in files[0].read_text(encoding="utf-8") for text in fact.evidence)
 
-    return [fact.claim for fact in FACTS if not holds(fact)]
+    return [fact.statement for fact in FACTS if not holds(fact)]
 
 
 def in_task() -> bool:
@@ -160,7 +163,10 @@ def guard_resumes() -> None:
     A task is deferred before its worker has exited, and the executor reports that exit under the same key as the
     resumed task. The scheduler fails a queued or running task on such a report unless ``has_task`` says that the
     executor still has it. LocalExecutor never says so, as it does not track what it has handed out. So count that.
+    Upstream: https://github.com/apache/airflow/issues/72716 and https://github.com/apache/airflow/issues/67287.
     """
+    if airflow.__version__ not in GUARDED_VERSIONS:
+        return
     from airflow.executors.local_executor import LocalExecutor
 
     executor: Any = LocalExecutor
@@ -223,13 +229,14 @@ def read_database_directly() -> None:
 
 
 def encrypt(text: str) -> str:
-    """Encrypt with ``[core] fernet_key``, as Airflow does a trigger's arguments. With no key the text stays plain."""
+    """Encrypt with ``[core] fernet_key``. With no key the text stays plain."""
     with suppress(AirflowException):
         return get_fernet().encrypt(text.encode()).decode()
     return text
 
 
 def decrypt(text: str) -> str:
-    with suppress(AirflowException):
+    """Return the text as it is if ``[core] fernet_key`` does not open it."""
+    with suppress(AirflowException, InvalidToken):
         return get_fernet().decrypt(text.encode()).decode()
     return text

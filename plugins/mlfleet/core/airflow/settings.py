@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs.arguments import flag
 
 DEFAULT_DEPLOYMENT = "default"
 
@@ -36,6 +37,11 @@ def include_folder() -> Path:
     from airflow.sdk import conf
 
     return Path(str(conf.get("core", "dags_folder"))).expanduser().absolute().parent / "include"
+
+
+def guards_resumes() -> bool:
+    """Say whether the scheduler's LocalExecutor may be patched against Airflow's resume race."""
+    return flag("[mlfleet] guard_resumes", option("guard_resumes") or True)
 
 
 def rate_limit(call: str) -> float | None:

@@ -10,6 +10,7 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Awaitable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, ClassVar, Generic
 
@@ -18,10 +19,11 @@ from pydantic import Field, PrivateAttr
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, Throttled, TimedOut, TryAgain, WorkFailed
 from mlfleet.core.identity import OwnerTags, fingerprint
-from mlfleet.core.jobs.lease import JobRef, LeaseLost, hold, open_lease, own_tickets
+from mlfleet.core.jobs.lease import JobRef, LeaseLost, hold
 from mlfleet.core.jobs.state import JobAction, JobMemory, JobNotes, JobState, JobT, OwnTicket, Sighting
 from mlfleet.core.reconcile.goal import Goal, Restart
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
+from mlfleet.core.registry.systems import tickets
 
 __all__ = ["JobAction", "JobGoal", "JobMemory", "JobNotes", "JobState", "Sighting"]
 
@@ -113,6 +115,11 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
         )
 
     @property
+    def held_ticket(self) -> dict[str, Any] | None:
+        """The ticket that the task was handed, or the one that it took and has not given back."""
+        return self.ticket or self._own_ticket
+
+    @property
     def has_work(self) -> bool:
         memory = self.memory
         known = not memory.inherited and (memory.started_at or memory.requested_at)
@@ -127,14 +134,17 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
             return self.fresh_memory(0)
         # A clear that has not been dealt with yet outlasts the tries that follow it.
         strength = [None, Restart.RETRY, Restart.CLEAR, Restart.CLEAR_AFTER_SUCCESS].index
-        return self.memory.but(inherited=max(restart, self.memory.inherited, key=strength))
+        inherited = max(restart, self.memory.inherited, key=strength)
+        return self.memory.but(inherited=inherited, found_free=False, ticket_lost="")
 
     def decide(self, snapshot: Sighting[JobT], now: datetime) -> Step:
         step = self.next_step(snapshot, now)
+        if isinstance(step, Wait) and step.seconds is None and step.news is None:
+            step = replace(step, seconds=snapshot.sooner, news=snapshot.news)
         return self._mind_own_ticket(step, snapshot) if self.ticket_pool or self.memory.own_ticket else step
 
     def must_store(self, stored: JobMemory) -> bool:
-        """With an own ticket, no worker comes between one job's end and the next one's start.
+        """Skip the trip to a worker while the task holds its own ticket, whose instances would idle meanwhile.
 
         What is left unstored can be learned again, since the job's name and the ticket are stored.
         """
@@ -167,12 +177,12 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
 
     async def act(self, action: Any) -> Wait | None:
         if action is JobAction.STOP:
-            self.memory = self.memory.but(stop_asked=True)
+            self.memory = self.memory.but(stop_asked=True, ticket_lost=self.notes.ticket_lost)
             await self.stop()
             self.memory = self.memory.but(stop_accepted_at=utcnow())
             return None
-        if action is JobAction.CLAIM:
-            return await self._claim()
+        if action is JobAction.RECORD_ON_TICKET:
+            return await self._record_on_ticket()
         if action is not JobAction.START:
             return await self._act_on_own_ticket(action)
         unsure_before, first = self._unsure_since, self.notes.start_sent != self.memory.name
@@ -199,7 +209,7 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
         if self.memory.reserved:
             await self.stop()
         if self._own_ticket:
-            await own_tickets().give_back(self._own_ticket, ended=self.notes.start_refused)
+            await tickets().give_back(self._own_ticket, ended=self.notes.start_refused)
 
     async def accompany(self) -> None:
         await asyncio.gather(*self.side_work(), *([self._hold()] if self.ticket or self.ticket_pool else []))
@@ -208,31 +218,31 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
         async with self.turn_to_start():
             if self._withdrawn:
                 return Wait(f"It is too late to start {self.label}", seconds=0)
-            if pause := await self._claim():
+            if pause := await self._record_on_ticket():
                 return pause
             self.notes.start_sent, self._unsure_since = self.memory.name, utcnow()
             return await self.start()
 
-    async def _claim(self) -> Wait | None:
-        """Record the job on its ticket, if it has one."""
-        if not (ticket := self.ticket or self._own_ticket):
+    async def _record_on_ticket(self) -> Wait | None:
+        if not (ticket := self.held_ticket):
             return None
+        pool = await asyncio.to_thread(tickets)
         try:
-            self.notes.queued = await open_lease(ticket).claim(await self.job_ref(), *self.size()) or ""
+            self.notes.queued = await pool.record_job(ticket, await self.job_ref(), *self.size()) or ""
         except LeaseLost as lost:
             self.notes.ticket_lost = str(lost)
             return Wait(str(lost), seconds=0)
         if self.notes.queued:
             return Wait(self.notes.queued)
-        self.memory = self.memory.but(claimed=fingerprint(ticket))
+        self.memory = self.memory.but(recorded_on=fingerprint(ticket))
         return None
 
     async def _hold(self) -> None:
         def held() -> dict[str, Any] | None:
             # An earlier try may have given its ticket back, which is no loss to this one.
-            return self.ticket or (self._own_ticket if self.memory.claimed and not self.memory.inherited else None)
+            return self.ticket or (self._own_ticket if self.memory.recorded_on and not self.memory.inherited else None)
 
-        self.notes.ticket_lost = await hold(held, self.terms.poll_interval)
+        self.notes.ticket_lost = await hold(await asyncio.to_thread(tickets), held, self.terms.poll_interval)
 
     @property
     def _own_ticket(self) -> dict[str, Any] | None:
@@ -242,7 +252,7 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
     def _mind_own_ticket(self, step: Step, seen: Sighting[JobT]) -> Step:
         """Put taking the ticket before a start, and giving it back before whatever follows its job."""
         own = self.memory.own_ticket
-        needs_one = isinstance(step, Act) and step.action in (JobAction.START, JobAction.CLAIM)
+        needs_one = isinstance(step, Act) and step.action in (JobAction.START, JobAction.RECORD_ON_TICKET)
         if own and not own.given_back:
             ended = seen.state in (JobState.SUCCEEDED, JobState.FAILED)
             left = isinstance(step, Fail) or (isinstance(step, Remember) and not getattr(step.memory, "own_ticket", 1))
@@ -253,13 +263,15 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
                 return Act(f"Queueing as ticket {own.ticket['name']}", JobAction.QUEUE)
         elif needs_one and self.ticket_pool:
             return Act(f"Taking a ticket for {self.label}", JobAction.TAKE_TICKET)
-        if own and isinstance(step, Done | Fail):
-            (step.result if isinstance(step, Done) else step.error.details)["ticket"] = own.ticket
+        if own and isinstance(step, Done):
+            return replace(step, result=step.result | {"ticket": own.ticket})
+        if own and isinstance(step, Fail):
+            return Fail(step.error.with_details(ticket=own.ticket))
         return step
 
     async def _act_on_own_ticket(self, action: JobAction | JobState) -> Wait | None:
         """Take the ticket, queue with it or, for the state in which its job was left, give it back."""
-        pool, own, wish = await asyncio.to_thread(own_tickets), self.memory.own_ticket, self.ticket_pool or {}
+        pool, own, wish = await asyncio.to_thread(tickets), self.memory.own_ticket, self.ticket_pool or {}
         granted, pause = False, None
         if own is None or action is JobAction.TAKE_TICKET:
             own = OwnTicket(ticket=pool.new_ticket(wish, self.terms, *self.size()), wanted=self._wanted())
@@ -272,7 +284,7 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
                 self.notes.ticket_lost = "" if lost.retryable else str(lost)
         else:
             ended = self.memory.name if action in (JobState.SUCCEEDED, JobState.FAILED) else ""
-            self.memory = self.memory.but(claimed="")  # So that a renewal does not take this for a loss.
+            self.memory = self.memory.but(recorded_on="")  # So that a renewal does not take this for a loss.
             ticket = await pool.give_back(own.ticket, ended=ended, succeeded=action is JobState.SUCCEEDED)
             own = own.but(ticket=ticket, given_back=True)
         self.memory, self._granted = self.memory.but(own_ticket=own), granted
@@ -282,14 +294,12 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
         return fingerprint([self.ticket_pool, self.size()])
 
     def _keep_to_ticket(self, state: JobState, now: datetime) -> Step | None:
-        lost = self.notes.ticket_lost
+        lost = self.memory.ticket_lost or self.notes.ticket_lost
         if state is JobState.RUNNING:
             if lost:
                 return self._stop(f"the pool no longer counts its instances. {lost}", now)
-            if (self.ticket or self.ticket_pool) and self.memory.claimed != fingerprint(
-                self.ticket or self._own_ticket
-            ):
-                return Act(f"Recording {self.label} on its ticket", JobAction.CLAIM)
+            if (self.ticket or self.ticket_pool) and self.memory.recorded_on != fingerprint(self.held_ticket):
+                return Act(f"Recording {self.label} on its ticket", JobAction.RECORD_ON_TICKET)
         elif lost and self.memory.stop_asked and state is not JobState.STOPPING:
             # Even if it succeeded before the stop arrived: it ran on instances that another may have been given.
             return Fail(LeaseLost(f"The ticket was lost while {self.label} ran. {lost}", retryable=False))
@@ -297,8 +307,8 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
 
     def _decide_absent(self, sighting: Sighting[JobT], now: datetime) -> Step:
         memory, overdue = self.memory, self.terms.overdue(now)
-        # With unique names a repeat is harmless, so only giving up has to wait out a start with no reply.
         lost = self.notes.ticket_lost
+        # A start with no reply may yet land. With unique names it can be sent again, but not be given up on.
         sent_at = memory.started_at or memory.requested_at or (self._unsure_since if overdue or lost else None)
         if sent_at and now < sent_at + self.settle_time:
             return Wait(f"Waiting for {self.label} to become visible", seconds=2)
@@ -310,6 +320,8 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
             return Fail(LeaseLost(f"No job can be started on this ticket. {lost}", retryable=False))
         if not memory.reserved or (memory.inherited and self._has_moved()):
             return self._reserve()
+        if memory.inherited and not memory.found_free:
+            return Remember(f"No earlier try started {self.label}", memory.but(found_free=True))
         intent = None if self.unique_names else memory.but(requested_at=now)
         return Act(f"Starting {self.label}", JobAction.START, intent)
 
@@ -331,7 +343,7 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
         # A success that was already reported, or that predates the task's stored state, is not this run's.
         spent = memory.inherited is Restart.CLEAR_AFTER_SUCCESS or not memory.reserved
         # This try's start lost its reply. The job's failure is this try's to report, not a reason for another job.
-        own = self.notes.start_sent == memory.name and sighting.request_hash == self.request_hash
+        own = memory.found_free and sighting.request_hash == self.request_hash
         if state is JobState.STOPPING and not own:
             return Wait(f"Waiting for the earlier {self.label} to stop")
         if state is JobState.RUNNING and outdated:

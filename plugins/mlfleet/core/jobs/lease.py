@@ -1,25 +1,19 @@
-"""How a ticket governs a job, without either system importing the other.
-
-A ticket is plain JSON whose ``system`` names a package with a ``lease`` module. A job's ``system`` names a
-``JobKind``.
-"""
+"""How a ticket governs a job, without either system importing the other. A ticket is plain JSON."""
 
 from __future__ import annotations
 
 import asyncio
-import importlib
 import random
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from pydantic import Field
 
-from mlfleet.core.errors import NoCapacity, WrongRequest
+from mlfleet.core.errors import NoCapacity
 from mlfleet.core.frozen import Frozen
 from mlfleet.core.reconcile.goal import Terms, task_log
 from mlfleet.core.reconcile.steps import Wait
 
-_LEASE_SYSTEMS = ("pool",)
 _RENEW_AGAIN_SECONDS = 5.0
 
 
@@ -35,26 +29,18 @@ class JobRef(Frozen):
     place: dict[str, Any] = Field(default_factory=dict)
 
 
-class Lease(Protocol):
-    """A ticket, as the job that runs on it sees it. Every method is safe to repeat."""
+class Tickets(Protocol):
+    """The pool, as a job sees it. ``systems.tickets()`` returns it. Every method is safe to repeat.
 
-    async def claim(self, job: JobRef, instance_type: str, instances: int) -> str | None:
-        """Record the job on the ticket. Call it before every Create, and create only if it returns None.
+    A ticket is named, granted, carries a job, and is given back. A task that was handed a ``ticket`` does only the
+    carrying, and one with a ``ticket_pool`` does it all. ``wish`` is that argument once it has been checked.
+    """
 
-        For another instance type than the ticket now holds, the ticket is exchanged for one in that type's
-        pool; while that one queues, the return value says where it stands. Raises ``LeaseLost``, or
-        ``WrongRequest`` if the job needs more than the ticket grants.
-        """
+    def check_ticket(self, ticket: object) -> dict[str, Any]:
+        """Return the argument ``ticket`` as plain JSON, or raise ``WrongRequest``."""
 
-    async def renew(self) -> float:
-        """Extend the lease, and return the seconds until it should be renewed again. Raises ``LeaseLost``."""
-
-
-class OwnTickets(Protocol):
-    """The pool, as a task that takes its own tickets sees it. ``wish`` is the operator's ``ticket_pool``."""
-
-    def check(self, wish: object, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the argument as plain JSON, or raise ``WrongRequest``."""
+    def check_wish(self, wish: object, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the argument ``ticket_pool`` as plain JSON, or raise ``WrongRequest``."""
 
     def new_ticket(self, wish: Mapping[str, Any], terms: Terms, instance_type: str, instances: int) -> dict[str, Any]:
         """Name a ticket. This reads and writes nothing."""
@@ -65,29 +51,34 @@ class OwnTickets(Protocol):
         Raises ``LeaseLost``, which is retryable if another ticket may be taken in its place.
         """
 
+    async def record_job(
+        self, ticket: Mapping[str, Any], job: JobRef, instance_type: str, instances: int
+    ) -> str | None:
+        """Record the job on the ticket. Call it before every Create, and create only if it returns None.
+
+        For another instance type than the ticket now holds, the ticket is exchanged for one in that type's
+        pool; while that one queues, the return value says where it stands. Raises ``LeaseLost``, or
+        ``WrongRequest`` if the job needs more than the ticket grants.
+        """
+
+    async def renew(self, ticket: Mapping[str, Any]) -> float:
+        """Extend the lease, and return the seconds until it should be renewed again. Raises ``LeaseLost``."""
+
+    def demand(self, ticket: Mapping[str, Any]) -> asyncio.Event:
+        """Return an event that is set while a task of this process queues in the ticket's pool. This reads nothing."""
+
     async def give_back(self, ticket: Mapping[str, Any], *, ended: str = "", succeeded: bool = False) -> dict[str, Any]:
         """End a ticket, and return it with its times. ``ended`` names a job that is known to hold nothing now."""
 
 
-def own_tickets() -> OwnTickets:
-    return cast("OwnTickets", importlib.import_module("mlfleet.pool.own_tickets"))
-
-
-def open_lease(ticket: Mapping[str, Any]) -> Lease:
-    """Return the lease of a ticket. This reads nothing, so it also serves to check the argument."""
-    if not isinstance(ticket, Mapping) or ticket.get("system") not in _LEASE_SYSTEMS:
-        raise WrongRequest("ticket: this is not a ticket; pass the output of an AcquireTicketOperator")
-    return cast("Lease", importlib.import_module(f"mlfleet.{ticket['system']}.lease").open_lease(ticket))
-
-
-async def hold(held: Callable[[], Mapping[str, Any] | None], interval: float) -> str:
+async def hold(pool: Tickets, held: Callable[[], Mapping[str, Any] | None], interval: float) -> str:
     """Renew whichever ticket ``held`` returns until that one is lost, and return why it was."""
     last_failure = ""
     while True:
         pause = interval
         try:
             if ticket := held():
-                pause = await (await asyncio.to_thread(open_lease, ticket)).renew()  # The first use imports the pool.
+                pause = await pool.renew(ticket)
         except LeaseLost as lost:
             if held() == ticket:
                 return str(lost)

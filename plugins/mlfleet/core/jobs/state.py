@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, StrEnum, auto
 from typing import Any, Generic, TypeVar
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from mlfleet.core.reconcile.goal import Restart
 from mlfleet.core.reconcile.steps import Memory, Notes
@@ -29,7 +30,7 @@ class JobState(StrEnum):
 class JobAction(Enum):
     START = auto()
     STOP = auto()
-    CLAIM = auto()
+    RECORD_ON_TICKET = auto()
     TAKE_TICKET = auto()
     QUEUE = auto()
 
@@ -42,6 +43,9 @@ class Sighting(Generic[JobT]):
     status: str = ""
     job: JobT | None = None
     request_hash: str | None = None
+    #: A running job is looked at before the next poll: after this many seconds, or when this is set.
+    sooner: float | None = None
+    news: asyncio.Event | None = None
 
 
 class OwnTicket(Memory):
@@ -54,6 +58,8 @@ class OwnTicket(Memory):
 
 
 class JobMemory(Memory):
+    model_config = ConfigDict(populate_by_name=True, serialize_by_alias=True)
+
     generation: int = 0
     name: str = ""
     #: The connection and region that the name lives in, which a clear may change.
@@ -69,8 +75,12 @@ class JobMemory(Memory):
     stop_accepted_at: datetime | None = None
     #: How the task came to this generation, until it has adopted or started the job in this try.
     inherited: Restart | None = None
+    #: This try saw the inherited name free, so a job that appears under it with the same request is this try's.
+    found_free: bool = False
     #: A fingerprint of the ticket on which the job is recorded.
-    claimed: str = ""
+    recorded_on: str = Field(default="", alias="claimed")
+    #: Why the ticket was lost, if this try has asked for a stop because of that.
+    ticket_lost: str = ""
     own_ticket: OwnTicket | None = None
 
 
@@ -79,6 +89,7 @@ class JobNotes(Notes):
     start_sent: str = ""
     #: The name under which the only start so far was refused, so that no job can be on its way.
     start_refused: str = ""
-    #: Where the ticket stands while it waits, and why it was lost if it was.
+    #: Where the ticket stands while it waits.
     queued: str = ""
+    #: Why the pool says that the ticket is lost. The next renewal would say so again.
     ticket_lost: str = ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import abstractmethod
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -78,6 +78,11 @@ class Goal(BaseModel, Generic[SnapshotT]):
     def next_deadline(self) -> datetime | None:
         """When a triggerer should have ended the present wait."""
         return self.terms.deadline
+
+    @property
+    def stop_grace(self) -> timedelta:
+        """How long the work may take to end once the deadline has passed. SageMaker allows 120 s, then uploads."""
+        return timedelta(minutes=15)
 
     def begin(self, restart: Restart | None) -> Memory:
         """Return the memory that this try starts with; ``self.memory`` is the last try's. Pure."""

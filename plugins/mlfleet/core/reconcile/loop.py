@@ -19,8 +19,6 @@ from mlfleet.core.reconcile import withdrawal
 from mlfleet.core.reconcile.goal import Goal, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Part, Remember, RunParts, Step, Wait
 
-#: How long work may take to end once the deadline has passed. SageMaker allows 120 s, then uploads.
-STOP_GRACE = timedelta(minutes=15)
 #: How many passes in a row may fail after the deadline.
 _FAILURES_AFTER_DEADLINE = 6
 _REFUSED_CANCELS = 3
@@ -187,7 +185,7 @@ class Loop:
 
     async def _act(self, step: Act) -> Exit | None:
         if step == self._last_act:
-            # The last one has not shown yet. Asking again at full speed would only hammer the service.
+            # The same action has just run, and its effect does not show yet. Repeat it only after a wait.
             return Wait(step.reason)
         if step.intent is not None:
             if self._save is None:
@@ -251,7 +249,7 @@ class Loop:
         return Wait(str(error), random.uniform(ceiling / 2, ceiling))
 
     def _check_grace(self, step: Wait) -> None:
-        if self.goal.terms.overdue(utcnow() - STOP_GRACE):
+        if self.goal.terms.overdue(utcnow() - self.goal.stop_grace):
             raise TimedOut(f"The deadline passed and the work has still not ended: {step.reason}")
 
     async def _sleep(self, step: Wait) -> None:

@@ -24,7 +24,7 @@ from mlfleet.core.reconcile.goal import Goal, Terms, task_log
 from mlfleet.core.reconcile.loop import Exit
 from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.core.reconcile.tries import Try, fail_the_test_command
-from mlfleet.core.trigger import ReconcileTrigger, pack_goal
+from mlfleet.core.trigger import ReconcileTrigger
 
 AWS_FIELDS = ("aws_conn_id", "region_name")
 
@@ -45,7 +45,6 @@ class _Reconciling(_Task):
 
     deferrable: bool
     _try: Try | None = None
-    _packed_goal: str | None = None
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
         """Check the arguments and return the goal. Called when a try starts; it changes nothing."""
@@ -64,14 +63,13 @@ class _Reconciling(_Task):
         """The goal's memory as last stored, for extra links and lineage."""
         return self._try.record.memory if self._try and self._try.record else {}
 
-    def execute_complete(self, context: Context, event: str) -> Any:
-        return self._visit(context, lambda current: current.resume(event, self._packed_goal) or self._go_on(current))
+    def execute_complete(self, context: Context, event: str, packed: str = "") -> Any:
+        return self._visit(context, lambda current: current.resume(event, packed) or self._go_on(current))
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         given = next_kwargs or {}
         if next_method != internals.DEFERRAL_FAILED:
-            self._packed_goal = given.get(internals.GOAL_ARGUMENT)
-            return self.execute_complete(context, given["event"])
+            return self.execute_complete(context, given["event"], given.get(internals.GOAL_ARGUMENT, ""))
         cause, trace = given.get("error"), "".join(given.get("traceback") or [])
         error = FleetError(f"The triggerer could not carry the wait: {cause}\n{trace}".strip())
         timed_out = cause == internals.DEFERRAL_TIMED_OUT
@@ -146,8 +144,7 @@ class _Reconciling(_Task):
         return TaskDeferred(
             trigger=ReconcileTrigger.of(goal),
             method_name="execute_complete",
-            # The worker that resumes the task must not depend on the files that it finds then.
-            kwargs={internals.GOAL_ARGUMENT: pack_goal(goal)},
+            kwargs={internals.GOAL_ARGUMENT: ""},
             timeout=timeout,
         )
 

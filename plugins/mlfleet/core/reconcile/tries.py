@@ -21,12 +21,12 @@ from mlfleet.core.errors import CannotSee, FleetError, TimedOut, Unavailable, Wr
 from mlfleet.core.identity import Holding, Owner, fingerprint
 from mlfleet.core.reconcile import withdrawal
 from mlfleet.core.reconcile.goal import Goal, Restart, Terms, task_log
-from mlfleet.core.reconcile.loop import STOP_GRACE, Exit
+from mlfleet.core.reconcile.loop import Exit
+from mlfleet.core.reconcile.packing import unpack_goal
 from mlfleet.core.reconcile.record import RECORD_KEY, Record
 from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.core.reconcile.withdrawal import Refusal
 from mlfleet.core.reconcile.worker import WorkerLoop
-from mlfleet.core.trigger import unpack_goal
 
 
 class GoalMaker(Protocol):
@@ -84,26 +84,34 @@ class Try:
         goal.notes.under_way = same_try or bool(stored and not stored.settled)
         self._save()
 
-    def resume(self, payload: str, packed_goal: str | None) -> Exit | None:
+    def resume(self, payload: str, packed: str) -> Exit | None:
         """Take in the trigger's event. Return its verdict, or None if the loop must go on here."""
         event = json.loads(payload)
+        packed = event.get("packed") or packed
+        if event["exit"] == "unreadable":
+            return self._take_over(FleetError.from_json(event["error"]), _unpack(packed))
         self.record = record = self._new_record(event["terms"], event["memory"])
         self._save()
         if event["exit"] == "done":
             return Done(event["notes"].get("status", ""), event["result"])
         if event["exit"] == "failed":
             return Fail(FleetError.from_json(event["error"]))
-        goal = self._take(unpack_goal(packed_goal) or self._build(record.terms, record), record)
+        goal = self._take(_unpack(packed) or self._build(record.terms, record), record)
         goal.notes = type(goal.notes).model_validate(event["notes"])
         return self._new_worker().give_up(FleetError.from_json(event["error"])) if event["exit"] == "raised" else None
 
     def recover(self, error: FleetError, *, timed_out: bool) -> Exit:
-        """Pick up from the store after Airflow itself ended the deferral, which brings no event and runs no hook."""
-        stored = self._stored()
-        if stored is None or (not timed_out and self._retry_follows(error)):
+        """Pick up after Airflow itself ended the deferral. It then runs no hook and drops the trigger with its goal."""
+        if not timed_out and self._retry_follows(error):
+            raise error
+        return self._take_over(error, None, timed_out=timed_out)
+
+    def _take_over(self, error: FleetError, goal: Goal[Any] | None, *, timed_out: bool = False) -> Exit:
+        """Wait on this worker, since the triggerer cannot. With no ``goal``, the arguments are read again."""
+        if (stored := self._stored()) is None:
             raise error
         try:
-            goal = self._take(self._maker.goal(stored.terms, self._context), stored)
+            goal = self._take(goal or self._maker.goal(stored.terms, self._context), stored)
         except WrongRequest:
             self._give_up(TimedOut(str(error)) if timed_out else error, stored.terms, stored)
         task_log.warning("%s\nThis worker takes over the wait", error)
@@ -111,7 +119,8 @@ class Try:
         return self.run(leave_to_wait=False)
 
     def run(self, *, leave_to_wait: bool) -> Exit:
-        _extend_alarm()
+        assert self.goal
+        _extend_alarm(self.goal.stop_grace)
         self._publish_holding()
         return self._new_worker().run(leave_to_wait=leave_to_wait)
 
@@ -131,7 +140,7 @@ class Try:
         """Publish the failure. A ``verdict`` is the goal's own word that nothing of it is still running."""
         if self.record and (verdict or (self.worker and self.worker.withdrew)):
             self.record.ended = True
-            with suppress(Exception):  # It only spares the next try a wait, and must not hide the error.
+            with suppress(Exception):  # Storing this only spares the next try a wait, so it must not hide ``error``.
                 self._save()
         known = error if isinstance(error, FleetError) else FleetError(repr(error))
         self._publish_outcome(known.to_json())
@@ -142,7 +151,7 @@ class Try:
         except WrongRequest as error:
             if stored is None:
                 raise
-            # Failing the last try would stop the work, so only that one waits for a file to come back.
+            # A failure of the last try would stop the work, so that try waits for an unreadable file to come back.
             at_stake = isinstance(error, Unavailable) and not stored.settled and not self._retry_follows(_unseen(error))
             if at_stake and self._take_leftover(terms, stored):
                 task_log.warning("Waiting to read the request again, since its work may be running: %s", error)
@@ -243,11 +252,20 @@ def fail_the_test_command() -> None:
         atexit.register(leave)
 
 
+def _unpack(packed: str) -> Goal[Any] | None:
+    """Return None if the deferral did not keep the whole goal, or if this worker cannot open it."""
+    try:
+        return run_sync(unpack_goal(packed)) if packed else None
+    except Exception as error:
+        task_log.warning("Reading the arguments again, as the deferred request cannot be opened: %s", type(error))
+        return None
+
+
 def _unseen(error: WrongRequest) -> CannotSee:
     return CannotSee(f"This task has run before, but its request cannot be read just now: {error}")
 
 
-def _extend_alarm() -> None:
+def _extend_alarm(grace: timedelta) -> None:
     # ``execution_timeout`` is part of our deadline. Its alarm would cut short the wait for the stopped work.
     if left := signal.getitimer(signal.ITIMER_REAL)[0]:
-        signal.setitimer(signal.ITIMER_REAL, left + STOP_GRACE.total_seconds())
+        signal.setitimer(signal.ITIMER_REAL, left + grace.total_seconds())

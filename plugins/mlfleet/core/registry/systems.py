@@ -23,7 +23,7 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import OwnerTags
 from mlfleet.core.inputs.config import UserModel
-from mlfleet.core.jobs.lease import JobRef
+from mlfleet.core.jobs.lease import JobRef, Tickets
 
 #: The models of the files in the include folder that loaded, by name.
 LoadedFiles = Mapping[str, Any]
@@ -181,6 +181,7 @@ class System:
     :param warnings: yields a subject and a piece of advice for files that disagree with each other.
     :param places: its key in ``janitor.yaml``, and the model of an entry.
     :param job_kinds: where each ``JobKind`` is, as ``module:name``, by the ``JobRef.system`` of its jobs.
+    :param tickets: where its ``Tickets`` are, if it is the one that grants instances to jobs.
     :param permissions: where the function is that yields its ``Grant``s for the loaded files.
     :param conformance: where each ``ConformanceSuite`` is, by the name that ``mlfleet verify`` takes.
     :param task_imports: what its tasks import, for ``preload``.
@@ -193,6 +194,7 @@ class System:
     warnings: Callable[[LoadedFiles], Iterable[tuple[str, str]]] = lambda loaded: ()
     places: tuple[str, type[Place]] | None = None
     job_kinds: Mapping[str, str] = field(default_factory=dict)
+    tickets: str | None = None
     panel: Panel | None = None
     permissions: str | None = None
     conformance: Mapping[str, str] = field(default_factory=dict)
@@ -231,6 +233,12 @@ def job_kind(job: JobRef) -> JobKind:
         if path := system.job_kinds.get(job.system):
             return cast("JobKind", pkgutil.resolve_name(path))
     raise WrongRequest(f"Job {job.name} runs on {job.system!r}, which this release of mlfleet cannot ask")
+
+
+@cache
+def tickets() -> Tickets:
+    """Return the ticket pool. The first call imports it, so an event loop makes that call in a thread."""
+    return cast("Tickets", pkgutil.resolve_name(next(system.tickets for system in declared() if system.tickets)))
 
 
 def form_field(label: str, kind: str = "string") -> dict[str, Any]:

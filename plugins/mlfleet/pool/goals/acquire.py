@@ -139,12 +139,12 @@ class AcquireGoal(Goal[AcquireSnapshot]):
         return Act(f"Joining the queue of {self.ticket.pool} as {name}", AcquireAction.JOIN)
 
     async def act(self, action: Any) -> Wait | None:
-        ticket, pool = self.ticket, pool_at(self.ticket)
+        ticket = self.ticket
         if action is AcquireAction.JOIN:
-            if self._last and not self.terms.throwaway:
-                await tickets.end_earlier(ticket, self._last.location.view)
-            self.notes.sent, deadline = ticket.name, self.terms.deadline
-            await pool.queue.join(ticket, (deadline - self.terms.started_at).total_seconds() if deadline else None)
+            assert self._last
+            self.notes.sent, terms = ticket.name, self.terms
+            timeout = (terms.deadline - terms.started_at).total_seconds() if terms.deadline else None
+            await tickets.join(self._last.location, terms, timeout)
             self.memory = self.memory.but(joined=True)
         elif action is AcquireAction.CONFIRM:
             await self._confirm()

@@ -30,7 +30,7 @@ class ReleaseMemory(Memory):
 
 
 class ReleaseNotes(Notes):
-    #: The holder's count of claims when its job was told to stop.
+    #: The holder's count of starts when its job was told to stop.
     stopped: int | None = None
 
 
@@ -80,7 +80,7 @@ class ReleaseGoal(Goal[ReleaseSnapshot]):
         if not (snapshot.job_is_live and holder and holder.job):
             # An intent keeps this on a worker, where the report's file is.
             return Act(f"Releasing ticket {name}", snapshot, memory)
-        if self.notes.stopped != holder.claims:
+        if self.notes.stopped != holder.starts:
             return Act(f"Stopping job {holder.job.name}, which is on ticket {name}", snapshot, memory.but(stopped=True))
         if self.terms.overdue(now):
             return Fail(TimedOut(f"Job {holder.job.name} has not ended; the pool frees ticket {name} once it has"))
@@ -109,7 +109,7 @@ class ReleaseGoal(Goal[ReleaseSnapshot]):
             cut_short = await pool.mirror.why_cut_short(ticket.entry) if overruled else None
             self._seen = ReleaseSnapshot(seen.location, ended=ended, cut_short=cut_short)
         elif ended.job and seen.location.holder and not await self._may_yet_appear(ended.job):
-            self.notes.stopped = seen.location.holder.claims
+            self.notes.stopped = seen.location.holder.starts
         elif ended.job:
             return Wait(f"Waiting in case job {ended.job.name} is still being created")
         return None

@@ -40,11 +40,13 @@ from mlfleet.pool.store.queue import Queue
 
 log = logging.getLogger(__name__)
 
-#: How long after a claim its job may be absent because the Create is still on its way.
+#: How long a job may be absent after it was recorded on its ticket, because the Create is still on its way.
 CREATE_GRACE = timedelta(seconds=60)
 #: How long whoever ended a ticket has to write its keys, report and all, before a pass does it without.
 TIDY_GRACE = timedelta(seconds=60)
 _ASK_JOB_SECONDS = 30.0
+#: How long a waiter counts as waiting after its last poll. A task that is killed does not say goodbye.
+_DEMAND_SECONDS = 120.0
 
 
 def pool_at(ref: PoolRef) -> PoolStore:
@@ -63,6 +65,9 @@ class PoolStore:
         self.queue = Queue(bucket, ref)
         self.mirror = Mirror(bucket, ref)
         self._far_standings: dict[str, str] = {}
+        #: Set while a task of this process queues here.
+        self.demand = asyncio.Event()
+        self._demand_ends: asyncio.TimerHandle | None = None
         #: For waiters: a granting pass, which also tells the pool that the named ticket's waiter is alive.
         self.waiters: Merger[str, PoolSnapshot] = Merger(self.grant, polls="pool")
         #: For onlookers: it changes nothing.
@@ -79,6 +84,7 @@ class PoolStore:
         if await self._follow_up(view, ask_jobs):
             view = await self.ledger.transact(admit)
             await self._follow_up(view, ask_jobs=False)
+        self._note_demand(view, present)
         metrics.gauge("pool.in_use", view.ledger.in_use, pool=self.name)
         metrics.gauge("pool.waiting", len(view.waiting), pool=self.name)
         return view
@@ -90,10 +96,10 @@ class PoolStore:
 
     async def job_is_live(self, holder: Holder, now: datetime) -> bool:
         """Say whether a holder's job runs or may be about to. Raises if that cannot be learned."""
-        if holder.job is None or holder.claimed_at is None:
+        if holder.job is None or holder.last_start_at is None:
             return False
         live = await systems.job_kind(holder.job).is_live(self._reachable(holder.job))
-        return now <= holder.claimed_at + CREATE_GRACE if live is None else live
+        return now <= holder.last_start_at + CREATE_GRACE if live is None else live
 
     async def stop_job(self, job: lease.JobRef) -> None:
         await systems.job_kind(job).stop(self._reachable(job))
@@ -108,7 +114,7 @@ class PoolStore:
 
         def edit(ledger: Ledger, now: datetime) -> Tombstone | None:
             holder = ledger.holders.get(entry.name)
-            if holder and holder.job and not force and not (idle and idle.claims == holder.claims):
+            if holder and holder.job and not force and not (idle and idle.starts == holder.starts):
                 ledger.holders[entry.name] = holder.but(closing=holder.closing or ending)
                 return None
             return ledger.end(entry, ending, now)
@@ -134,6 +140,15 @@ class PoolStore:
         if entry.foreign:
             await self.ledger.change(partial(_note_tidy, entry.name))
         return status
+
+    def _note_demand(self, view: PoolSnapshot, present: Collection[str]) -> None:
+        if any(name in view.positions for name in present):
+            if self._demand_ends:
+                self._demand_ends.cancel()
+            self._demand_ends = asyncio.get_running_loop().call_later(_DEMAND_SECONDS, self.demand.clear)
+            self.demand.set()
+        elif not view.waiting:
+            self.demand.clear()
 
     def _reachable(self, job: lease.JobRef) -> lease.JobRef:
         if self.bucket.aws.conn_id is None and job.place.get("conn_id"):
@@ -211,7 +226,7 @@ class PoolStore:
         return holder.expired(view.now) and await self._swap(holder, Ending(reason=Reason.LAPSED))
 
     async def _swap(self, seen: Holder, then: Holder | Ending) -> bool:
-        """Replace or end a holder, unless it has been renewed or claimed since it was seen."""
+        """Replace or end a holder, unless it has been renewed or given a job since it was seen."""
 
         def edit(ledger: Ledger, now: datetime) -> bool:
             if ledger.holders.get(seen.entry.name) != seen:

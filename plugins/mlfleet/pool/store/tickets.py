@@ -9,10 +9,10 @@ from enum import Enum, auto
 
 from mlfleet.core.jobs import lease
 from mlfleet.core.jobs.lease import LeaseLost
-from mlfleet.core.reconcile.goal import task_log
+from mlfleet.core.reconcile.goal import Terms, task_log
 from mlfleet.pool.model import Ending, Holder, Ledger, QueueEntry, Reason, Status, Ticket, Tombstone
 from mlfleet.pool.store.admission import PoolSnapshot
-from mlfleet.pool.store.pool import PoolStore, pool_at
+from mlfleet.pool.store.pool import PoolStore, over_limit, pool_at
 
 
 class Look(Enum):
@@ -174,13 +174,27 @@ async def end(ticket: Ticket, ending: Ending, *, force: bool = False) -> Ended:
     return Ended()
 
 
-async def end_earlier(ticket: Ticket, view: PoolSnapshot) -> None:
-    """End the tickets that a deleted run of the same id left in the pool, since a new one would queue behind them."""
+async def join(location: Location, terms: Terms, timeout: float | None) -> None:
+    """Put a ticket in its pool's queue. Raises ``WrongRequest`` if it could never be granted."""
+    ticket, limit = location.ticket, location.view.ledger.limit
+    if ticket.instances > limit:
+        raise over_limit(ticket.instances, ticket.pool, limit)
+    if not terms.throwaway:
+        await _end_earlier(ticket, location.view, terms.first_started_at or ticket.requested_at)
+    await pool_at(ticket).queue.join(ticket, timeout)
+
+
+async def _end_earlier(ticket: Ticket, view: PoolSnapshot, since: datetime) -> None:
+    """End the tickets that a deleted run of the same id left in the pool, since a new one would queue behind them.
+
+    :param since: when this task instance first started. Tickets from then on are its own: it may hold several.
+    """
     pool, own = pool_at(ticket), ticket.entry
     for entry in view.entries or ():
         # The name narrows it down without a read for each ticket of the run.
         alike = entry.run == own.run and _stem(entry.name) == _stem(own.name) and entry.arrived_at < own.arrived_at
-        if alike and (earlier := await pool.queue.ticket(entry)) and earlier.owner == ticket.owner:
+        earlier = await pool.queue.ticket(entry) if alike else None
+        if earlier and earlier.owner == ticket.owner and earlier.requested_at < since:
             task_log.warning("Ending ticket %s, which an earlier run with the same id left behind", earlier.name)
             await end(earlier, Ending(reason=Reason.CANCELLED))
 

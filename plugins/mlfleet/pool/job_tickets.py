@@ -1,7 +1,8 @@
-"""Tickets that a job's task takes and gives back itself: the pool's side of ``mlfleet.core.jobs.lease.OwnTickets``."""
+"""Tickets as a job's task uses them. This module is the pool's ``mlfleet.core.jobs.lease.Tickets``."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any
@@ -17,6 +18,8 @@ from mlfleet.core.jobs.lease import LeaseLost
 from mlfleet.core.reconcile.goal import Terms, task_log
 from mlfleet.core.reconcile.steps import Wait
 from mlfleet.pool import logs
+from mlfleet.pool.lease import record_job as record_job
+from mlfleet.pool.lease import renew as renew
 from mlfleet.pool.model import (
     DEFAULT_LEASE,
     BucketName,
@@ -47,7 +50,11 @@ class _TicketPoolArgument(config.UserModel):
     label: str = ""
 
 
-def check(wish: object, defaults: Mapping[str, Any]) -> dict[str, Any]:
+def check_ticket(ticket: object) -> dict[str, Any]:
+    return Ticket.parse(ticket).model_dump(mode="json")
+
+
+def check_wish(wish: object, defaults: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(wish, str) and not is_unset(wish):
         wish = config.read(wish, "ticket_pool")[0] if wish.lstrip().startswith("{") else {"bucket": wish}
     if not isinstance(wish, Mapping):
@@ -70,11 +77,7 @@ async def wait_for_grant(ticket: Mapping[str, Any], wish: Mapping[str, Any], ter
     location = Location(own, await pool.waiters.ask(own.name))
     fate = None if location.live else await tickets.fate(location)
     if location.gone and fate is None:
-        if own.instances > location.view.ledger.limit:
-            raise over_limit(own.instances, own.pool, location.view.ledger.limit)
-        if not terms.throwaway:
-            await tickets.end_earlier(own, location.view)
-        await pool.queue.join(own, wish["timeout"])
+        await tickets.join(location, terms, wish["timeout"])
         location = Location(own, await pool.waiters.ask(own.name))
     if location.holder and not location.holder.closing:
         if location.holder.job is None:
@@ -94,6 +97,10 @@ async def wait_for_grant(ticket: Mapping[str, Any], wish: Mapping[str, Any], ter
             )
         pause = min(pause, left)
     return Wait(location.view.standing(own.name), pause, news)
+
+
+def demand(ticket: Mapping[str, Any]) -> asyncio.Event:
+    return pool_at(Ticket.parse(ticket)).demand
 
 
 async def give_back(ticket: Mapping[str, Any], *, ended: str = "", succeeded: bool = False) -> dict[str, Any]:
@@ -124,7 +131,7 @@ def _ended(location: Location, fate: Status | str | None, terms: Terms) -> Lease
     ticket = location.ticket
     if fate == Reason.OVER_LIMIT and ticket.instances > location.view.ledger.limit:
         return LeaseLost(str(over_limit(ticket.instances, ticket.pool, location.view.ledger.limit)), retryable=False)
-    # An earlier try's ticket may have ended in any way. This try's is replaced unless someone meant to end it.
+    # A ticket that has ended is replaced, unless it is this try's own and someone ended it on purpose.
     if ticket.requested_at >= terms.started_at and fate in (Reason.CANCELLED, Reason.RELEASED, Reason.DUPLICATE):
         how = "superseded by a newer one" if fate == Reason.DUPLICATE else "cancelled by someone else"
         return LeaseLost(f"Ticket {ticket.name} was {how}", retryable=False)

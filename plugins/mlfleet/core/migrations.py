@@ -1,0 +1,39 @@
+"""How the goals that a release stored in trigger rows map to today's. Nothing is ever written in an old form.
+
+A field that is merely new needs no entry, only a default. ``tests/compatibility`` has a sample of each stored goal.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+#: Each stored import path that has moved, with the present one.
+MOVED_GOALS = {
+    "mlfleet.pool.acquire.AcquireGoal": "mlfleet.pool.goals.acquire.AcquireGoal",
+    "mlfleet.pool.release.ReleaseGoal": "mlfleet.pool.goals.release.ReleaseGoal",
+    "mlfleet.pool.goals.SetLimitGoal": "mlfleet.pool.goals.update.SetLimitGoal",
+    "mlfleet.pool.goals.UpdateGoal": "mlfleet.pool.goals.update.UpdateGoal",
+    "mlfleet.pool.goals.WatchGoal": "mlfleet.pool.goals.watch.WatchGoal",
+    "mlfleet.slurm.suspend.SuspendGoal": "mlfleet.slurm.suspend.goal.SuspendGoal",
+    "mlfleet.slurm.sync.SyncGoal": "mlfleet.slurm.sync.goal.SyncGoal",
+    "mlfleet.testjobs.supersede.SupersedeGoal": "mlfleet.testjobs.run.supersede.SupersedeGoal",
+}
+
+#: For a goal's present path, each stored field that has moved, with its present place.
+MOVED_FIELDS: dict[str, dict[str, str]] = {}
+
+
+def migrate_goal(path: str, fields: dict[str, Any]) -> str:
+    """Move a stored goal's fields to where they belong today, and return the goal's present path."""
+    path = MOVED_GOALS.get(path, path)
+    for stored, present in MOVED_FIELDS.get(path, {}).items():
+        source, name = _locate(fields, stored)
+        if name in source:
+            target, new_name = _locate(fields, present)
+            target[new_name] = source.pop(name)
+    return path
+
+
+def _locate(fields: dict[str, Any], place: str) -> tuple[dict[str, Any], str]:
+    section, _, name = place.rpartition(".")
+    return fields.setdefault(section, {}) if section else fields, name
