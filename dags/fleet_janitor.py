@@ -1,11 +1,10 @@
 """### End what no hook could reach
 
-Every five minutes, stops this deployment's training jobs and dSort jobs whose task has ended or vanished. Then
+Every five minutes, stops this Airflow's jobs whose task has ended or vanished. Then
 frees the tickets whose run has ended or whose lease has lapsed, and deletes old records of finished tickets.
 The log of `sweep` and the Fleet page give each finding with its reason.
 
-It only reports until `[mlfleet] deployment` is set. Tick **dry_run** to see what it would end. The places to
-sweep are in `include/janitor.yaml`.
+Tick **dry_run** to see what it would end. The places to sweep are in `include/janitor.yaml`.
 """
 
 from datetime import UTC, datetime, timedelta

@@ -23,7 +23,7 @@ from mlfleet.janitor import records
 from mlfleet.janitor.report import SweepReport
 from mlfleet.jenkins.ledger import LedgerStore
 from mlfleet.jenkins.model import Fleet
-from mlfleet.pool.model import Ledger, Ticket, is_of_deployment, parse_record
+from mlfleet.pool.model import Ledger, Ticket, is_from, parse_record
 from mlfleet.pool.store.queue import Queue
 from mlfleet.sagemaker.request import job_name
 from mlfleet.slurm import claims, cooldown
@@ -85,7 +85,7 @@ def test_a_pools_records_open(name, value):
     assert lost(value, record) == set()
     if name.startswith("mlfleet/queue/"):
         assert Queue(None, record)._parse(name) == record.entry
-        assert is_of_deployment(record.name, record.owner.deployment)
+        assert is_from(record.name, [record.owner.home])
 
 
 @each("history")

@@ -17,6 +17,7 @@ from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.trigger import ReconcileTrigger
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
+from mlfleet.sandbox.simulator import IDENTITY
 from tests.core.toy import ToyOperator, ToySensor, ToyWatch
 
 
@@ -252,7 +253,7 @@ def test_a_quick_verdict_is_held_back_only_under_an_executor_that_needs_it(toy, 
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: naps.append(seconds) or sleep(0))
     toy.jobs["awaited"] = {"state": "running"}
     airflow.task(lambda: ToySensor(task_id="task"), run_id="run")
-    owner = Owner(deployment="tests", dag_id="dag", task_id="task", run_id="run")
+    owner = Owner(deployment="tests", installation=IDENTITY, dag_id="dag", task_id="task", run_id="run")
     terms = Terms(owner=owner, started_at=utcnow(), resumes_safely=safe)
     trigger = ReconcileTrigger.of(ToyWatch(terms=terms, name="awaited"))
     trigger.task_instance = SimpleNamespace(task_id="task")

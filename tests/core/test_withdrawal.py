@@ -19,6 +19,7 @@ from mlfleet.core.reconcile.record import Record
 from mlfleet.core.trigger import ReconcileTrigger
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
+from mlfleet.sandbox.simulator import IDENTITY
 from tests.core.toy import ToyOperator, ToySensor
 from tests.logs import until_logged
 
@@ -326,7 +327,7 @@ def test_a_success_that_no_try_saw_is_adopted_by_one_clear_however_late(toy, run
 
 
 class TestTwoRunsWithOneId:
-    OWNER = Owner(deployment="tests", dag_id="dag", task_id="toy", run_id="same")
+    OWNER = Owner(deployment="tests", installation=IDENTITY, dag_id="dag", task_id="toy", run_id="same")
 
     @pytest.mark.parametrize(("prefix", "disowned"), [("", False), ("other", True)])
     def test_the_new_one_disowns_what_it_did_not_adopt(self, toy, airflow, prefix, disowned):

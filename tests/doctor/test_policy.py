@@ -17,6 +17,7 @@ from mlfleet.sagemaker import ProcessingJobOperator, TrainingJobOperator, Transf
 from mlfleet.sagemaker.system import Region
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase
+from mlfleet.sandbox.simulator import IDENTITY
 from mlfleet.sandbox.world import Sandbox
 from tests.janitor.yard import hurry
 from tests.programs import ROOT
@@ -84,7 +85,9 @@ def test_the_tasks_stay_within_the_policy_and_use_all_of_it(include, printed, co
                 logs.create_log_stream(**stream, logStreamName=f"{list(jobs)[-1]}/algo-1-1")
             sandbox.sagemaker.move(list(jobs)[-1], "Completed")
             task.wait("success")
-            lost = OwnerTags(owner=Owner(deployment="tests", dag_id="dag", task_id=kind, run_id="deleted"))
+            lost = OwnerTags(
+                owner=Owner(deployment="tests", installation=IDENTITY, dag_id="dag", task_id=kind, run_id="deleted")
+            )
             name = f"{kind}-0123456789abcdef-0"
             request = jobs[list(jobs)[-1]].request
             sandbox.sagemaker.add_job(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mlfleet.core.identity import Owner, OwnerTags
+from mlfleet.core.identity import OwnerTags
 from mlfleet.sandbox.sagemaker import SageMakerStandIn
 from tests.sagemaker.samples import config
 
@@ -23,7 +23,7 @@ def test_it_spares_healthy_work_and_ends_a_deleted_runs_job(aws, live_airflow, t
         run.wait_for("train_0", "success")
         run.wait_for("work", "running")
         (healthy,) = sagemaker.jobs
-        owner = Owner(deployment="sandbox", dag_id="busy", task_id="train", run_id=run.run_id, map_index=0)
+        owner = OwnerTags.from_tags(sagemaker.jobs[healthy].tags).owner
         sagemaker.add_job("of-a-deleted-run", tags=OwnerTags(owner=owner).to_tags(), created_at=time.time() - 3600)
 
         sweep = live.trigger("busy_janitor")

@@ -22,6 +22,7 @@ from mlfleet.pool.system import PoolBucket
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase
+from mlfleet.sandbox.simulator import IDENTITY
 from mlfleet.ui import page
 from mlfleet.ui.cache import CachedRead
 from tests.dsort import shards
@@ -68,21 +69,17 @@ def test_the_work_is_stopped_first_and_its_ticket_freed_once_it_has_ended(yard, 
     assert outcomes(yard.sweep()) == []
 
 
-@pytest.mark.parametrize("why", ["dry_run", "no_deployment"])
-def test_a_report_alone_changes_nothing(yard, monkeypatch, why):
-    if why == "no_deployment":
-        monkeypatch.delenv("AIRFLOW__MLFLEET__DEPLOYMENT")
+def test_a_report_alone_changes_nothing(yard):
     abandon_everything(yard)
     seen = len(yard.aws.faults.calls)
-    report = yard.sweep(dry_run=str(why == "dry_run"))
-    assert [outcome for _, outcome in outcomes(report)] == ["would_end"] * 3
-    assert (report["dry_run"], report["report_only"]) == (True, why == "no_deployment")
+    report = yard.sweep(dry_run="True")
+    assert ([outcome for _, outcome in outcomes(report)], report["dry_run"]) == (["would_end"] * 3, True)
     assert not [call for call in yard.aws.faults.calls[seen:] if call.method in ("PUT", "DELETE")]
     assert (yard.sagemaker.states(), yard.cluster.states()) == (["InProgress"], ["running"])
 
 
 def test_what_is_not_ours_is_left(yard, monkeypatch, let_pass):
-    with monkeypatch.context() as elsewhere:
+    with monkeypatch.context() as elsewhere, yard.another_airflow():
         elsewhere.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "theirs")
         abandon_everything(yard)
         yard.acquire("other", lease=60)
@@ -119,7 +116,7 @@ def test_a_vanished_task_is_not_an_unreadable_one(yard):
 
 
 def test_the_grace_period_spans_sweeps_and_a_dry_run_does_not_start_it(yard, let_pass):
-    yard.plant("job")
+    yard.abandon_training()
     options = {"places": ONLY_TRAINING, "grace": 600, "timeout": None}
     yard.sweep(dry_run=True, **options)
     let_pass(minutes=11)
@@ -196,9 +193,8 @@ def test_a_waiting_ticket_of_an_ended_run_leaves_the_queue(yard):
     assert len(yard.keys("mlfleet/queue/")) == len(yard.held()) == 1
 
 
-def test_a_lapsed_ticket_is_freed_while_its_run_goes_on(yard, let_pass):
+def test_a_lapsed_ticket_is_freed_with_no_grace_once_its_run_has_ended(yard, let_pass):
     yard.acquire(lease=60)
-    yard.airflow.run_states["dag", "run"] = "running"
     let_pass(minutes=2)
     (finding,) = yard.sweep(grace=600)["findings"]
     assert (finding["outcome"], finding["reason"][:16], yard.held()) == ("ended", "its lease lapsed", {})
@@ -223,11 +219,12 @@ def test_another_deployments_finished_tickets_are_kept(yard, monkeypatch, let_pa
     assert (yard.sweep(timeout=None)["expired"], len(yard.keys("resource_pool/"))) == (0, 1)
 
 
-def test_a_granting_pass_is_run_when_asked_for(yard, monkeypatch, let_pass):
-    with monkeypatch.context() as elsewhere:
-        elsewhere.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "theirs")
-        name = yard.acquire(lease=60)["name"]
-    let_pass(minutes=2)
+def test_a_granting_pass_is_run_when_asked_for(yard, let_pass):
+    with yard.another_airflow():
+        yard.abandon_training(ticket_pool=BUCKET)
+    (name,), (job,) = yard.held(), yard.sagemaker.jobs
+    yard.sagemaker.move(job, "Completed")
+    let_pass(hours=1)
     report = yard.sweep(places={"pools": [{"bucket": BUCKET, "granting_pass": True}]})
     assert (report["upkeep"], yard.held()) == ([f"ml.m5.large-training: free {name}"], {})
 
@@ -250,7 +247,10 @@ def test_wrong_input_is_refused(airflow, options, message):
 
 @pytest.mark.parametrize(("refused_after", "expired"), [(None, 1200), (1, 1000)])
 def test_old_records_expire_a_thousand_a_request_and_the_count_is_true(yard, let_pass, refused_after, expired):
-    store, owner = s3_backends["123456789012"]["aws"], Owner(deployment="tests", dag_id="d", task_id="t", run_id="r")
+    store, owner = (
+        s3_backends["123456789012"]["aws"],
+        Owner(deployment="tests", installation=IDENTITY, dag_id="d", task_id="t", run_id="r"),
+    )
     for number in range(1200):
         store.put_object(BUCKET, f"dead_letter_queue/{ticket_name(owner, number, datetime.now(UTC))}-timeout.json", b"")
     let_pass(days=31)
@@ -268,7 +268,9 @@ def test_a_mapped_task_is_told_from_a_plain_one_with_the_same_state_key(yard):
     yard.airflow.task(lambda: BaseOperator(task_id="train"), run_id="run", map_index=0).state = "deferred"
     yard.airflow.task(lambda: BaseOperator(task_id="train_0"), run_id="run").state = "success"
     for name, task_id, index in (("mapped", "train", 0), ("plain", "train_0", -1)):
-        owner = Owner(deployment="tests", dag_id="dag", task_id=task_id, run_id="run", map_index=index)
+        owner = Owner(
+            deployment="tests", installation=IDENTITY, dag_id="dag", task_id=task_id, run_id="run", map_index=index
+        )
         yard.sagemaker.add_job(name, tags=OwnerTags(owner=owner).to_tags())
     assert [each["name"] for each in yard.sweep(places=ONLY_TRAINING)["findings"]] == ["plain"]
     assert yard.sagemaker.states() == ["InProgress", "Stopped"]

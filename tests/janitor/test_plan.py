@@ -42,8 +42,8 @@ def planned(items, sightings=None, grace=0, cap=10, **more):
             (job(), RunState({"t": state}, active=True), Use.ORPHANED)
             for state in ("failed", "success", "skipped", "upstream_failed", "removed")
         ],
-        (job(), GONE, Use.ORPHANED),
-        (job(), RunState({"other": "running"}, active=True), Use.ORPHANED),
+        (job(), GONE, Use.FORGOTTEN),
+        (job(), RunState({"other": "running"}, active=True), Use.FORGOTTEN),
         (job(), None, Use.UNKNOWN),
         (job(due_at=NOW - MINUTE), RUNNING, Use.IN_USE),  # A retry has a later deadline than the mark's.
         (mapped(0), RunState({"t_0": "running", "t_1": "failed"}), Use.IN_USE),
@@ -60,7 +60,7 @@ def planned(items, sightings=None, grace=0, cap=10, **more):
         (ticket(), GONE, Use.ORPHANED),
         (ticket(due_at=NOW - MINUTE), RUNNING, Use.IN_USE),
         (ticket(due_at=NOW - MINUTE, waiters=1), RUNNING, Use.OVERDUE),
-        (ticket(due_at=NOW - MINUTE), RunState({"t": "success"}, active=True), Use.OVERDUE),
+        (ticket(due_at=NOW - MINUTE), RunState({"t": "success"}, active=True), Use.IN_USE),
         (ticket(due_at=NOW - MINUTE, by_hand=True), RunState({"t": "success"}, active=True), Use.IN_USE),
         (ticket(due_at=NOW - MINUTE, by_hand=True), FAILED, Use.OVERDUE),
         *[(make(work_name="old", created_at=NOW - MINUTE), REMADE, Use.ORPHANED) for make in (job, ticket)],
@@ -108,3 +108,19 @@ def test_a_ticket_follows_its_job_and_uses_none_of_the_cap_while_that_lives():
     items = [(job("dead"), GONE), (job("live"), RUNNING), (ticket("a", carries="live"), GONE)]
     cases, _ = planned([*items, (ticket("b", carries="dead"), GONE)], cap=2)
     assert cases == [("dead", "due"), ("a", "held"), ("b", "due")]
+
+
+@pytest.mark.parametrize(
+    ("due_in", "seen_ago", "grace", "outcome"),
+    [
+        (None, 11, 10, "in_grace"),
+        (None, 24 * 60, 10, "due"),
+        (1, 6 * 24 * 60, 10, "in_grace"),
+        (0, 11, 10, "due"),
+        (0, 9, 10, "in_grace"),
+        (1, 0, 0, "due"),
+    ],
+)
+def test_a_job_whose_task_is_unknown_is_left_until_its_deadline_or_for_a_day(due_in, seen_ago, grace, outcome):
+    item = job(due_at=None if due_in is None else NOW + due_in * MINUTE)
+    assert planned([(item, GONE)], {item.key: seen(seen_ago)}, grace=grace)[0] == [(item.key, outcome)]

@@ -1,6 +1,7 @@
 """SageMaker, AIStore and a pool, with short ways to abandon work in them and to sweep it up."""
 
 import json
+from contextlib import contextmanager
 from datetime import timedelta
 
 from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
@@ -14,6 +15,7 @@ from mlfleet.pool.model import PoolRef
 from mlfleet.sagemaker import TrainingJobOperator, hook
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.sandbox.processes import wait_until
+from mlfleet.sandbox.simulator import IDENTITY, Simulator
 from tests.dsort.shards import SPEC
 from tests.reuse import reuse
 from tests.sagemaker.samples import config
@@ -47,6 +49,14 @@ class Yard:
     def __init__(self, aws, sagemaker, cluster, airflow):
         self.aws, self.sagemaker, self.cluster, self.airflow = aws, sagemaker, cluster, airflow
         self.s3 = aws.client("s3")
+
+    @contextmanager
+    def another_airflow(self, identity=None):
+        """Play an Airflow with the same settings and its own database."""
+        first = self.airflow
+        with Simulator(identity) as self.airflow:
+            yield self.airflow
+        self.airflow = first
 
     def open_pool(self, limit=4, instance_type=TYPE):
         self.s3.create_bucket(Bucket=BUCKET)
@@ -83,7 +93,7 @@ class Yard:
 
     def plant(self, name, deployment="tests", **mark):
         """Add a running training job whose task does not exist."""
-        owner = Owner(deployment=deployment, dag_id="dag", task_id=name, run_id="deleted")
+        owner = Owner(deployment=deployment, installation=IDENTITY, dag_id="dag", task_id=name, run_id="deleted")
         return self.sagemaker.add_job(name, tags=OwnerTags(owner=owner, **mark).to_tags())
 
     def sweeper(self, **options):

@@ -9,6 +9,7 @@ from mlfleet.core.airflow import metrics, runtime
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import NoCapacity
 from mlfleet.pool import SetPoolLimitOperator, upkeep
+from mlfleet.pool.store import runs
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from tests.pool.scene import BUCKET, CPU, GPU, LEDGER, POOL, ref
@@ -162,8 +163,8 @@ def test_a_dead_waiters_grant_lapses(scene):
 def test_a_waiter_that_stalls_past_its_lease_queues_again(scene, monkeypatch):
     def stall(_):
         scene.let_pass(hours=1)
-        with monkeypatch.context() as elsewhere:  # Its own deployment would see that the task is at work.
-            elsewhere.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "theirs")
+        with monkeypatch.context() as patch:  # As if the task had been between two tries, in a paused run.
+            patch.setattr(runs, "work_lives", lambda *_, **__: False)
             scene.sweep()
             scene.sweep()
 

@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from mlfleet.core.identity import Owner
-from mlfleet.pool.model import Ending, Ledger, QueueEntry, Reason, is_of_deployment, is_ours, ticket_name
+from mlfleet.pool.model import Ending, Ledger, QueueEntry, Reason, is_from, is_ours, ticket_name
 from mlfleet.pool.store.admission import PoolSnapshot, admit, in_order, roughly
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -61,7 +61,7 @@ def test_the_wait_is_estimated_once_there_is_history():
 def test_any_task_gets_a_name_that_old_readers_can_parse(task_id):
     name = ticket_name(Owner(deployment="d", dag_id=task_id, task_id=task_id, run_id="r"), 0, NOW)
     assert is_ours(name)
-    assert (is_of_deployment(name, "d"), is_of_deployment(name, "e")) == (True, False)
+    assert (is_from(name, ["d"]), is_from(name, ["e"])) == (True, False)
     assert name.split("_")[1:] == ["2026-01-01-00-00-00"]
     assert len(name) < 100
     assert not set(name) & set(".#/")
@@ -95,4 +95,4 @@ def test_a_waiter_far_back_says_when_it_looked():
 def test_a_label_takes_the_tasks_place_in_a_name(label, stem):
     name = ticket_name(Owner(deployment="prod", dag_id="d", task_id="t", run_id="r", map_index=3), 0, NOW, label)
     assert name.startswith(stem)
-    assert is_of_deployment(name, "prod")
+    assert is_from(name, ["prod"])

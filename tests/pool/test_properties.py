@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
 from typing import ClassVar
+from unittest.mock import AsyncMock
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -32,6 +33,7 @@ from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal
 from mlfleet.pool.model import QueueEntry, Status
 from mlfleet.pool.store import pool as pool_store
+from mlfleet.pool.store import runs
 from tests.clock import Clock
 from tests.pool.scene import BUCKET, CPU, GPU, GPU_IMAGE, ref
 from tests.pool.world import World
@@ -340,7 +342,9 @@ class Pool(RuleBasedStateMachine):
             self.jobs[job.name].ends_at = min(self.jobs[job.name].ends_at, self.world.seconds + 10)
 
 
-def test_no_over_admission_double_grant_lost_ticket_or_starvation():
+def test_no_over_admission_double_grant_lost_ticket_or_starvation(monkeypatch):
+    # The clients have no Airflow. Theirs would say that a crashed one's run is not at work.
+    monkeypatch.setattr(runs, "is_in_use", AsyncMock(return_value=False))
     thorough = settings(
         max_examples=int(os.environ.get("POOL_EXAMPLES", 30)),
         stateful_step_count=25,

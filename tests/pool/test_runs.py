@@ -6,6 +6,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from mlfleet.core.identity import Owner
 from mlfleet.pool.store.runs import work_lives
+from mlfleet.sandbox.simulator import Simulator
 from tests.pool.scene import POOL
 
 
@@ -14,14 +15,17 @@ from tests.pool.scene import POOL
     [
         (-1, {"acquire": "success", "work": "running"}, {}, True),
         (-1, {"acquire": "success", "work": "deferred"}, {}, True),
-        (-1, {"acquire": "success", "work": None}, {}, False),
+        (-1, {"acquire": "success", "work": None}, {}, True),
+        (-1, {"acquire": "success", "work": None}, {"active": False}, False),
+        (-1, {"acquire": "success", "work": "up_for_retry"}, {"active": False}, False),
+        (-1, {"work": "up_for_reschedule", "next_acquire": "deferred"}, {"waiters": 1}, True),
         (-1, {"acquire": "success", "work": "up_for_retry"}, {"by_hand": True}, True),
         (-1, {"acquire": "success", "work": "failed"}, {"by_hand": True, "active": False}, False),
         (-1, {"work": "failed", "release": "running"}, {"by_hand": True, "active": False}, True),
         (-1, {"acquire": "success", "next_acquire": "deferred"}, {"waiters": 1}, False),
         (-1, {"work": "running", "next_acquire": "deferred"}, {"waiters": 1}, True),
         (1, {"work_1": "running", "acquire_2": "deferred"}, {"waiters": 1}, True),
-        (1, {"work_1": "failed", "work_11": "running"}, {}, False),
+        (1, {"work_1": "failed", "work_11": "running"}, {"waiters": 1}, False),
         (1, {"work_on_all": "running"}, {}, True),
     ],
 )
@@ -71,21 +75,24 @@ def test_it_is_held_for_work_that_follows_its_job(scene, jobs):
     assert scene.sweep() == []
 
 
-def test_another_deployment_leaves_a_running_one_for_36_hours(scene, monkeypatch):
-    ticket, _ = at_work(scene, by_hand=True)
-    monkeypatch.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "theirs")
-    scene.let_pass(hours=35)
-    assert scene.sweep() == []
-    scene.let_pass(hours=1)
-    assert scene.sweep() == [f"free {ticket['name']}"]
+@pytest.mark.parametrize("work", ["plain", "by hand", "after a job"])
+def test_no_other_airflow_frees_it_however_long_the_work_takes(scene, jobs, work):
+    ticket, _ = at_work(scene, by_hand=work == "by hand")
+    if work == "after a job":
+        scene.claim(ticket)
+        jobs.live["job"] = False
+    with Simulator(identity="f" * 12):
+        for minutes in (31, 60 * 24 * 7):
+            scene.let_pass(minutes=minutes)
+            assert (scene.sweep(), scene.held()) == ([], {ticket["name"]: 4})
+    assert scene.release(ticket)["status"] == "completed"
 
 
 @pytest.mark.parametrize("sweeps", [1, 2], ids=["in the ledger", "forgotten"])
-def test_a_ticket_that_lapsed_under_work_cannot_be_called_completed(scene, monkeypatch, sweeps):
-    ticket, _ = at_work(scene, by_hand=False)
-    with monkeypatch.context() as elsewhere:
-        elsewhere.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "theirs")
-        scene.grant() if sweeps == 1 else scene.sweep()
+def test_a_ticket_that_lapsed_under_work_cannot_be_called_completed(scene, sweeps):
+    ticket, work = at_work(scene, by_hand=False)
+    work.state = "failed"
+    scene.grant() if sweeps == 1 else scene.sweep()
     for end in (scene.release, lambda ticket: scene.update(ticket, "completed")):
         with pytest.raises(AirflowFailException, match=r"was taken away \(lapsed\)"):
             end(ticket)

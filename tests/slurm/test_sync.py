@@ -8,6 +8,7 @@ from mlfleet.core.identity import Owner
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
+from mlfleet.sandbox.simulator import IDENTITY
 from mlfleet.slurm import controller, inventory
 from mlfleet.slurm.claims import node_claims
 from mlfleet.slurm.cluster import Cluster
@@ -34,7 +35,7 @@ def claim(lab, nodes, state="deferred"):
     """Stand for a resume task that has claimed nodes."""
     task = lab.sync()
     task.state = state
-    owner = Owner(deployment="tests", dag_id="dag", task_id="task", run_id=task.ti.run_id)
+    owner = Owner(deployment="tests", installation=IDENTITY, dag_id="dag", task_id="task", run_id=task.ti.run_id)
     lab.airflow.in_triggerer(node_claims("lab").claim(Terms(owner=owner, started_at=ago(0)), nodes))
 
 

@@ -4,6 +4,7 @@ from mlfleet.dsort.model import Description, token
 from mlfleet.janitor import JanitorOperator
 from mlfleet.sandbox.dsort import DsortStandIn
 from mlfleet.sandbox.processes import wait_until
+from mlfleet.sandbox.simulator import IDENTITY
 from tests.dsort import shards
 from tests.janitor.yard import PLACES, TYPE
 from tests.sweep.account import InAccount
@@ -84,7 +85,9 @@ class Janitor(InAccount):
         stand_ins, arguments = super().arrange(stack)
         self.cluster = open_cluster(stack, self.connect)
         for deployment in ("tests", "theirs"):
-            owner = Owner(deployment=deployment, dag_id="dag", task_id="reshard", run_id="deleted")
+            owner = Owner(
+                deployment=deployment, installation=IDENTITY, dag_id="dag", task_id="reshard", run_id="deleted"
+            )
             shards.start(self.cluster, description=str(Description("", token(owner, 0), OwnerTags(owner=owner))))
         return [*stand_ins, self.cluster], arguments
 

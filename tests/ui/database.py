@@ -28,7 +28,7 @@ class Database:
                 database.execute(f"DELETE FROM {table}")
 
     def publish(self, owner, result, operator="ReportOperator", **rendered):
-        ids = owner.model_dump(exclude={"deployment"})
+        ids = owner.model_dump(exclude={"deployment", "installation"})
         now = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
         self.insert("task_instance", id=uuid.uuid4().hex, operator=operator, **ids)
         for key, value in (("return_value", result), (ReportLink().xcom_key, "")):

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from enum import Enum, auto
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,19 +24,69 @@ def fingerprint(value: Any, length: int = 16) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:length]
 
 
+def home_of(deployment: str, installation: str) -> str:
+    """Return what stands for one Airflow in the names that we derive. Work with no identity keeps its names."""
+    return f"{deployment}@{installation}" if installation else deployment
+
+
 class Owner(Frozen):
-    """One task instance of one deployment. It stays the same across retries and clears; see also ``Holding``."""
+    """One task instance of one Airflow. It stays the same across retries and clears; see also ``Holding``."""
 
     deployment: str
+    #: The identity of its Airflow. Empty for a task that began under a release that had none.
+    installation: str = ""
     dag_id: str
     task_id: str
     run_id: str
     map_index: int = -1
 
     @property
+    def home(self) -> str:
+        return home_of(self.deployment, self.installation)
+
+    @property
     def key(self) -> str:
         """Sixteen hex digits, for names and tokens."""
-        return fingerprint([self.deployment, self.dag_id, self.task_id, self.run_id, self.map_index])
+        return fingerprint([self.home, self.dag_id, self.task_id, self.run_id, self.map_index])
+
+    @property
+    def run_key(self) -> str:
+        """Eight hex digits that stand for its DAG run."""
+        return fingerprint([self.home, self.dag_id, self.run_id], 8)
+
+
+class Whose(Enum):
+    OURS = auto()
+    #: It has our name and no identity, or our identity under another name. That is so after an upgrade or a
+    #: renaming, and also in another Airflow that has a copy of our settings or Variables. It takes more evidence.
+    UNPROVEN = auto()
+    FOREIGN = auto()
+
+
+class Installation(Frozen):
+    """One Airflow: its name, and the identities that its database holds."""
+
+    deployment: str
+    #: More than one if it has taken over the work of an Airflow that it replaced.
+    ids: tuple[str, ...] = ()
+    #: A user has said that work with no identity, under this name, is this Airflow's.
+    owns_unmarked: bool = False
+
+    @property
+    def id(self) -> str:
+        """The identity that new work gets. Empty until the first task has run."""
+        return min(self.ids, default="")
+
+    @property
+    def homes(self) -> set[str]:
+        """Each ``Owner.home`` that is certainly this Airflow's."""
+        return {home_of(self.deployment, each) for each in (*self.ids, *[""] * self.owns_unmarked)}
+
+    def whose(self, owner: Owner) -> Whose:
+        if owner.home in self.homes:
+            return Whose.OURS
+        unproven = owner.installation in self.ids or owner.home == self.deployment
+        return Whose.UNPROVEN if unproven else Whose.FOREIGN
 
 
 class Holding(Frozen):
@@ -87,6 +138,7 @@ class OwnerTags(Frozen):
             return None
         try:
             owner = {name: _read_tag(tags, name) for name in Owner.model_fields}
+            owner["installation"] = owner["installation"] or ""
             rest = {name: text for name in cls.model_fields if (text := _read_tag(tags, name))}
             return cls.model_validate({**rest, "owner": owner})
         except ValueError:

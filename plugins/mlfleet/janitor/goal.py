@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from mlfleet.core.airflow import installation
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TryAgain
 from mlfleet.core.reconcile.goal import Goal, task_log
@@ -18,7 +19,7 @@ from mlfleet.core.reconcile.steps import Act, Done, Fail, Notes, Step, Wait
 from mlfleet.core.registry import systems
 from mlfleet.core.text import log_table
 from mlfleet.janitor import places, records, tickets
-from mlfleet.janitor.plan import Case, FirstSeen, Item, Use, judge, plan
+from mlfleet.janitor.plan import Case, FirstSeen, Item, Use, judge, not_ours, plan
 from mlfleet.janitor.report import Outcome, SweepReport
 from mlfleet.janitor.survey import Survey, attempt, describe
 from mlfleet.janitor.tickets import Freeing
@@ -62,13 +63,14 @@ class JanitorGoal(Goal[Surveyed | Sweep]):
     grace: timedelta = timedelta(minutes=10)
     cap: int = 50
     dry_run: bool = False
+    #: Only in a sweep that began before there was an identity, in an Airflow with no name.
     report_only: bool = False
 
     async def observe(self) -> Surveyed | Sweep:
-        # A sweep that the first release began has no references to its jobs, so it is begun again.
-        if (sweep := self.notes.sweep) and all(case.item.job or case.item.pool for case in sweep.pending):
+        # A sweep that was planned without an identity may have taken another Airflow's work for ours.
+        if (sweep := self.notes.sweep) and sweep.report.installation:
             return sweep
-        survey = Survey(self.deployment)
+        survey = Survey(await installation.current())
         await survey.take(places.load(self.places))
         load = partial(records.load_sightings, self.terms.owner)
         return survey, await attempt(load, "read the grace periods", survey.problems) or {}
@@ -115,20 +117,20 @@ class JanitorGoal(Goal[Surveyed | Sweep]):
         report = SweepReport(
             at=now,
             deployment=self.deployment,
+            installation=survey.installation.id,
             by=self.terms.owner,
             dry_run=self._hands_off,
             report_only=self.report_only,
             checked=len(items),
             problems=survey.problems,
         )
-        sweep = Sweep(report=report, cases=cases)
+        sweep = Sweep(report=report, cases=[*cases, *map(not_ours, survey.namesakes.values())])
         for item, run in () if self._hands_off else items:
             if item.is_ticket and item.due_at and item.due_at < now + _RENEW_AHEAD and run and run.works_on(item):
                 sweep.renewals.append(item)
         for case in sweep.pending if self._hands_off else ():
             case.outcome = Outcome.WOULD_END
-        reason = "Only reporting, since [mlfleet] deployment is not set" if self.report_only else "Planning the sweep"
-        return Act(reason, (sweep, None if self.dry_run or sightings == before else sightings))
+        return Act("Planning the sweep", (sweep, None if self.dry_run or sightings == before else sightings))
 
     async def _advance(self, sweep: Sweep) -> None:
         sweep.advanced = True

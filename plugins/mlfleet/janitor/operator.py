@@ -17,13 +17,14 @@ from mlfleet.janitor.places import DEFAULT_FILE, dump, load
 
 
 class JanitorOperator(ReconcileOperator):
-    """Stop this deployment's jobs whose task has ended or vanished, then free the tickets that nobody will.
+    """Stop this Airflow's jobs whose task has ended or vanished, then free the tickets that nobody will.
 
-    It does nothing where it cannot learn a task's state, and only reports until ``[mlfleet] deployment`` is
-    set. A place that cannot be reached fails the task, after the others have been swept.
+    It does nothing where it cannot learn a task's state. A place that cannot be reached fails the task, after
+    the others have been swept.
 
     :param places: where to sweep, as a mapping or the path of a YAML or JSON file.
-    :param grace: how long after a sweep first saw an orphan a sweep may end it.
+    :param grace: how long after a sweep first saw an orphan a sweep may end it. Unless this is 0, a job whose task
+        Airflow does not know is left until its deadline, or for a day if it has none.
     :param cap: the most jobs and tickets that one sweep ends.
     :param dry_run: report what would be ended, and end nothing.
     :param timeout: how long to wait for stopped jobs to end.
@@ -58,6 +59,4 @@ class JanitorOperator(ReconcileOperator):
             grace=timedelta(seconds=seconds("grace", self.grace, allow_zero=True)),
             cap=whole_number("cap", self.cap, 0),
             dry_run=flag("dry_run", self.plan_only),
-            # Every Airflow without a name marks its work alike, and another one's tasks would look vanished.
-            report_only=settings.deployment() == settings.DEFAULT_DEPLOYMENT,
         )

@@ -19,10 +19,12 @@ from mlfleet.pool.model import PoolRef
 from mlfleet.pool.store.runs import AT_WORK, work_lives
 
 _OF_A_DELETED_RUN = "its run was deleted, and a new one has the same id"
+#: How long a job that has no deadline is left when Airflow does not know its task.
+_FORGOTTEN_GRACE = timedelta(days=1)
 
 
 class Item(Frozen):
-    """A live job or ticket of this deployment."""
+    """A live job or ticket."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -94,6 +96,8 @@ class Use(Enum):
     UNKNOWN = auto()
     #: Its task or run is over, which starts the grace period.
     ORPHANED = auto()
+    #: Airflow does not know its task. `airflow db clean` and a restored database do that to healthy jobs too.
+    FORGOTTEN = auto()
     #: Its own time is up.
     OVERDUE = auto()
 
@@ -134,7 +138,9 @@ def _judge_job(job: Item, run: RunState, now: datetime) -> tuple[Use, str]:
     if not job.detached and run.disowns(job):
         return Use.ORPHANED, _OF_A_DELETED_RUN
     if not job.detached:
-        return Use.ORPHANED, f"its task has ended ({state})" if exists else "its task no longer exists"
+        return (
+            (Use.ORPHANED, f"its task has ended ({state})") if exists else (Use.FORGOTTEN, "its task no longer exists")
+        )
     if job.due_at and now >= job.due_at:
         return Use.OVERDUE, f"it is detached, and its deadline passed at {_clock(job.due_at)}"
     return Use.IN_USE, "it is detached, and within its deadline"
@@ -176,12 +182,13 @@ def plan(
         kept.pop(item.key, None)
         if standing is Use.IN_USE:
             continue
-        if standing is Use.ORPHANED or item.key in sightings:
+        waits = standing in (Use.ORPHANED, Use.FORGOTTEN)
+        if waits or item.key in sightings:
             kept[item.key] = sightings.get(item.key) or FirstSeen(where=item.where, at=now)
         outcome = Outcome.DUE
         if standing is Use.UNKNOWN:
             outcome = Outcome.UNKNOWN
-        elif standing is Use.ORPHANED and now < (until := min(kept[item.key].at, now) + grace):
+        elif waits and now < (until := _left_until(item, standing, min(kept[item.key].at, now), grace)):
             outcome, reason = Outcome.IN_GRACE, f"{reason}; it is left until {_clock(until)}"
         elif item.carries and item.carries not in ending:
             outcome, reason = Outcome.HELD, f"{reason}, but its job is still live"
@@ -191,6 +198,21 @@ def plan(
             ending.add(item.key)
         cases.append(Case(item=item, outcome=outcome, reason=reason))
     return cases, kept
+
+
+def not_ours(item: Item) -> Case:
+    """Say why an item that resembles ours is left alone."""
+    owner = item.owner
+    reason = "it carries no identity, and no task of this Airflow names it"
+    if owner.installation:
+        reason = f"the installation {owner.installation} made it, under the name {owner.deployment!r}"
+    return Case(item=item, outcome=Outcome.NOT_OURS, reason=reason)
+
+
+def _left_until(item: Item, standing: Use, first_seen: datetime, grace: timedelta) -> datetime:
+    if standing is Use.FORGOTTEN and grace:
+        return max(first_seen + grace, item.due_at or first_seen + _FORGOTTEN_GRACE)
+    return first_seen + grace
 
 
 def _clock(time: datetime) -> str:

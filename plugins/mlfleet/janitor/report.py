@@ -30,6 +30,8 @@ class Outcome(StrEnum):
     HELD = auto()
     #: The last look, just before ending it, found no cause to.
     SPARED = auto()
+    #: It has this deployment's name, and another Airflow made it or may have.
+    NOT_OURS = auto()
     # A finished report holds neither of these.
     DUE = auto()
     STOPPING = auto()
@@ -60,12 +62,13 @@ class SweepFinding(BaseModel):
 class SweepReport(BaseModel):
     at: datetime
     deployment: str
+    installation: str = ""
     #: The janitor's own task.
     by: Owner
     dry_run: bool
-    #: ``[mlfleet] deployment`` is not set, which makes every sweep a dry run.
+    #: The sweep was a dry run because its Airflow had neither a name nor an identity.
     report_only: bool = False
-    #: How many live jobs and tickets of this deployment were looked at.
+    #: How many live jobs and tickets of this Airflow were looked at.
     checked: int = 0
     findings: list[SweepFinding] = Field(default_factory=list)
     #: What earlier sweeps ended within a day, the latest first.

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+from mlfleet.core.airflow import installation
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError
+from mlfleet.core.identity import Installation, Whose
 from mlfleet.core.registry.systems import JobKind, Place
 from mlfleet.janitor import records, tickets
 from mlfleet.janitor.places import Places
@@ -49,8 +51,10 @@ async def _jobs(kind: JobKind, place: Place) -> list[Item]:
 
 @dataclass
 class Survey:
-    deployment: str
+    installation: Installation
     items: dict[str, Item] = field(default_factory=dict)
+    #: What has this Airflow's name or identity, and is not shown to be its work.
+    namesakes: dict[str, Item] = field(default_factory=dict)
     #: By the item's key. None where Airflow could not be asked.
     runs: dict[str, RunState | None] = field(default_factory=dict)
     unread: set[str] = field(default_factory=set)
@@ -69,7 +73,7 @@ class Survey:
     async def _list(self, where: str, read: Callable[[], Awaitable[list[Item]]]) -> None:
         if (found := await attempt(read, f"sweep {where}", self.problems)) is None:
             self.unread.add(where)
-        self._add(found or ())
+        await self._add(found or ())
 
     async def _tickets(self, place: PoolBucket) -> list[Item]:
         found, problems = await tickets.live_tickets(place)
@@ -81,7 +85,7 @@ class Survey:
             what = f"ask about the job on ticket {ticket.name}"
             found = await attempt(partial(tickets.with_its_job, ticket), what, self.problems)
             del self.items[ticket.key]
-            self._add(found or ())
+            await self._add(found or ())
             if found is None:
                 self.unread.add(ticket.where)
 
@@ -94,7 +98,16 @@ class Survey:
 
         await asyncio.gather(*(read(item) for key, item in self.items.items() if key not in self.runs))
 
-    def _add(self, found: Iterable[Item]) -> None:
-        for item in found:
-            if item.owner.deployment == self.deployment:
-                self.items.setdefault(item.key, item)
+    async def _add(self, found: Iterable[Item]) -> None:
+        await asyncio.gather(*map(self._sort, found))
+
+    async def _sort(self, item: Item) -> None:
+        here, owner = self.installation, item.owner
+        owns = partial(installation.owns, here, owner, item.work_name)
+        ours = await attempt(owns, f"read the state of run {owner.run_id} of {owner.dag_id}", self.problems)
+        if ours:
+            self.items.setdefault(item.key, item)
+        elif ours is None:
+            self.unread.add(item.where)
+        elif owner.deployment == here.deployment or here.whose(owner) is Whose.UNPROVEN:
+            self.namesakes.setdefault(item.key, item)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
+from mlfleet.core.airflow import installation
 from mlfleet.core.registry import systems
 from mlfleet.janitor.places import Places
 from mlfleet.janitor.plan import Item
@@ -113,7 +114,7 @@ async def expire(place: PoolBucket, report: SweepReport) -> None:
     """Delete old records, and count them in the report as they go."""
     if place.expire_finished:
         keep = timedelta(days=place.keep_finished_days)
-        keys = await upkeep.expired_keys(place.aws, place.bucket, keep=keep, deployment=report.deployment)
+        keys = await upkeep.expired_keys(place.aws, place.bucket, keep=keep, homes=(await installation.current()).homes)
         if report.dry_run:
             report.expired += len(keys)
         else:

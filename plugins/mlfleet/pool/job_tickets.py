@@ -67,7 +67,7 @@ def new_ticket(wish: Mapping[str, Any], terms: Terms, instance_type: str, instan
     now = max(utcnow(), terms.started_at)
     fields = {key: value for key, value in wish.items() if key in Ticket.model_fields}
     fields |= {"name": ticket_name(terms.owner, 0, now, wish["label"]), "owner": terms.owner, "requested_at": now}
-    return Ticket(**fields, instance_type=instance_type, instances=instances).model_dump(mode="json")
+    return Ticket(**fields, instance_type=instance_type, instances=instances, one_job=True).model_dump(mode="json")
 
 
 async def wait_for_grant(ticket: Mapping[str, Any], wish: Mapping[str, Any], terms: Terms) -> Wait | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from typing import Annotated, Literal, TypeVar
@@ -149,6 +149,8 @@ class Ticket(PoolRef):
     queue_seconds: float | None = None
     #: How many exchanges lie between the first ticket and this one.
     exchanges: int = 0
+    #: A task took it for one job of its own, so no other work can be under it.
+    one_job: bool = False
 
     @classmethod
     def parse(cls, value: object) -> Ticket:
@@ -167,7 +169,7 @@ class Ticket(PoolRef):
             arrived_at=self.requested_at,
             priority=self.priority,
             lease=self.lease,
-            run=fingerprint([self.owner.deployment, self.owner.dag_id, self.owner.run_id], 8),
+            run=self.owner.run_key,
             duplicate=fingerprint(self.duplicate_key) if self.duplicate_key else "",
         )
 
@@ -195,7 +197,7 @@ def ticket_name(owner: Owner, generation: int, at: datetime, label: str = "") ->
     words = _words(label[:64]) or _words(f"{owner.dag_id[:24]}-{owner.task_id[-24:]}")
     words += [str(owner.map_index)] if owner.map_index >= 0 else []
     unique = fingerprint([owner.key, generation, at.timestamp()])
-    return f"{'-'.join(['mlf', *words, _digest(owner.deployment), unique])}_{at.astimezone(UTC):{TIME_FORMAT}}"
+    return f"{'-'.join(['mlf', *words, _digest(owner.home), unique])}_{at.astimezone(UTC):{TIME_FORMAT}}"
 
 
 def _words(text: str) -> list[str]:
@@ -211,13 +213,13 @@ def first_name(name: str) -> str:
     return re.sub(r"x[0-9]+_", "_", name)
 
 
-def is_of_deployment(name: str, deployment: str) -> bool:
+def is_from(name: str, homes: Collection[str]) -> bool:
     """Tell by the name, since nothing else that a finished ticket leaves behind says whose it was."""
-    return is_ours(name) and name.partition("_")[0].split("-")[-2] == _digest(deployment)
+    return is_ours(name) and name.partition("_")[0].split("-")[-2] in map(_digest, homes)
 
 
-def _digest(deployment: str) -> str:
-    return fingerprint(deployment, 6)
+def _digest(home: str) -> str:
+    return fingerprint(home, 6)
 
 
 class Ending(Frozen):

@@ -6,7 +6,7 @@ Each sweep returns a line for every change, and with ``dry_run`` makes none.
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from datetime import datetime, timedelta
 
 from mlfleet.core.aws.account import Aws
@@ -23,10 +23,10 @@ from mlfleet.pool.model import (
     Reason,
     Status,
     first_name,
-    is_of_deployment,
+    is_from,
     is_ours,
 )
-from mlfleet.pool.store import admission, runs, tickets
+from mlfleet.pool.store import admission, tickets
 from mlfleet.pool.store.bucket import MAX_DELETES, Bucket
 from mlfleet.pool.store.ledger import NoSuchPool
 from mlfleet.pool.store.mirror import DEAD_LETTERS, DUPLICATES, POOLS
@@ -84,7 +84,7 @@ async def sweep(ref: PoolRef, *, dry_run: bool = False) -> list[str]:
     before = await pool.look()
     if dry_run:
         after = before.ledger.draft()
-        admission.admit(after, before.entries or (), before.now, askable=runs.askable_deployment())
+        admission.admit(after, before.entries or (), before.now)
     else:
         after = (await pool.grant()).ledger
 
@@ -118,10 +118,10 @@ async def delete_keys(aws: Aws, bucket: str, keys: Sequence[str]) -> AsyncIterat
         raise WrongRequest(f"S3 refused to delete {len(refused)} keys, such as {store.uri(key)}: {code}")
 
 
-async def expired_keys(aws: Aws, bucket: str, *, keep: timedelta, deployment: str | None = None) -> list[str]:
+async def expired_keys(aws: Aws, bucket: str, *, keep: timedelta, homes: Collection[str] | None = None) -> list[str]:
     """Return our own finished tickets and dead letters that are older than ``keep``. Old tools' are left out.
 
-    :param deployment: leave out other deployments' too.
+    :param homes: leave out every other Airflow's too.
     """
     store, now = Bucket(aws, bucket), utcnow()
     doomed = []
@@ -135,6 +135,6 @@ async def expired_keys(aws: Aws, bucket: str, *, keep: timedelta, deployment: st
                 doomed.append((name, each.key))
     # The records that lead from an exchanged ticket to a live successor have to stay.
     live = {first_name(name) for each in await store.list(QUEUES) for name in each.key.split("#")[1:2]}
-    if deployment is not None:
-        doomed = [(name, key) for name, key in doomed if is_of_deployment(name, deployment)]
+    if homes is not None:
+        doomed = [(name, key) for name, key in doomed if is_from(name, homes)]
     return [key for name, key in doomed if first_name(name) not in live]

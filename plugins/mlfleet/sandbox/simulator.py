@@ -17,18 +17,26 @@ from airflow.sdk.exceptions import (
 )
 from airflow.sdk.execution_time import comms, task_runner
 
+from mlfleet.core.airflow import installation
 from mlfleet.core.clients.shared import close_shared
 from mlfleet.sandbox.simulated_task import FINISHED, Instance, SimulatedTask, cancel_others
 
 T = TypeVar("T")
 
+IDENTITY = "0123456789ab"
+
 
 class Simulator:
-    """The API server and one triggerer. Connections come from ``AIRFLOW_CONN_*`` variables."""
+    """The API server and one triggerer. Connections come from ``AIRFLOW_CONN_*`` variables.
 
-    def __init__(self) -> None:
+    :param identity: of the installation. With None the database is new, and the first task makes one.
+    """
+
+    def __init__(self, identity: str | None = IDENTITY) -> None:
         self.tasks: list[SimulatedTask] = []
         self.variables: dict[str, str] = {}
+        #: The Variables that hold the identity. They are apart, so that ``variables`` shows what tasks leave behind.
+        self.identity_variables = {installation.PREFIX + identity: ""} if identity else {}
         #: By DAG and run id. A run that is not here is running while one of its tasks has not ended.
         self.run_states: dict[tuple[str, str], str] = {}
         #: More runs of whichever DAG is asked about, with ids of their own.
@@ -97,16 +105,17 @@ class Simulator:
 
     def _serve_variables(self, msg: Any) -> Any:
         if isinstance(msg, comms.GetVariableKeys):
-            keys = sorted(key for key in self.variables if key.startswith(msg.prefix or ""))
+            keys = sorted(key for key in self.variables | self.identity_variables if key.startswith(msg.prefix or ""))
             return comms.VariableKeysResult(keys=keys[msg.offset : msg.offset + msg.limit], total_entries=len(keys))
+        stored = self.identity_variables if msg.key.startswith(installation.PREFIX) else self.variables
         if isinstance(msg, comms.PutVariable):
-            self.variables[msg.key] = msg.value or ""
+            stored[msg.key] = msg.value or ""
             return None
         if isinstance(msg, comms.DeleteVariable):
-            self.variables.pop(msg.key, None)
+            stored.pop(msg.key, None)
             return comms.OKResponse(ok=True)
-        if msg.key in self.variables:
-            return comms.VariableResult(key=msg.key, value=self.variables[msg.key])
+        if msg.key in stored:
+            return comms.VariableResult(key=msg.key, value=stored[msg.key])
         return comms.ErrorResponse(error=ErrorType.VARIABLE_NOT_FOUND)
 
     def _xcom(self, msg: Any) -> dict[str, Any]:

@@ -150,4 +150,4 @@ async def marked_ended(owner: Owner) -> str | None:
 
 
 def _ids(owner: Owner) -> dict[str, Any]:
-    return owner.model_dump(exclude={"deployment"})
+    return owner.model_dump(include={"dag_id", "task_id", "run_id", "map_index"})

@@ -24,7 +24,7 @@ def option(name: str) -> str:
 
 
 def deployment() -> str:
-    """Return the name that tells this Airflow's resources from another's in the same account."""
+    """Return the name by which people know this Airflow."""
     return option("deployment") or DEFAULT_DEPLOYMENT
 
 

@@ -40,4 +40,15 @@ async def delete(key: str) -> None:
 
 
 async def keys(prefix: str) -> list[str]:
-    return await runtime.request(lambda: list(Variable.keys(prefix=prefix)))
+    """List keys. Unlike a value, a key can only come from Airflow's database."""
+    return await runtime.request(lambda: list(Variable.keys(prefix)) if runtime.in_task() else _stored_keys(prefix))
+
+
+def _stored_keys(prefix: str) -> list[str]:
+    # Only a task can ask the SDK for a listing. The API server and the commands have the database itself.
+    from airflow.models.variable import Variable as Row
+    from airflow.utils.session import create_session
+    from sqlalchemy import select
+
+    with create_session(scoped=False) as session:
+        return list(session.scalars(select(Row.key).where(Row.key.startswith(prefix, autoescape=True))))

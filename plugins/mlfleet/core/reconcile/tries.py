@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Protocol
 
 from airflow.sdk import NEVER_EXPIRE, Context, RetryAction  # type: ignore[attr-defined]  # Not all are in the stub.
 
-from mlfleet.core.airflow import internals, runtime, settings
+from mlfleet.core.airflow import installation, internals, runtime, settings
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import CannotSee, FleetError, TimedOut, Unavailable, WrongRequest
@@ -37,7 +37,12 @@ class GoalMaker(Protocol):
     def leftover(self, terms: Terms) -> Goal[Any] | None: ...
 
 
-def owner_of(context: Context) -> Owner:
+def _new_owner(context: Context, deadline: datetime | None, poll_interval: float) -> Owner:
+    task = _task_of(context)
+    return task.but(installation=run_sync(installation.wait_for(task, deadline, poll_interval)).id)
+
+
+def _task_of(context: Context) -> Owner:
     ti = context["ti"]
     return Owner(
         deployment=settings.deployment(),
@@ -67,12 +72,13 @@ class Try:
     ) -> None:
         """Fix the try's terms. ``same_try`` is a sensor in reschedule mode coming back for another look."""
         stored = self._stored()
+        deadline = None if timeout is None else started_at + timedelta(seconds=timeout)
         terms = Terms(
-            # Work made under an earlier deployment name is still this task's.
-            owner=stored.terms.owner if stored else owner_of(self._context),
+            # Work made under an earlier deployment name, or before there was an identity, is still this task's.
+            owner=stored.terms.owner if stored else _new_owner(self._context, deadline, poll_interval),
             started_at=started_at,
             first_started_at=stored.terms.first_started_at if stored else started_at,
-            deadline=None if timeout is None else started_at + timedelta(seconds=timeout),
+            deadline=deadline,
             poll_interval=poll_interval,
             try_number=self._context["ti"].try_number,
             throwaway=runtime.is_tasks_test(),
@@ -237,7 +243,7 @@ class Try:
             self._published_name = holding.name
 
     def _publish_outcome(self, outcome: dict[str, Any]) -> None:
-        run_sync(runtime.publish(owner_of(self._context), runtime.OUTCOME_KEY, outcome))
+        run_sync(runtime.publish(_task_of(self._context), runtime.OUTCOME_KEY, outcome))
 
 
 def fail_the_test_command() -> None:

@@ -12,14 +12,12 @@ from functools import cached_property
 
 from mlfleet.pool.model import (
     ACCEPT_WINDOW,
-    FOREIGN_LEASE,
     FOREIGN_START_WINDOW,
     Ending,
     Holder,
     Ledger,
     QueueEntry,
     Reason,
-    is_of_deployment,
 )
 
 _HISTORY_NEEDED = 3
@@ -45,24 +43,18 @@ def in_order(entries: Iterable[QueueEntry], ledger: Ledger) -> list[QueueEntry]:
     return sorted((entry for entry in entries if entry.name not in decided), key=rank)
 
 
-def admit(
-    ledger: Ledger,
-    entries: Sequence[QueueEntry],
-    now: datetime,
-    present: Collection[str] = (),
-    askable: str | None = None,
-) -> None:
+def admit(ledger: Ledger, entries: Sequence[QueueEntry], now: datetime, present: Collection[str] = ()) -> None:
     """Edit the ledger: end what is over, then grant from the head of the queue until a ticket does not fit.
 
     :param entries: the queue's keys, listed *after* the ledger was read. The other way round, a ticket that
         ended in between would look as if it still waited.
     :param present: the tickets whose waiters are asking, and so are known to be alive.
-    :param askable: the deployment whose DAG runs the caller can ask about.
     """
     before = ledger.draft()
     _accept(ledger, now, present)
     for holder in list(ledger.holders.values()):
-        if _lapses_unasked(holder, now, askable):
+        # Work may be under a grant that was accepted, so someone has to look before its instances are free.
+        if holder.expired(now) and not (holder.accepted or holder.entry.foreign):
             ledger.end(holder.entry, Ending(reason=Reason.LAPSED), now)
     free = ledger.limit - ledger.in_use
     for entry in _turn_away(ledger, in_order(entries, ledger), now):
@@ -74,16 +66,6 @@ def admit(
     _accept(ledger, now, present)
     if ledger != before:  # Not worth a write of its own.
         forget_ended(ledger, entries, before.ended)
-
-
-def _lapses_unasked(holder: Holder, now: datetime, askable: str | None) -> bool:
-    """Where there is a job, an old executor or a run to ask about, someone has to look before instances are free."""
-    if holder.job or holder.entry.foreign or not holder.expired(now):
-        return False
-    if holder.accepted and askable and is_of_deployment(holder.entry.name, askable):
-        return False
-    # Its own deployment renews it. Others leave it for as long as they leave an old executor that is running.
-    return not holder.by_hand or holder.expired(now - FOREIGN_LEASE)
 
 
 def forget_ended(ledger: Ledger, entries: Sequence[QueueEntry], names: Iterable[str]) -> None:

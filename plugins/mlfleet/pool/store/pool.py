@@ -29,7 +29,6 @@ from mlfleet.pool.model import (
     Status,
     Ticket,
     Tombstone,
-    is_of_deployment,
 )
 from mlfleet.pool.store import admission, runs
 from mlfleet.pool.store.admission import PoolSnapshot
@@ -158,7 +157,7 @@ class PoolStore:
 
     async def _admit(self, present: Collection[str], ledger: Ledger, now: datetime) -> PoolSnapshot:
         view, held = await self._snapshot(ledger, now), set(ledger.holders)
-        admission.admit(ledger, view.entries or (), now, present, runs.askable_deployment())
+        admission.admit(ledger, view.entries or (), now, present)
         if ledger.holders.keys() - held:
             await self.bucket.require_conditional_writes()
         return view
@@ -196,18 +195,19 @@ class PoolStore:
         return False
 
     async def _follow_work(self, holder: Holder, view: PoolSnapshot) -> bool:
-        """End a closing or expired holder, unless its job is live or its DAG run is working on it."""
-        entry, askable = holder.entry, runs.askable_deployment()
+        """End a closing or expired holder, unless its job is live or other work may be under it."""
+        entry = holder.entry
         async with asyncio.timeout(_ASK_JOB_SECONDS):
             if await self.job_is_live(holder, view.now):
                 return False
-            if not holder.closing and askable and is_of_deployment(entry.name, askable):
-                ticket, waiters = await self.queue.ticket(entry), view.waiters_by_run[entry.run]
-                if ticket and await runs.is_in_use(ticket, by_hand=holder.by_hand, waiters=waiters):
-                    await self._swap(holder, holder.renewed(view.now))
+            if not holder.closing:
+                if (ticket := await self.queue.ticket(entry)) is None:
                     return False
-            elif holder.by_hand:
-                return False
+                in_use = await runs.is_in_use(ticket, by_hand=holder.by_hand, waiters=view.waiters_by_run[entry.run])
+                if in_use:
+                    await self._swap(holder, holder.renewed(view.now))
+                if in_use or (in_use is None and not ticket.one_job):
+                    return False
         return await self._swap(holder, Ending(reason=Reason.LAPSED))
 
     async def _follow_executor(self, holder: Holder, view: PoolSnapshot) -> bool:
