@@ -57,11 +57,10 @@ def test_it_starts_the_run_shows_it_and_saves_its_report(api, mlfleet, tmp_path)
     assert saved == ["<testsuites name='é'/>", "<p>é</p>"]
 
 
-def test_a_rerun_is_shown_under_its_own_tests_name(api, mlfleet):
+def test_a_status_is_shown_under_its_tests_name(api, mlfleet):
     api.push("plan", "names", ["steady", "suspect"])
-    api.push("plan_rerun", "names", ["suspect"])
-    api.push("rerun.train", "status", "Training", 0)
-    assert "suspect rerun train Training" in " ".join(mlfleet()[1].split())
+    api.push("test.train", "status", "Job 2 (confirmation): Training", 1)
+    assert " s suspect Job 2 (confirmation): Training" in " ".join(mlfleet()[1].split())
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,25 @@
 """Tasks that were under way at an upgrade go on and finish.
 
 ``in_flight.json`` was recorded from the first release: a training job on a ticket, an acquire queued behind that
-ticket and a dSort job, each deferred, with what the services then held. Never edit it.
+ticket and a dSort job, each deferred, with what the services then held. ``in_flight_test.json`` is a test's job, from
+the last release whose suite had a task for each job. Never edit either.
 """
 
 import json
 import re
+from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
+from airflow.sdk import BaseOperator
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.trigger import ReconcileTrigger
 from mlfleet.dsort import DsortOperator
 from mlfleet.pool import AcquireTicketOperator, ReleaseTicketOperator
 from mlfleet.sagemaker import TrainingJobOperator
+from mlfleet.testjobs.run.operators import ReportOperator, RunTestOperator
 from tests.dsort import shards
 from tests.janitor.conftest import yard  # noqa: F401
 from tests.janitor.yard import BUCKET
@@ -37,16 +41,24 @@ def restore(world):
     world.cluster.hold = True
     dsort = json.loads(text)["dsort_job"]
     recorded = json.loads(text.replace(dsort["id"], shards.start(world.cluster, description=dsort["description"])))
+    restore_aws(world, recorded)
+    return recorded["tasks"]
+
+
+def restore_aws(world, recorded):
     for key, body in recorded["objects"].items():
         world.s3.put_object(Bucket=BUCKET, Key=key, Body=body)
     job = recorded["training_job"]
     created_at = datetime.fromisoformat(job["created_at"]).timestamp()
     world.sagemaker.add_job(job["name"], tags=job["tags"], request=job["request"], created_at=created_at)
-    return recorded["tasks"]
 
 
 def take_up(airflow, name, recorded, way):
     task = airflow.task(lambda: OPERATORS[name](task_id=name, **recorded["arguments"]), run_id="run")
+    return resume(task, recorded, way)
+
+
+def resume(task, recorded, way):
     task.store["mlfleet"] = json.dumps(recorded["state"])
     if way == "trigger":
         trigger = recorded["trigger"]
@@ -74,3 +86,26 @@ def test_they_keep_their_jobs_and_tickets(yard, way):  # noqa: F811
     queued = recorded["queued"]["state"]["memory"]["ticket"]["name"]
     assert tasks["queued"].wait("success").result["name"] == queued
     assert (list(yard.held()), yard.sagemaker.states()) == ([queued], ["Completed"])
+
+
+@pytest.mark.parametrize("way", ["trigger", "retry", "clear"])
+def test_a_tests_job_is_adopted_and_judged(yard, way):  # noqa: F811
+    recorded = json.loads(as_of_now(Path(__file__).with_name("in_flight_test.json").read_text()))
+    restore_aws(yard, recorded)
+    plan = yard.airflow.task(lambda: BaseOperator(task_id="plan"), run_id="run")
+    plan.state = "success"
+    plan.xcom.update(recorded["plan"])
+    train = yard.airflow.task(lambda: RunTestOperator(task_id="test.train", deferrable=True), run_id="run", map_index=0)
+    resume(train, recorded, way).wait("deferred")
+
+    (job,), logs = yard.sagemaker.jobs, yard.aws.client("logs")
+    stream = {"logGroupName": "/aws/sagemaker/TrainingJobs", "logStreamName": f"{job}/algo-1-1767225600"}
+    with suppress(logs.exceptions.ResourceAlreadyExistsException):
+        logs.create_log_group(logGroupName=stream["logGroupName"])
+    logs.create_log_stream(**stream)
+    logs.put_log_events(**stream, logEvents=[{"timestamp": int(utcnow().timestamp() * 1000), "message": "loss=0.5"}])
+    yard.sagemaker.move(job, "Completed")
+    train.xcom["return_value"] = train.wait("success").result
+    (test,) = yard.airflow.task(lambda: ReportOperator(task_id="report"), run_id="run").run()["tests"]
+    assert (test["verdict"], test["metrics"], test["steps"][0]["job_names"]) == ("passed", {"loss": 0.5}, [job])
+    assert (yard.sagemaker.states(), yard.held()) == (["Completed"], {})

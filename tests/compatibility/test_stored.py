@@ -30,6 +30,7 @@ from mlfleet.slurm import claims, cooldown
 from mlfleet.testjobs.history.records import RunRecord
 from mlfleet.testjobs.history.store import Summary
 from mlfleet.testjobs.publish.news import Told
+from mlfleet.testjobs.run.journal import Journal
 from mlfleet.testjobs.run.supersede import Announcement
 
 SAMPLES = [json.loads(line) for line in Path(__file__).with_name("stored.jsonl").read_text().splitlines()]
@@ -112,6 +113,11 @@ def test_a_variable_opens(name, value, airflow):
     }
     airflow.variables[name] = json.dumps(value)
     assert lost(value, readers[name]()) == set()
+
+
+@each("journal")
+def test_a_tests_journal_opens(name, value):
+    assert lost(value, Journal.model_validate(value)) == set()
 
 
 @each("announcement")

@@ -20,7 +20,7 @@ def test_the_pipeline_survives_the_loss_of_a_worker_and_a_triggerer(compose, mac
         def holder(kind, state, process_of):
             """Return the component that has one of the tests' tasks now."""
             for task in run.tasks():
-                if task["task_id"] in ("test.ticket", "test.train") and task["state"] == state:
+                if task["task_id"] == "test.train" and task["state"] == state:
                     for name in (kind, f"{kind}-2"):
                         if process_of(task, name):
                             return name
@@ -42,5 +42,4 @@ def test_the_pipeline_survives_the_loss_of_a_worker_and_a_triggerer(compose, mac
         tests = run.xcom("report")["tests"]
         assert len(tests) >= 3
         assert not [test for test in tests if test["fails_the_run"]]
-        trained = [run.xcom("test.train", map_index=index) for index in range(len(tests))]
-        assert [result["earlier_attempts"] for result in trained] == [[]] * len(tests)
+        assert [[len(step["job_names"]) for step in test["steps"]] for test in tests] == [[1]] * len(tests)

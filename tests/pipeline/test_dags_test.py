@@ -1,7 +1,6 @@
 """``training_tests`` under ``airflow dags test``, with its scripts really run."""
 
 import json
-import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -32,14 +31,6 @@ def dags_test(sandbox, airflow_home, dags, settings, monkeypatch):
 def artifacts(sandbox):
     listing = sandbox.aws.client("s3").list_objects_v2(Bucket="mlfleet-artifacts")
     return [f"s3://mlfleet-artifacts/{each['Key']}" for each in listing.get("Contents", ())]
-
-
-def test_a_copy_of_the_released_dag_still_runs(sandbox, dags_test, dags, held):
-    shutil.copy(ROOT / "tests" / "compatibility" / "released_training_tests.py", dags / "training_tests.py")
-    done = dags_test({"tests": ["linear", "unshuffled"]})
-    assert done.returncode == 0, done.stdout
-    assert "1 passed, 1 failed (1 in quarantine)" in done.stdout
-    assert (sandbox.sagemaker.states(), held()) == (["Completed"] * 2, [])
 
 
 def test_each_test_gets_its_own_verdict_and_only_capacity_and_infrastructure_are_retried(

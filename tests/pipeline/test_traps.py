@@ -34,7 +34,7 @@ def test_a_run_with_missing_verdicts_fails_and_gives_everything_back(
         starved = live.trigger("training_tests", matrix_with({"name": "starved", "queue_timeout": 1}))
 
         assert starved.wait() == "failed"
-        assert starved.task("test.train", 0)["try_number"] == 3
+        assert len(starved.xcom("report")["tests"][0]["steps"]) == 3
         assert verdicts(starved) == {"starved": "no capacity"}
         links = live.api("GET", f"{starved.path}/taskInstances/report/links")["extra_links"]
         page = httpx.get(links["Report"], trust_env=False)
@@ -52,7 +52,7 @@ def test_a_run_with_missing_verdicts_fails_and_gives_everything_back(
         assert verdicts(marked) == dict.fromkeys("ab", "stopped")
         assert sandbox.sagemaker.states() == ["Stopped"]
         ran, queued = sorted(marked.xcom("report")["tests"], key=lambda test: -test["instance_hours"])
-        assert (ran["instance_hours"] > 0, queued["instance_hours"], queued["queue_seconds"]) == (True, 0, None)
+        assert (ran["instance_hours"] > 0, queued["instance_hours"]) == (True, 0)
         assert f"{next(iter(sandbox.sagemaker.jobs))}</code> · Stopped" in marked.xcom("report", "html")
         wait_until(lambda: not held(), "the pool to empty")
 

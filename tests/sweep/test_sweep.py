@@ -5,7 +5,8 @@ import pytest
 from airflow.sdk import BaseOperator, BaseSensorOperator
 
 import mlfleet
-from tests.sweep import agents, nodes, reshards, slurm_jobs, tickets, training
+from mlfleet.testjobs import suite_dag
+from tests.sweep import agents, experiments, nodes, reshards, slurm_jobs, tickets, training
 from tests.sweep.harness import leaves_doubt
 from tests.sweep.mishaps import Mishap
 
@@ -33,13 +34,12 @@ SCENARIOS = [
     agents.LaunchAgents,
     agents.RetireAgents,
     reshards.Janitor,
+    experiments.ExperimentOnSageMaker,
+    experiments.ExperimentOnSlurm,
 ]
-#: These write only their own run's files, under fixed names, and start nothing.
-NOTHING_TO_SWEEP = {"PlanTestsOperator", "VerdictOperator", "ReportOperator", "PlanRerunsOperator"}
-#: These start and stop no work of their own: one sends messages, the other skips tasks.
-NOTHING_TO_SWEEP |= {"NotifyOperator", "SupersedeOperator"}
-#: This one runs the goal of its backend's operator, which is swept.
-DELEGATING = {"RunTestOperator"}
+#: These start no work. The first two write their run's files under fixed names, the third sends messages, and the last
+#: skips tasks.
+NOTHING_TO_SWEEP = {"PlanTestsOperator", "ReportOperator", "NotifyOperator", "SupersedeOperator"}
 
 #: These take too long, for their many writes or their set-up, for any of their mishaps to be a quick test.
 SLOW = {
@@ -51,6 +51,8 @@ SLOW = {
     agents.LaunchAgents,
     agents.RetireAgents,
     reshards.Janitor,
+    experiments.ExperimentOnSageMaker,
+    experiments.ExperimentOnSlurm,
 }
 
 each_scenario = pytest.mark.parametrize(
@@ -93,6 +95,7 @@ def test_every_exported_operator_is_swept():
     packages = [each.name for each in pkgutil.iter_modules(mlfleet.__path__) if each.ispkg]
     modules = [importlib.import_module(f"mlfleet.{name}") for name in packages if name != "ui"]
     exported = [getattr(module, name) for module in modules for name in getattr(module, "__all__", ())]
+    exported += [type(task) for task in suite_dag().tasks]
     operators = {each for each in exported if isinstance(each, type) and issubclass(each, BaseOperator)}
     changing = {each.__name__ for each in operators if not issubclass(each, BaseSensorOperator)}
-    assert changing - NOTHING_TO_SWEEP - DELEGATING == {scenario.operator.__name__ for scenario in SCENARIOS}
+    assert changing - NOTHING_TO_SWEEP == {scenario.operator.__name__ for scenario in SCENARIOS}

@@ -4,5 +4,5 @@ from tests.testjobs.suite import Suite
 
 
 @pytest.fixture
-def suite(aws, airflow):
-    return Suite(aws, airflow)
+def suite(aws, airflow, monkeypatch):
+    return Suite(aws, airflow, monkeypatch)

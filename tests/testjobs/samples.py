@@ -1,9 +1,12 @@
 """Small valid inputs, for tests to change one thing in."""
 
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 from mlfleet.core.aws.account import Aws
+from mlfleet.core.errors import FleetError
 from mlfleet.core.identity import Owner
+from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.testjobs.backends import backend_for
 from mlfleet.testjobs.judge.metrics.printed import LastValue
 from mlfleet.testjobs.judge.verdicts import judge
@@ -56,7 +59,9 @@ def judged(test, outcome=DONE, job=None, cases=()):
     """Judge a SageMaker job whose log gave its ``metrics``."""
     job = training() if job is None else job
     metrics = {name: LastValue.of(name, str(value), 0) for name, value in job.get("metrics", {}).items()}
-    return judge(test, backend_for("sagemaker", Aws()).ending(test, outcome, job), metrics, cases)
+    step = Done("", job) if outcome == DONE else Fail(FleetError.from_json(outcome | {"details": job}))
+    goal = SimpleNamespace(memory=SimpleNamespace(started_at=None, earlier=job.get("earlier_attempts", ())))
+    return judge(test, backend_for("sagemaker", Aws()).ending(goal, step), metrics, cases)
 
 
 def settings(**changes):

@@ -1,4 +1,4 @@
-"""Whole runs of the suite in the simulator. The train tasks are played: each leaves a result and a log."""
+"""Whole runs of the suite in the simulator. The jobs are played: each ends at once, and leaves a log."""
 
 import time
 from datetime import timedelta
@@ -7,16 +7,19 @@ from itertools import count
 
 from airflow.sdk import BaseOperator
 
+from mlfleet.core.errors import FleetError
+from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.sagemaker.api import TRAINING
-from mlfleet.testjobs import PlanRerunsOperator, PlanTestsOperator, ReportOperator, VerdictOperator
+from mlfleet.sagemaker.training import TrainingGoal
+from mlfleet.testjobs.backends.sagemaker import SageMakerBackend
 from mlfleet.testjobs.history.records import RunRecord
-from mlfleet.testjobs.run.results import ROUNDS
-from tests.testjobs.samples import DONE, NOON, training
+from mlfleet.testjobs.run.operators import PlanTestsOperator, ReportOperator, RunTestOperator
+from tests.testjobs.samples import DONE, NOON, matrix, training
 
 
 class Suite:
-    def __init__(self, aws, airflow):
-        self.airflow = airflow
+    def __init__(self, aws, airflow, monkeypatch):
+        self.airflow, self._monkeypatch = airflow, monkeypatch
         self.s3, self._logs = aws.client("s3"), aws.client("logs")
         self.s3.create_bucket(Bucket="artifacts")
         self._logs.create_log_group(logGroupName=TRAINING.log_group)
@@ -34,43 +37,72 @@ class Suite:
         task.xcom.update(xcom)
 
     def finish(self, operator, task_id, index=-1, **arguments):
-        task = self.task(operator, task_id, index, **arguments).start().wait()
-        if task.state == "success":
+        return self.ended(self.task(operator, task_id, index, **arguments).start())
+
+    def ended(self, task, timeout=60):
+        if task.wait(timeout=timeout).state == "success":
             task.xcom["return_value"] = task.result
         return task
 
-    def train(self, group, index, planned, *logs, outcome=DONE, **changes):
-        """Leave a job that printed these logs, one for each instance."""
+    def plan(self, document, **asked):
+        self.run_id, self.jobs = f"run-{next(self._numbers)}", []
+        plan = self.finish(PlanTestsOperator, "plan", matrix=document, **asked)
+        assert plan.state == "success", plan.error
+        return plan
+
+    def train(self, index=0, **arguments):
+        return self.task(RunTestOperator, "test.train", index, **{"retry_delay": 0} | arguments)
+
+    def play(self, jobs):
+        """Have each test's jobs go as given, in order: what one prints, or the arguments of ``leave_job``."""
+        suite, left = self, {name: iter(each) for name, each in jobs.items()}
+
+        def goal(backend, planned, order, terms):
+            class Played(TrainingGoal):
+                async def observe(self):
+                    suite.jobs.append(planned.test.name)
+                    job = next(left[planned.test.name])
+                    return suite.leave_job(planned, order, **job if isinstance(job, dict) else {"log": job})
+
+                def decide(self, ending, now):
+                    return ending
+
+            return Played(terms=terms, request_hash="")
+
+        self._monkeypatch.setattr(SageMakerBackend, "goal", goal)
+
+    def leave_job(self, planned, order, log, outcome=DONE, files=None, **changes):
+        """Leave a job that printed ``log``, or a list with one for each instance, and wrote ``files``."""
         name = f"job-{next(self._numbers)}"
-        for number, log in enumerate(logs, 1):
+        for number, text in enumerate([log] if isinstance(log, str) else log, 1):
             where = {"logGroupName": TRAINING.log_group, "logStreamName": f"{name}/algo-{number}-1767225600"}
             self._logs.create_log_stream(**where)
-            events = [{"timestamp": int(time.time() * 1000), "message": line} for line in log.split("\n")]
-            self._logs.put_log_events(**where, logEvents=events)
-        output = f"{planned['test']['folder']}{name}/output/output.tar.gz"
-        job = training(job_name=name, instance_type=planned["instance_type"], output_uri=output) | changes
-        left = {"return_value": job} if outcome == DONE else {}
-        left["outcome"] = outcome if outcome == DONE else outcome | {"details": outcome["details"] | job}
-        self.leave(f"{group}.train", "success" if outcome == DONE else "failed", index, **left)
-        return job
+            events = [{"timestamp": int(time.time() * 1000), "message": line} for line in text.split("\n")]
+            for start in range(0, len(events), 6000):
+                self._logs.put_log_events(**where, logEvents=events[start : start + 6000])
+        output = f"{planned.test.folder}{name}/output/output/"
+        for path, content in (files or {}).items():
+            self.s3.put_object(Bucket="artifacts", Key=output.removeprefix("s3://artifacts/") + path, Body=content)
+        instance_type = order.instance_type or planned.test.instance_type
+        job = training(job_name=name, instance_type=instance_type, output_uri=output) | changes
+        if outcome == DONE:
+            return Done("Completed", job)
+        return Fail(FleetError.from_json(outcome | {"details": outcome["details"] | job}))
 
-    def run(self, document, logs, *, rounds=ROUNDS, **asked):
-        """Run the matrix, and return the report task. ``logs`` has what each test's jobs print, in order."""
-        self.run_id, self.jobs = f"run-{next(self._numbers)}", []
-        logs = {name: iter(texts) for name, texts in logs.items()}
-        for its_round in rounds:
-            if its_round is ROUNDS[0]:
-                planner = self.finish(PlanTestsOperator, "plan", matrix=document, **asked)
-            else:
-                planner = self.finish(PlanRerunsOperator, its_round.planner)
-            assert planner.state == "success", planner.error
-            for index, planned in enumerate(planner.result):
-                self.jobs.append(planned["test"]["name"])
-                printed = next(logs[self.jobs[-1]])
-                job = printed if isinstance(printed, dict) else {"log": printed}
-                self.train(its_round.group, index, planned, job.pop("log"), **job)
-                self.finish(VerdictOperator, f"{its_round.group}.verdict", index, test=planned["test"])
+    def run(self, document, jobs, **asked):
+        """Run the matrix, and return the report task. ``jobs`` is as for ``play``."""
+        planned = self.plan(document, **asked).result
+        self.play(jobs)
+        self.trains = [self.ended(self.train(index).start()) for index in range(len(planned))]
         return self.report()
+
+    def judge(self, job, **fields):
+        """Return the result of a test with these fields and this one job."""
+        self.plan(matrix({"name": "one"} | fields, reshard=None))
+        self.play({"one": [job]})
+        train = self.ended(self.train().start())
+        assert "return_value" in train.xcom, train.error
+        return train.xcom["return_value"]
 
     def report(self):
         return self.finish(ReportOperator, "report")

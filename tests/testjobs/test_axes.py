@@ -9,12 +9,15 @@ import pytest
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs import documents
+from mlfleet.core.reconcile.goal import Terms
+from mlfleet.testjobs.backends import backend_for
 from mlfleet.testjobs.matrix.model import load_matrix
 from mlfleet.testjobs.matrix.schema import json_schema
-from mlfleet.testjobs.run.plan import make_plan, plan_rerun
+from mlfleet.testjobs.model import Order
+from mlfleet.testjobs.run.plan import make_plan
 from mlfleet.testjobs.system import SYSTEM
 from tests.programs import ROOT
-from tests.testjobs.samples import OWNER, matrix
+from tests.testjobs.samples import NOON, OWNER, matrix
 
 SUITE = """
 x-gpu: &gpu {instance_type: "${box}", volume_gb: "${disk}"}
@@ -218,9 +221,12 @@ def test_a_rerun_keeps_the_instance_type_that_ran_and_avoids_its_warm_pool():
     document = one(
         fallback_instance_types=["ml.c5.xlarge"], config={"ResourceConfig": {"KeepAlivePeriodInSeconds": 60}}
     )
-    rerun = plan_rerun(make_plan(document, None, OWNER).tests[0], "ml.c5.xlarge", 2, Aws())
-    assert rerun.config["ResourceConfig"] == {"InstanceType": "ml.c5.xlarge", "InstanceCount": 1, "VolumeSizeInGB": 31}
-    assert (rerun.instance_type, rerun.fallbacks, rerun.test.round) == ("ml.c5.xlarge", [], 2)
+    planned, terms = make_plan(document, None, OWNER).tests[0], Terms(owner=OWNER, started_at=NOON)
+    planned.config["ResourceConfig"]["TrainingPlanArn"] = "arn:aws:sagemaker:us-east-1:123456789012:training-plan/a"
+    rerun = backend_for("sagemaker", Aws()).goal(planned, Order(instance_type="ml.c5.xlarge"), terms)
+    resources = json.loads(rerun.request)["ResourceConfig"]
+    assert resources == {"InstanceType": "ml.c5.xlarge", "InstanceCount": 1, "VolumeSizeInGB": 31}
+    assert rerun.fallback_types == ()
 
 
 def test_the_published_schema_is_that_of_the_loader():

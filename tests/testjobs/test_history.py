@@ -8,9 +8,7 @@ import pytest
 from mlfleet import cli
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
-from mlfleet.testjobs import PlanRerunsOperator
 from mlfleet.testjobs.history import store
-from mlfleet.testjobs.run.results import ROUNDS
 from tests.testjobs.samples import failure, matrix
 
 STEADY = [100, 101, 99, 100, 102, 100]
@@ -90,21 +88,12 @@ def test_a_pull_requests_run_is_compared_and_feeds_nothing(suite, asked):
     assert night(suite, 100, **asked | {"record": True})["run"]["recorded"]
 
 
-def test_a_suspect_that_could_not_be_run_again_is_said_and_left_out(suite):
+def test_a_suspect_that_could_not_be_run_again_does_not_pass_and_is_left_out(suite):
     suite.seed(STEADY)
-    result = night(suite, 85, NO_CAPACITY, NO_CAPACITY)
-    assert result["verdict"] == "passed"
-    assert "could not be confirmed" in result["notes"][-1]
+    result = night(suite, 85, NO_CAPACITY)
+    assert (result["verdict"], result["run"]["status"]) == ("no capacity", "no verdict")
     (series,) = run_sync(store.History(Aws(), "s3://artifacts/runs").read()).series.values()
     assert series.trend("speed").good == STEADY
-
-
-def test_a_run_that_is_stopped_before_its_reruns_does_not_pass(suite):
-    suite.seed(STEADY)
-    suite.run(one(), {"one": ["speed=85"]}, rounds=ROUNDS[:1])
-    suite.leave("plan_rerun", "skipped")
-    result = suite.report().xcom["return_value"]
-    assert (result["summary"], result["status"]) == ("1 stopped", "no verdict")
 
 
 def test_a_failed_test_is_retried_and_says_so(suite):
@@ -189,12 +178,6 @@ def test_a_baseline_costs_two_requests_and_outlives_the_listing(suite, aws, monk
     night(suite, 101)
     suite.s3.put_object(Bucket="artifacts", Key="runs/history/summary-1.json", Body=stale)
     assert [each.trend("speed").good for each in read().series.values()] == [[*STEADY, 100, 101]]
-
-
-def test_a_suite_with_nothing_to_rerun_does_not_read_the_history_for_it(suite, aws):
-    suite.run(one(metrics={}), {"one": ["."]}, rounds=ROUNDS[:1])
-    before = aws.faults.count()
-    assert (suite.finish(PlanRerunsOperator, "plan_rerun").result, aws.faults.count()) == ([], before)
 
 
 @pytest.mark.parametrize(

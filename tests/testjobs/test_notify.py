@@ -5,8 +5,8 @@ from airflow.sdk import BaseOperator
 
 from mlfleet.core.airflow import metrics
 from mlfleet.sandbox.faults import Fault
-from mlfleet.testjobs import NotifyOperator
 from mlfleet.testjobs.publish import news
+from mlfleet.testjobs.publish.notify import NotifyOperator
 from tests.testjobs.inboxes import inboxes
 
 VERDICTS = {"p": "passed", "f": "test failed", "r": "regressed", "c": "no capacity", "s": "stopped"}

@@ -10,9 +10,9 @@ import pytest
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner
 from mlfleet.sandbox.slurmrestd import Slurmrestd
-from mlfleet.testjobs import PlanTestsOperator, RunTestOperator, VerdictOperator
 from mlfleet.testjobs.backends.slurm import backend, goal, scripts
 from mlfleet.testjobs.backends.slurm.model import SlurmTest
+from mlfleet.testjobs.run.operators import PlanTestsOperator, RunTestOperator
 from mlfleet.testjobs.run.plan import make_plan
 from tests.slurm.controller.lab import Lab, require_slurm
 from tests.slurm.controller.ssh_server import SshServer
@@ -54,7 +54,7 @@ def planned(**test):
 def test_one_matrix_mixes_backends_and_only_sagemaker_takes_a_ticket():
     moved = {"name": "b", "runs_on": "slurm", "script": "digits/train.py", "slurm": {"options": {"partition": "gpu"}}}
     tests = make_plan(matrix({"name": "a"}, moved), None, OWNER).tests
-    assert [(each.bucket, each.instance_type) for each in tests] == [("pools", "ml.m5.large"), (None, "gpu")]
+    assert [(each.bucket, each.test.instance_type) for each in tests] == [("pools", "ml.m5.large"), (None, "gpu")]
 
 
 @pytest.mark.parametrize(
@@ -129,12 +129,9 @@ def test_tests_run_over_ssh_on_a_real_slurm_and_are_judged(lab, aws, connect, ai
         in_image = task(PlanTestsOperator, "refused", matrix=on_slurm({"name": "one", "image": "ubuntu"}))
         assert "install pyxis" in str(in_image.start().wait("failed").error)
         groups = task(PlanTestsOperator, "plan", matrix=document).run()
-        trains = [task(RunTestOperator, "test.train", n, planned=group).start() for n, group in enumerate(groups)]
-        results = []
-        for number, (group, train) in enumerate(zip(groups, trains, strict=True)):
-            train.xcom["return_value"] = train.wait(timeout=240).result
-            verdict = task(VerdictOperator, "test.verdict", number, test=group["test"]).start().wait(timeout=120)
-            results.append(verdict.result or verdict.xcom.get("return_value") or pytest.fail(repr(verdict.error)))
+        trains = [task(RunTestOperator, "test.train", number, retry_delay=0).start() for number in range(len(groups))]
+        ended = [train.wait(timeout=240) for train in trains]
+        results = [train.result or train.xcom.get("return_value") or pytest.fail(repr(train.error)) for train in ended]
 
     verdicts = ["passed", "test failed", "test failed", "test failed", "no capacity"]
     assert [result["verdict"] for result in results] == verdicts, [result["reason"] for result in results]
@@ -143,7 +140,7 @@ def test_tests_run_over_ssh_on_a_real_slurm_and_are_judged(lab, aws, connect, ai
     assert "nan" in diverges["reason"]
     assert ("exited with 3" in exits["reason"], exits["log_tail"][-1]) == (True, "token ***")
     assert "can never start" in never_fits["reason"]
-    folder = Path(trains[0].result["work_dir"])
+    folder = Path(passes["jobs"][0]["output_uri"].removeprefix("slurm://slurm_default"))
     assert json.loads((folder / "hosts/1/model/said.json").read_text()) == {
         "argv": ["--batch-size", "8", "--note", AWKWARD],
         "hps": {"batch-size": 8, "note": AWKWARD},

@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 import pytest
 
 from mlfleet.testjobs.judge import junit
-from mlfleet.testjobs.judge.verdicts import derive
 from mlfleet.testjobs.model import JUnitCase
 from mlfleet.testjobs.publish import report
 from tests.testjobs.samples import DONE, NOON, OWNER, expectation, failure, judged, settings, training
@@ -55,7 +54,7 @@ def test_the_page_puts_what_fails_the_run_first():
     results = [
         queued(judged(expectation("good"), DONE, training(), []), 75),
         judged(expectation("excused", quarantine=True), DONE, training(), CASES),
-        derive(expectation("stuck"), {"ticket": "failed", "verdict": None}, {"ticket": failure("no_capacity")}),
+        judged(expectation("stuck"), failure("no_capacity"), {}),
     ]
     text = Page(render(results)).text
     assert "The run failed" in text

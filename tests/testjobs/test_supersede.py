@@ -8,7 +8,7 @@ from airflow.sdk import DAG, BaseOperator
 
 from mlfleet.core.airflow import runtime
 from mlfleet.sandbox.processes import wait_until
-from mlfleet.testjobs import SupersedeOperator
+from mlfleet.testjobs.run.supersede import SupersedeOperator
 
 
 class Triggered(SupersedeOperator):

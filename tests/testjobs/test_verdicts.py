@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from mlfleet.testjobs.judge.verdicts import derive
+from mlfleet.testjobs.judge.verdicts import without_verdict
 from mlfleet.testjobs.model import JUnitCase, Verdict
 from tests.testjobs.samples import DONE, expectation, failure, judged, training
 
@@ -45,7 +45,7 @@ def test_a_completed_job_is_judged_by_its_metrics_and_cases(metrics, cases, verd
         ("work_failed", "workload", FAILED),
         ("work_failed", "max_runtime", FAILED),
         ("work_failed", "request", FAILED),
-        ("timed_out", "timeout", FAILED),
+        ("timed_out", "timeout", NO_ROOM),
         ("work_failed", "infrastructure", BROKEN),
         ("work_failed", "stopped", BROKEN),
         ("work_failed", "lost", BROKEN),
@@ -59,11 +59,6 @@ def test_a_completed_job_is_judged_by_its_metrics_and_cases(metrics, cases, verd
 def test_good_metrics_never_pass_a_job_that_did_not_complete(kind, cause, verdict):
     result = judged(expectation(), failure(kind), training(status="Failed", cause=cause), [])
     assert (result.verdict, result.reason) == (verdict, "it broke")
-
-
-@pytest.mark.parametrize("job", [{}, training(status="InProgress")])
-def test_a_train_task_that_succeeded_with_no_completed_job_does_not_pass(job):
-    assert judged(expectation(thresholds={}), DONE, job, []).verdict is BROKEN
 
 
 def test_when_the_runner_exits_1_the_reason_starts_with_the_first_failed_cases():
@@ -80,20 +75,18 @@ def test_instance_hours_count_every_attempt():
 
 
 @pytest.mark.parametrize(
-    ("states", "outcomes", "verdict", "fails_in_quarantine"),
+    ("state", "reshard", "own", "verdict", "fails_in_quarantine"),
     [
-        ("success failed upstream_failed upstream_failed", {"ticket": failure("no_capacity")}, NO_ROOM, False),
-        ("success failed upstream_failed upstream_failed", {"ticket": failure("wrong_request")}, BROKEN, False),
-        ("success success success failed", {"verdict": failure("timed_out")}, BROKEN, False),
-        ("failed upstream_failed upstream_failed upstream_failed", {"reshard": failure("work_failed")}, BROKEN, True),
-        ("success failed skipped skipped", {}, STOPPED, True),
-        ("success failed failed skipped", {"ticket": DONE, "train": failure("error")}, BROKEN, True),
-        ("success success success skipped", {}, STOPPED, True),
-        ("success success success success", {}, STOPPED, True),
+        ("failed", None, failure("cannot_see"), BROKEN, False),
+        ("upstream_failed", failure("work_failed"), None, BROKEN, True),
+        ("failed", None, failure("error", "Interrupted: the task is marked failed"), STOPPED, True),
+        ("failed", None, None, STOPPED, True),
+        ("skipped", None, None, STOPPED, True),
+        ("success", None, None, STOPPED, True),
     ],
 )
-def test_a_missing_verdict_is_derived_and_is_never_a_pass(states, outcomes, verdict, fails_in_quarantine):
-    states = dict(zip(("reshard", "ticket", "train", "verdict"), states.split(), strict=True))
-    result = derive(expectation(), states, outcomes)
+def test_a_missing_verdict_is_never_a_pass(state, reshard, own, verdict, fails_in_quarantine):
+    result = without_verdict(expectation(), state, reshard=reshard, own=own)
     assert (result.verdict, result.fails_the_run) == (verdict, True)
-    assert derive(expectation(quarantine=True), states, outcomes).fails_the_run is fails_in_quarantine
+    excused = without_verdict(expectation(quarantine=True), state, reshard=reshard, own=own)
+    assert excused.fails_the_run is fails_in_quarantine

@@ -34,7 +34,7 @@ class Progress:
         self.console = _Console(markup=False, highlight=False, emoji=False)
         if not self.console.is_terminal:
             self.console.width = _LOG_WIDTH
-        self._names: dict[str, Sequence[str]] = {}
+        self._names: Sequence[str] = ()
         #: Why the plan refused the request, once it has. No job starts after that.
         self.refusal: str | None = None
         self._began = monotonic()
@@ -87,14 +87,9 @@ class Progress:
                 yield at, key, *task
 
     def _name(self, run: DagRun, task_id: str, index: int) -> str:
-        group, _, stage = task_id.rpartition(".")
-        if index < 0:
-            return stage
-        # Each round of reruns has a planner of its own, and numbers its tests anew.
-        planner, stage = ("plan", stage) if group == "test" else (f"plan_{group}", f"{group} {stage}")
-        if index >= len(self._names.get(planner, ())):
-            self._names[planner] = run.xcom(planner, "names") or ()
-        return " ".join([*self._names[planner][index : index + 1], stage])
+        if index >= len(self._names):
+            self._names = run.xcom("plan", "names") or ()
+        return self._names[index] if 0 <= index < len(self._names) else task_id
 
 
 def _one_line(text: str) -> str:

@@ -1,11 +1,14 @@
-"""How the goals that a release stored in trigger rows map to today's. Nothing is ever written in an old form.
+"""How the goals and task state that a release stored map to today's. Nothing is ever written in an old form.
 
 A field that is merely new needs no entry, only a default. ``tests/compatibility`` has a sample of each stored goal.
 """
 
 from __future__ import annotations
 
+import json
 from typing import Any
+
+from mlfleet.core.clock import utcnow
 
 #: Each stored import path that has moved, with the present one.
 MOVED_GOALS = {
@@ -37,3 +40,16 @@ def migrate_goal(path: str, fields: dict[str, Any]) -> str:
 def _locate(fields: dict[str, Any], place: str) -> tuple[dict[str, Any], str]:
     section, _, name = place.rpartition(".")
     return fields.setdefault(section, {}) if section else fields, name
+
+
+def experiment_memory(stored: Any) -> Any:
+    """A test's task used to run one job, and stored that job's memory. It becomes an experiment's first job."""
+    if not (isinstance(stored, dict) and "generation" in stored):
+        return stored
+    runs_on = "slurm" if "submissions" in stored else "sagemaker"
+    return {"running": [{"runs_on": runs_on, "asked_at": stored.get("started_at") or utcnow(), "memory": stored}]}
+
+
+def is_one_jobs_event(event: str | None) -> bool:
+    """Say whether a test's task was deferred with one job's goal. It then starts over, and adopts that job."""
+    return "generation" in json.loads(event or "{}").get("memory", {})

@@ -13,11 +13,15 @@ from defusedxml.ElementTree import fromstring
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.aws.cloudwatch import LogGroup
 from mlfleet.core.aws.s3 import S3Address
+from mlfleet.core.errors import FleetError
 from mlfleet.core.inputs import config
 from mlfleet.core.jobs.lease import JobRef
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.core.registry import systems
+from mlfleet.pool.model import Ticket
 from mlfleet.pool.store.bucket import Bucket
+from mlfleet.pool.store.mirror import furthest
+from mlfleet.pool.store.pool import pool_at
 
 MAX_REPORT_BYTES = 5 * 2**20
 _SECONDS = 20.0
@@ -33,6 +37,16 @@ async def of_executor(aws: Aws, build_arn: str | None, report: str | os.PathLike
 async def of_job(aws: Aws, job: JobRef | None, report: str | None) -> dict[str, str]:
     log = _job_log(job) if job else None
     return await _gather(log, _report(aws, report, None) if report else None)
+
+
+async def attach_report(ticket: Ticket, report: str) -> None:
+    """Add a JUnit report to the record of a ticket that has been given back."""
+    mirror = pool_at(ticket).mirror
+    try:
+        if (last := furthest(keys := await mirror.keys(ticket.name))) and last.status.final:
+            await mirror.advance(ticket.entry, last.status, keys=keys, logs=await of_job(ticket.aws, None, report))
+    except FleetError as error:
+        task_log.warning("The ticket goes without its report: %s", error)
 
 
 async def _gather(log: Awaitable[str] | None, report: Awaitable[str] | None) -> dict[str, str]:

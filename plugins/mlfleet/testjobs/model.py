@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from mlfleet.core.frozen import Frozen
 from mlfleet.testjobs.history.rule import Comparison, MetricStatus
 from mlfleet.testjobs.matrix.fields import Threshold
 
@@ -34,11 +35,9 @@ class Expectation(BaseModel):
     tags: list[str] = []
     quarantine: bool = False
     retries: int = 0
-    #: 1 for the test's first job, then 2 and 3 when it runs again.
+    #: The job's place among those of its task, from 1.
     round: int = 1
     runs_on: str = "sagemaker"
-    #: What its backend needs to find the job again, such as a connection's id.
-    place: dict[str, Any] = {}
     #: On Slurm, the partition.
     instance_type: str = ""
     instances: int = 1
@@ -56,7 +55,7 @@ class Expectation(BaseModel):
 
     @property
     def junit_uri(self) -> str | None:
-        """Where the verdict task keeps the script's report."""
+        """Where the script's report is kept."""
         return f"{self.folder}junit{f'-{self.round}' if self.round > 1 else ''}.xml" if self.junit else None
 
     @property
@@ -65,21 +64,18 @@ class Expectation(BaseModel):
 
 
 class PlannedTest(BaseModel):
-    """The arguments of one test's group of tasks. A copy of the released DAG expands over these names."""
+    """One test, as the plan hands it to its task."""
 
     test: Expectation
     #: The job's request, in its backend's own form.
     config: dict[str, Any]
     #: The bucket of the ticket pools, or None for a test that takes no ticket.
     bucket: str | None
-    instance_type: str
-    instances: int
     fallbacks: list[str]
     priority: int
-    lease: float
     queue_timeout: int
+    #: For each job, from when it is asked for.
     train_timeout: int
-    junit_uri: str | None
     poll_interval: float = 30
 
 
@@ -99,8 +95,29 @@ class RunSettings(BaseModel):
     record: bool = False
 
 
+class Purpose(StrEnum):
+    FIRST = "first run"
+    RETRY = "retry"
+    CONFIRM = "confirmation"
+
+
+class Order(Frozen):
+    """One job that a test needs."""
+
+    purpose: Purpose = Purpose.FIRST
+    why: str = ""
+    #: The type that an earlier job had, so that their values compare. None leaves the choice to the test.
+    instance_type: str | None = None
+    #: How many jobs for the same order have been lost to infrastructure or capacity.
+    relaunches: int = 0
+
+    @property
+    def title(self) -> str:
+        return f"{self.purpose}, relaunched" if self.relaunches else str(self.purpose)
+
+
 class JobSummary(BaseModel):
-    """One job of a test. A retry or a fallback adds another."""
+    """One job as its backend knows it. A fallback to another instance type adds another."""
 
     job_name: str
     status: str
@@ -119,13 +136,15 @@ class JobSummary(BaseModel):
 
 
 class JobEnding(BaseModel):
-    """How a test's train task ended, as its backend reads that."""
+    """How one order ended, as its backend reads that."""
 
     #: In the order that they ran. Only the last is judged.
     jobs: list[JobSummary] = []
     #: None if the last job ran to its end.
     failure: Verdict | None = None
     message: str = ""
+    #: The failure is of a kind that passes, such as a stockout or a lost host.
+    may_relaunch: bool = False
     queued_at: datetime | None = None
     queue_seconds: float | None = None
 
@@ -172,8 +191,18 @@ class MetricReading(BaseModel):
         return None
 
 
+class StepSummary(BaseModel):
+    """One order and what came of it, for the report."""
+
+    title: str
+    why: str = ""
+    verdict: Verdict
+    job_names: list[str] = []
+    before_a_clear: bool = False
+
+
 class Result(BaseModel):
-    """A test's verdict and what it rests on. The ``verdict`` task returns it as JSON."""
+    """A verdict and what it rests on: of one job, or of a whole test, whose task returns it as JSON."""
 
     test: Expectation
     verdict: Verdict
@@ -197,9 +226,10 @@ class Result(BaseModel):
     junit_uri: str | None = None
     #: Of a test that did not pass.
     log_tail: list[str] = []
-    #: By their titles. Until the report completes them, they start from the run's page in Airflow.
+    #: Addresses for a browser, by their titles.
     links: dict[str, str] = {}
-    # The report adds the rest, from the test's reruns and its history.
+    # Only a whole test has the rest.
+    steps: list[StepSummary] = []
     passed_on_retry: bool = False
     notes: list[str] = []
     #: How many of its recent runs passed at the first try, and how many were judged.
@@ -222,6 +252,20 @@ class Result(BaseModel):
     def instance_type(self) -> str:
         """The type that it really ran on, which may be a fallback."""
         return (self.jobs and self.jobs[-1].instance_type) or self.test.instance_type
+
+
+class Outcome(BaseModel):
+    """One order's job, judged. It is stored in users' buckets: add fields with defaults, and change none."""
+
+    #: Its place among all the jobs of its task, from 0.
+    number: int = 0
+    #: When the experiment that asked for it began.
+    experiment: datetime | None = None
+    order: Order = Order()
+    result: Result
+    may_relaunch: bool = False
+    #: It was cut short by a mark or an edit, so it is billed and has no say in the verdict.
+    void: bool = False
 
 
 def total(amounts: Iterable[float | None]) -> float | None:

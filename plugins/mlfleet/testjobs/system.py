@@ -85,9 +85,7 @@ SYSTEM = System(
     permissions="mlfleet.testjobs.backends.permissions:grants",
     task_imports=[
         "airflow.sdk:task_group",
-        *(
-            f"mlfleet.testjobs.{name}"
-            for name in ("run.operators", "publish.notify", "run.supersede", "backends.sagemaker")
-        ),
+        "mlfleet.testjobs.run.dag",
+        "mlfleet.testjobs.backends.sagemaker",
     ],
 )

@@ -19,7 +19,7 @@ async def patiently(
     *,
     tries: float = inf,
     pauses: tuple[float, float] = (0.2, 10),
-    on: type[Exception] = TryAgain,
+    on: type[Exception] | tuple[type[Exception], ...] = TryAgain,
 ) -> T:
     """Repeat work after a passing error until the seconds or the tries are used up, then raise the last one.
 

@@ -8,20 +8,18 @@ from __future__ import annotations
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.identity import Owner
-from mlfleet.core.reconcile.goal import Goal, Terms
+from mlfleet.core.jobs.goal import JobGoal
+from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.testjobs.judge.metrics import Log
 from mlfleet.testjobs.matrix.model import Cell, Matrix
-from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, PlannedTest
-
-if TYPE_CHECKING:
-    from airflow.sdk import Context
+from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,6 @@ class BackendRequest:
     instance_type: str
     #: Whether the ticket pool limits it.
     pooled: bool = False
-    #: Plain JSON, which comes back as ``Expectation.place``.
-    place: dict[str, Any] = field(default_factory=dict)
     #: The image that it really runs in, if that is not the test's.
     image: str | None = None
 
@@ -71,25 +67,17 @@ class Backend(ABC):
     async def check(self, tests: Sequence[PlannedTest]) -> None:  # noqa: B027 - most backends have nothing to ask
         """Raise ``WrongRequest`` for what the system cannot do, before any test has started."""
 
-    def rerun_config(self, planned: PlannedTest) -> dict[str, Any]:
-        """Return the request that repeats a job on ``planned.instance_type``, and if possible on other hosts."""
-        return planned.config
+    @abstractmethod
+    def goal(self, planned: PlannedTest, order: Order, terms: Terms) -> JobGoal[Any]:
+        """Return the goal of one job. One that repeats an earlier job gets its type and, if possible, other hosts."""
 
     @abstractmethod
-    def goal(self, planned: PlannedTest, terms: Terms, context: Context) -> Goal[Any]:
-        """Return the ``train`` task's goal, which does not retry a failure of the test's own making."""
+    def leftover(self, terms: Terms) -> JobGoal[Any]:
+        """Return a goal that can stop a job from memory alone."""
 
     @abstractmethod
-    def leftover(self, terms: Terms) -> Goal[Any]:
-        """Return a goal that can ``cancel`` from memory alone."""
-
-    @abstractmethod
-    def ending(self, test: Expectation, outcome: Mapping[str, Any], result: Mapping[str, Any]) -> JobEnding:
-        """Read what the task left: its ``outcome`` XCom, and its result or the details of its failure."""
-
-    @abstractmethod
-    async def find_jobs(self, test: Expectation, train: Owner) -> list[JobSummary] | None:
-        """Look up the jobs of a train task that was marked, and so left nothing. None if they cannot be known."""
+    def ending(self, goal: Any, step: Done | Fail) -> JobEnding:
+        """Read how one of this backend's goals ended."""
 
     @abstractmethod
     async def logs(self, test: Expectation, job: JobSummary) -> Sequence[Log]:
@@ -98,6 +86,9 @@ class Backend(ABC):
     @abstractmethod
     async def output(self, test: Expectation, job: JobSummary, name: str) -> bytes:
         """Return a file that the script wrote under ``SM_OUTPUT_DATA_DIR``, or raise ``junit.Unusable``."""
+
+    async def attach_junit(self, memory: Mapping[str, Any], uri: str) -> None:  # noqa: B027 - only tickets take one
+        """Add a job's JUnit report to whatever else keeps a record of the job. ``memory`` is its goal's."""
 
     async def without_secrets(self, job: JobSummary, text: str) -> str:
         """Return a part of the job's log as it may be shown."""

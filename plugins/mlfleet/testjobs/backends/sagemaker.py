@@ -6,19 +6,23 @@ import json
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlfleet.core.aws.cloudwatch import LogGroup
 from mlfleet.core.aws.console import console_of
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.errors import NoCapacity, WrongRequest
 from mlfleet.core.grouping import grouped
-from mlfleet.core.identity import Owner
-from mlfleet.core.reconcile.goal import Goal, Terms
+from mlfleet.core.identity import fingerprint
+from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.steps import Done, Fail
+from mlfleet.core.registry import systems
 from mlfleet.core.secrets import hide
+from mlfleet.pool.logs import attach_report
+from mlfleet.pool.model import Ticket
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING
-from mlfleet.sagemaker.model import LIVE_STATUSES, secrets_in
-from mlfleet.sagemaker.request import fallback_types, job_name, load_config
+from mlfleet.sagemaker.model import secrets_in
+from mlfleet.sagemaker.request import fallback_types, load_config
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles
@@ -26,15 +30,13 @@ from mlfleet.testjobs.judge import junit
 from mlfleet.testjobs.judge.metrics import Log
 from mlfleet.testjobs.judge.metrics.printed import LogEntry
 from mlfleet.testjobs.matrix.model import Cell, Matrix
-from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, PlannedTest, Verdict
-
-if TYPE_CHECKING:
-    from airflow.sdk import Context
+from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest, Verdict
 
 OWNER_TAG = "mlfleet-owner"
 #: The causes of a failed job that are the test's own doing. ``TrainingJobOperator`` does not retry these.
-_OWN_CAUSES = ("workload", "max_runtime", "timeout", "rule", "request")
-_CAPACITY_CAUSES = ("capacity", "quota", "ticket")
+_OWN_CAUSES = ("workload", "max_runtime", "rule", "request")
+#: A job meets our own "timeout" before its MaxRuntimeInSeconds only if its machines came late.
+_CAPACITY_CAUSES = ("capacity", "quota", "ticket", "timeout")
 #: SageMaker logs a control character as # and its octal code. These are backspace, tab, return and escape.
 _ESCAPE = re.compile(r"#(010|011|015|033)")
 #: Above this line the training toolkit lists the hyperparameters, which may be named like a metric.
@@ -82,57 +84,55 @@ class SageMakerBackend(Backend):
             request["Tags"] = [*tags, {"Key": OWNER_TAG, "Value": re.sub(r"[^\w .:/=+@-]", "_", test.owner)}]
         return BackendRequest(request, test.instance_type, pooled=True)
 
-    def rerun_config(self, planned: PlannedTest) -> dict[str, Any]:
-        resources = planned.config["ResourceConfig"] | {"InstanceType": planned.instance_type}
-        if resources.pop("KeepAlivePeriodInSeconds", None):
-            # A warm pool would give it the same, perhaps slow, hosts. It serves only jobs with the same volume.
-            resources["VolumeSizeInGB"] += 1
-        return planned.config | {"ResourceConfig": resources}
-
-    def goal(self, planned: PlannedTest, terms: Terms, context: Context) -> Goal[Any]:
-        from mlfleet.sagemaker import TrainingJobOperator  # Late: a matrix is checked without Airflow.
-
-        return TrainingJobOperator(
-            task_id=terms.owner.task_id,
-            config=planned.config,
-            aws_conn_id=self.aws.conn_id,
-            region_name=self.aws.region_name,
-            ticket_pool={
-                "bucket": planned.bucket,
-                "priority": planned.priority,
-                "timeout": planned.queue_timeout,
-                "label": f"{planned.test.name} {planned.test.owner}",
-            },
-            fallback_instance_types=planned.fallbacks,
+    def goal(self, planned: PlannedTest, order: Order, terms: Terms) -> TrainingGoal:
+        job = load_config(_repeated(planned.config, order.instance_type) if order.instance_type else planned.config)
+        pool = {
+            "bucket": planned.bucket,
+            "priority": planned.priority,
+            "timeout": planned.queue_timeout,
+            "label": f"{planned.test.name} {planned.test.owner}",
+        }
+        account = {"job_type": TRAINING.job_type, "aws_conn_id": self.aws.conn_id, "region_name": self.aws.region_name}
+        return TrainingGoal(
+            terms=terms,
+            aws=self.aws,
+            request=json.dumps(job.request),
+            request_hash=fingerprint(job.request),
+            prefix=job.prefix,
+            s3_operations=job.s3_operations if job.s3_operations.buckets or job.s3_operations.uploads else None,
+            fallback_types=() if order.instance_type else tuple(planned.fallbacks),
+            ticket_pool=systems.tickets().check_wish(pool, account),
+            print_log=True,
             retry_failed_workload=False,
-        ).goal(terms, context)
+            has_rules=any(job.request.get(f"{kind}RuleConfigurations") for kind in ("Debug", "Profiler")),
+        )
 
-    def leftover(self, terms: Terms) -> Goal[Any]:
+    def leftover(self, terms: Terms) -> TrainingGoal:
         return TrainingGoal(terms=terms, request_hash="")
 
-    def ending(self, test: Expectation, outcome: Mapping[str, Any], result: Mapping[str, Any]) -> JobEnding:
-        attempts = [*result.get("earlier_attempts", ()), result]
-        ticket = result.get("ticket") or {}
+    def ending(self, goal: TrainingGoal, step: Done | Fail) -> JobEnding:
+        result = step.result if isinstance(step, Done) else step.error.details
+        attempts, ticket = [*goal.memory.earlier, result], result.get("ticket") or {}
         ending = JobEnding(
             jobs=[JobSummary.model_validate(attempt) for attempt in attempts if attempt.get("status")],
-            message=outcome.get("message", "its job had not completed when the train task ended"),
             queued_at=ticket.get("requested_at"),
             queue_seconds=ticket.get("queue_seconds"),
         )
-        if outcome["kind"] == "no_capacity" or result.get("cause") in _CAPACITY_CAUSES:
-            ending.failure = Verdict.NO_CAPACITY
-        elif result.get("cause") in _OWN_CAUSES:
-            ending.failure = Verdict.TEST_FAILED
-        elif outcome["kind"] != "done" or result.get("status") != "Completed":
-            ending.failure = Verdict.INFRASTRUCTURE_FAILED
+        if isinstance(step, Fail):
+            if goal.memory.started_at and not result.get("status"):
+                ending.jobs.append(
+                    JobSummary(job_name=goal.memory.name, status="Not seen to end", billable_seconds=None)
+                )
+            cause, ending.message = result.get("cause"), str(step.error)
+            starved = isinstance(step.error, NoCapacity) or cause in _CAPACITY_CAUSES
+            own = Verdict.TEST_FAILED if cause in _OWN_CAUSES else Verdict.INFRASTRUCTURE_FAILED
+            ending.failure = Verdict.NO_CAPACITY if starved else own
+            ending.may_relaunch = step.error.retryable or cause == "timeout"
         return ending
 
-    async def find_jobs(self, test: Expectation, train: Owner) -> list[JobSummary]:
-        jobs: list[JobSummary] = []
-        while job := await hook.describe(self.aws, job_name(_prefix(test.name), train, len(jobs))):
-            unknown = {"billable_seconds": None} if job.status in LIVE_STATUSES else {}
-            jobs.append(JobSummary.model_validate(job.attempt() | unknown))
-        return jobs
+    async def attach_junit(self, memory: Mapping[str, Any], uri: str) -> None:
+        if own := memory.get("own_ticket"):
+            await attach_report(Ticket.parse(own["ticket"]), uri)
 
     async def logs(self, test: Expectation, job: JobSummary) -> Sequence[Log]:
         streams = await (group := LogGroup(self.aws, TRAINING.log_group)).streams(f"{job.job_name}/")
@@ -175,6 +175,16 @@ async def _pages(group: LogGroup, streams: list[str]) -> Log:
             ]
             if starts:
                 break
+
+
+def _repeated(config: Mapping[str, Any], instance_type: str) -> dict[str, Any]:
+    resources = config["ResourceConfig"] | {"InstanceType": instance_type}
+    if instance_type != config["ResourceConfig"]["InstanceType"]:
+        resources.pop("TrainingPlanArn", None)  # A plan holds instances of one type.
+    if resources.pop("KeepAlivePeriodInSeconds", None):
+        # A warm pool would give it the same, perhaps slow, hosts. It serves only jobs with the same volume.
+        resources["VolumeSizeInGB"] += 1
+    return {**config, "ResourceConfig": resources}
 
 
 def _prefix(name: str) -> str:

@@ -16,7 +16,7 @@ _CASES_IN_A_REASON = 3
 def judge(
     test: Expectation, ending: JobEnding, metrics: Mapping[str, LastValue], cases: Sequence[JUnitCase] | str
 ) -> Result:
-    """Judge a test whose train task has ended.
+    """Judge a job that has ended.
 
     :param metrics: what the job's log gave.
     :param cases: the script's JUnit cases, or why they could not be had.
@@ -64,19 +64,19 @@ def _nothing_ran(cases: Sequence[JUnitCase]) -> str | None:
     return None
 
 
-def derive(test: Expectation, states: Mapping[str, str | None], outcomes: Mapping[str, Any]) -> Result:
-    """Give a verdict to a test whose ``verdict`` task gave none. It is never "passed".
+def without_verdict(
+    test: Expectation, state: str | None, *, reshard: Mapping[str, Any] | None, own: Mapping[str, Any] | None
+) -> Result:
+    """Give a verdict to a test whose task gave none. It is never "passed".
 
-    :param states: the states of its ``reshard``, ``ticket``, ``train`` and ``verdict`` tasks, in that order.
-    :param outcomes: their ``outcome`` XComs.
+    :param state: the task's.
+    :param reshard: the ``outcome`` XCom of the reshard, if that failed; ``own`` is that of the test's task.
     """
-    for stage, state in states.items():
-        outcome = outcomes.get(stage) or {}
-        if state == "failed" and "message" in outcome:
-            verdict = Verdict.NO_CAPACITY if outcome["kind"] == "no_capacity" else Verdict.INFRASTRUCTURE_FAILED
-            reason = f"its {stage} task failed: {outcome['message']}"
-            interrupted = stage == "reshard" or states["verdict"] == "skipped"
-            return Result(test=test, verdict=verdict, reason=reason, interrupted=interrupted)
-    # Marking a run skips each of its tasks that has not started.
-    cause = "the run was stopped" if states["verdict"] == "skipped" else "a task was marked, or its worker died,"
+    if reshard:
+        reason = f"its reshard task failed: {reshard['message']}"
+        return Result(test=test, verdict=Verdict.INFRASTRUCTURE_FAILED, reason=reason, interrupted=True)
+    if own and not own["message"].startswith("Interrupted"):
+        return Result(test=test, verdict=Verdict.INFRASTRUCTURE_FAILED, reason=f"its task failed: {own['message']}")
+    # Marking a run skips each of its tasks that has not started, and fails the others.
+    cause = "the run was stopped" if state == "skipped" else "its task or the run was marked, or its worker died,"
     return Result(test=test, verdict=Verdict.STOPPED, reason=f"{cause} before this test had ended", interrupted=True)

@@ -1,14 +1,56 @@
-"""Find every matrix in an include folder."""
+"""Find every matrix in an include folder, and when each one runs."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs import config
+from mlfleet.testjobs.matrix.fields import cron_expression
 from mlfleet.testjobs.matrix.model import Matrix, load_matrix
+
+#: When a matrix runs whose schedule cannot be read. Such a run costs nothing, and fails with the cause.
+_NIGHTLY = "0 2 * * *"
+
+
+class Timing(NamedTuple):
+    schedule: str | None = None
+    #: Why the matrix does not load.
+    problem: str = ""
+
+
+def timing_of(matrix: str, usual: str | None) -> Timing:
+    """Say when a matrix runs. ``usual`` is for one that has no ``schedule`` key."""
+    try:
+        document, loaded = config.read(matrix, "matrix")[0], load_matrix(matrix)[0]
+    except WrongRequest as error:
+        return Timing(_schedule_of_broken(config.resolve(matrix), usual), str(error))
+    return Timing(loaded.schedule if "schedule" in document else usual)
+
+
+def scheduled_matrices(folder: Path, *, besides: str) -> dict[str, Timing]:
+    timings = {
+        name: Timing(_schedule_of_broken(folder / name, None), str(loaded))
+        if isinstance(loaded, WrongRequest)
+        else Timing(loaded.schedule)
+        for name, loaded in matrices(folder).items()
+        if (folder / name).resolve() != config.resolve(besides).resolve()
+    }
+    return {name: timing for name, timing in timings.items() if timing.schedule}
+
+
+def _schedule_of_broken(path: Path, usual: str | None) -> str | None:
+    """A matrix that was meant to run by itself goes on doing so, since a night with no run would go unnoticed."""
+    try:
+        written = config.read(path, path.name)[0].get("schedule", usual)
+        return cron_expression(str(written).strip()) if written not in (None, "") else None
+    except ValueError:
+        return _NIGHTLY
+    except WrongRequest:
+        return usual or (_NIGHTLY if path.is_file() and b"schedule" in path.read_bytes() else None)
 
 
 def matrices(folder: Path) -> dict[str, Matrix | WrongRequest]:

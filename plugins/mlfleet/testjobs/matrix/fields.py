@@ -7,6 +7,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -96,6 +97,16 @@ def _unit(text: str) -> str:
             f"give a time such as ms, a size such as GiB, a rate such as tokens/s, or %, not {text[:100]!r}"
         )
     return text
+
+
+def cron_expression(text: str) -> str:
+    from croniter import croniter  # Late: most commands that read a matrix meet no schedule.
+
+    with suppress(ValueError, KeyError):
+        # Airflow would take a sixth field for seconds. The first date also shows a day that never comes.
+        if len(text.split()) in (1, 5) and croniter(text).get_next():
+            return text
+    raise ValueError(f'give five cron fields in quotes, such as "0 2 * * *", or null for none; not {text[:100]!r}')
 
 
 _ANY_SCALAR = str | float | bool | None
@@ -323,6 +334,8 @@ class MatrixSettings(Variables):
     """The s3:// folder for code, models, reports and history."""
     poll_interval: float = Field(default=30, gt=0, le=3600)
     """Seconds between looks at the reshard, the queue and the jobs."""
+    schedule: Annotated[Text, AfterValidator(cron_expression)] | None = None
+    """When the suite runs by itself, as a cron expression in UTC. null for never."""
     reshard: Reshard | None = None
     prices: dict[Name, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
     """Money for an instance-hour, by instance type or Slurm partition."""

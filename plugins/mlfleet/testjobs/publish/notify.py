@@ -25,9 +25,7 @@ from mlfleet.testjobs import s3
 from mlfleet.testjobs.model import RunSettings, Verdict
 from mlfleet.testjobs.publish import news
 from mlfleet.testjobs.run.quick import QuickOperator
-from mlfleet.testjobs.run.results import PLAN, RESULT_KEY, SETTINGS_KEY, sibling
-
-REPORT = "report"
+from mlfleet.testjobs.run.results import PLAN, REPORT, RESULT_KEY, SETTINGS_KEY, sibling
 
 
 @dataclass(frozen=True)

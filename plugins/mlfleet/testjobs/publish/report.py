@@ -148,7 +148,7 @@ def _stretches(result: Result) -> Iterator[tuple[str, datetime, datetime]]:
             ("starting", since or job.created_at, job.started_at or job.ended_at),
             ("training", job.started_at, job.ended_at),
         ]
-        since = None  # A later job waits for its round, and not for machines.
+        since = None  # Only the first job's wait in the queue is drawn.
     # The times come from three clocks, so a short stretch can come out backwards.
     return ((kind, start, max(start, end)) for kind, start, end in found if start and end)
 

@@ -1,8 +1,8 @@
-"""A run as a whole: which of its tests run again, and what its report says."""
+"""A run as a whole: its tests' results, its record in the history, and its report."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -16,14 +16,14 @@ from mlfleet.core.identity import Owner
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import backend_for
-from mlfleet.testjobs.history.records import RunRecord
+from mlfleet.testjobs.history.records import RunRecord, SeriesKey
+from mlfleet.testjobs.history.series import Series
 from mlfleet.testjobs.history.store import History, Past
 from mlfleet.testjobs.judge import junit
-from mlfleet.testjobs.judge.review import Review, review
-from mlfleet.testjobs.model import PlannedTest, Result, RunSettings, Verdict
+from mlfleet.testjobs.judge.baseline import with_history
+from mlfleet.testjobs.model import JobSummary, Result, RunSettings, Verdict, total
 from mlfleet.testjobs.publish import report
-from mlfleet.testjobs.run.plan import plan_rerun
-from mlfleet.testjobs.run.results import PLAN, ROUNDS, SETTINGS_KEY, planned_tests, results_by_test, sibling
+from mlfleet.testjobs.run.results import PLAN, SETTINGS_KEY, SUPERSEDE, TRAIN, gather_results, planned_tests, sibling
 from mlfleet.testjobs.run.supersede import SUPERSEDED_KEY
 
 T = TypeVar("T")
@@ -62,36 +62,22 @@ class Report:
         }
 
 
-async def plan_reruns(aws: Aws, run: Owner, number: int) -> list[PlannedTest]:
-    """Return the tests that need a job in this round: failures with retries left, and suspected regressions."""
-    first = await planned_tests(run, ROUNDS[0]) or []
-    if not any(planned.test.retries or planned.test.is_compared for planned in first):
-        return []
-    settings = await _settings(run)
-    compared = any(planned.test.is_compared for planned in first)
-    past = await _read(History(aws, settings.artifacts)) if compared else Past()
-    results, reruns = await results_by_test(aws, run, first, number - 1), []
-    for planned in first:
-        rounds = results[planned.test.name]
-        if len(rounds) == number - 1 and (reviewed := review(rounds, past, settings)).rerun:
-            task_log.info("%s runs again: %s", planned.test.name, reviewed.rerun)
-            reruns.append(plan_rerun(planned, reviewed.series_key.instance_type, number, aws))
-    return reruns
-
-
 async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
-    """Give every test its final verdict, and write the run's record, page and JUnit file."""
-    if not (first := await planned_tests(run, ROUNDS[0])):
+    """Gather every test's result, and write the run's record, page and JUnit file."""
+    if not (planned := await planned_tests(run)):
         plan = sibling(run, PLAN)
         outcome = await runtime.published(plan, runtime.OUTCOME_KEY) or {}
         why = outcome.get("message", f"it is marked {await runtime.task_state(plan)}")
         raise WorkFailed(f"No test was run, as the plan did not succeed: {why}", retryable=False)
-    settings = await _settings(run)
+    settings = RunSettings.model_validate(await runtime.published(sibling(run, PLAN), SETTINGS_KEY))
     history = History(aws, settings.artifacts)
     past = await _read(history)
-    by_test = await results_by_test(aws, run, first, len(ROUNDS))
-    reviews = [await _final(review(rounds, past, settings), len(rounds), run) for rounds in by_test.values()]
-    results = [await _with_links(aws, each, run, base_url) for each in reviews]
+    results, series = [], {}
+    for index, result in enumerate(await gather_results(aws, run, [each.test for each in planned], settings, past)):
+        series[result.test.name] = earlier = past.series.get(SeriesKey.of(result), Series()).before(settings.started_at)
+        noted = result if past.unreadable else with_history(result, earlier, past, settings)
+        priced = noted.but(cost=_cost(result.jobs, settings.prices) if result.jobs_known else None)
+        results.append(await _with_links(aws, priced, sibling(run, TRAIN, index), base_url))
     results = await _with_cause_of_stop(results, run)
     written = Report(settings, results, s3.join(settings.folder, "report.html"), s3.join(settings.folder, "junit.xml"))
     written.problems = [f"The history cannot be read: {past.unreadable}"] if past.unreadable else list(past.skipped)
@@ -103,20 +89,10 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
         written.problems.append(f"The history could not be brought up to date with this run: {error}")
     for problem in written.problems:
         task_log.warning("%s", problem)
-    series = {each.result.test.name: each.series for each in reviews}
     page = report.render(run, settings, results, series, written.problems, utcnow()).encode(errors="replace")
     await s3.put(aws, written.html_uri, page, "text/html; charset=utf-8")
     written.html, written.junit = page.decode(), await _write_junit(aws, run, results, written.junit_uri)
     return written
-
-
-async def _settings(run: Owner) -> RunSettings:
-    plan = sibling(run, PLAN)
-    if settings := await runtime.published(plan, SETTINGS_KEY):
-        return RunSettings.model_validate(settings)
-    # The run was planned before an upgrade.
-    folder = await runtime.published(plan, "folder")
-    return RunSettings(folder=folder, artifacts=folder.rstrip("/").rpartition("/")[0], started_at=utcnow())
 
 
 async def _insisting(call: Callable[[], Awaitable[T]]) -> T:
@@ -131,29 +107,30 @@ async def _read(history: History) -> Past:
         return Past(unreadable=str(error))
 
 
-async def _final(reviewed: Review, rounds: int, run: Owner) -> Review:
-    """A suspect that was never run again, because the run was marked or its planner broke, must not pass."""
-    if not reviewed.rerun or reviewed.result.verdict is not Verdict.PASSED:
-        return reviewed
-    if (state := await runtime.task_state(sibling(run, ROUNDS[rounds].planner))) in ("success", None):
-        return reviewed
-    verdict = Verdict.STOPPED if state == "skipped" else Verdict.INFRASTRUCTURE_FAILED
-    reason = f"{reviewed.rerun}, and the task that would have run it again is {state}"
-    return reviewed._replace(result=reviewed.result.but(verdict=verdict, reason=reason, interrupted=True))
+def _cost(jobs: Sequence[JobSummary], prices: Mapping[str, float]) -> float | None:
+    """Return what the jobs cost, or None if the hours or the price of one that ran is not known."""
+
+    def of(job: JobSummary) -> float | None:
+        price = prices.get(job.instance_type or "")
+        if not job.billable_seconds:
+            return job.billable_seconds
+        return None if price is None else price * job.billable_seconds / 3600
+
+    return total(map(of, jobs)) if prices else None
 
 
 async def _with_cause_of_stop(results: list[Result], run: Owner) -> list[Result]:
     stopped = any(result.verdict is Verdict.STOPPED for result in results)
-    if not (stopped and (newer := await runtime.published(sibling(run, "supersede"), SUPERSEDED_KEY))):
+    if not (stopped and (newer := await runtime.published(sibling(run, SUPERSEDE), SUPERSEDED_KEY))):
         return results
     reason = f"the newer run {newer} superseded this one"
     return [result.but(reason=reason) if result.verdict is Verdict.STOPPED else result for result in results]
 
 
-async def _with_links(aws: Aws, reviewed: Review, run: Owner, base_url: str) -> Result:
-    result, backend = reviewed.result, backend_for(reviewed.result.test.runs_on, aws)
-    run_page = f"{base_url.rstrip('/')}/dags/{quote(run.dag_id, safe='')}/runs/{quote(run.run_id, safe='')}"
-    links = {title: f"{run_page}/{path}" for title, path in result.links.items()}
+async def _with_links(aws: Aws, result: Result, task: Owner, base_url: str) -> Result:
+    backend = backend_for(result.test.runs_on, aws)
+    run_page = f"{base_url.rstrip('/')}/dags/{quote(task.dag_id, safe='')}/runs/{quote(task.run_id, safe='')}"
+    links = {"Task log": f"{run_page}/tasks/{task.task_id}/mapped/{task.map_index}"}
     if result.jobs and (files := await s3.console_link(aws, result.test.folder)):
         links["Files in S3"] = files
     jobs = [job.model_copy(update={"links": await backend.links(job)}) for job in result.jobs]
@@ -172,7 +149,7 @@ async def _write_junit(aws: Aws, run: Owner, results: list[Result], uri: str) ->
 
 
 def _brief(result: Result) -> dict[str, Any]:
-    said = {"verdict", "reason", "queue_seconds", "cost", "notes", "passed_on_retry"}
+    said = {"verdict", "reason", "queue_seconds", "cost", "notes", "passed_on_retry", "steps"}
     return {
         **result.test.model_dump(include={"name", "owner", "quarantine", "image", "tags"}),
         **result.model_dump(include=said, mode="json"),

@@ -1,64 +1,39 @@
-"""The tasks of ``training_tests``: the plan, each test's job and verdict, the reruns' plans, and the report."""
+"""The tasks of a suite's DAG: the plan, each test's experiment, and the report."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from airflow.sdk import BaseOperatorLink, Context, conf
 
+from mlfleet.core import migrations
 from mlfleet.core.airflow import internals, runtime
 from mlfleet.core.aws.account import Aws
-from mlfleet.core.errors import WorkFailed, WrongRequest
+from mlfleet.core.clients.shared import run_sync
+from mlfleet.core.errors import Unavailable, WorkFailed
 from mlfleet.core.inputs.arguments import flag, is_unset
 from mlfleet.core.inputs.config import Source
-from mlfleet.core.reconcile.goal import Goal, Terms, task_log
+from mlfleet.core.reconcile.goal import Terms, task_log
 from mlfleet.core.reconcile.operator import AWS_FIELDS, AwsTask, ReconcileOperator
 from mlfleet.core.reconcile.steps import Done
 from mlfleet.core.text import first_few
-from mlfleet.pool.inventory import read_pool
-from mlfleet.pool.model import PoolRef
 from mlfleet.sagemaker.links import JobLink, LogsLink
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import backend_for
 from mlfleet.testjobs.matrix.model import Names
-from mlfleet.testjobs.model import Expectation, PlannedTest, Result, RunSettings, Verdict
-from mlfleet.testjobs.run.conclusion import Report, plan_reruns, write_report
+from mlfleet.testjobs.model import Result, RunSettings, Verdict
+from mlfleet.testjobs.run.conclusion import Report, write_report
+from mlfleet.testjobs.run.experiment import ExperimentGoal, ExperimentMemory
 from mlfleet.testjobs.run.plan import RunPlan, make_plan
 from mlfleet.testjobs.run.quick import QuickOperator
-from mlfleet.testjobs.run.results import REQUEST_KEY, RESHARD, RESULT_KEY, ROUNDS, SETTINGS_KEY, TICKET_KEY, judge_test
+from mlfleet.testjobs.run.results import PLAN, RESHARD, RESULT_KEY, SETTINGS_KEY, sibling
 
 _NAMED_FAILURES = 10
 
 
-def planned(planner: str, field: str | None = None) -> Any:
-    """Return a template field's value: the planned test of the task's own group, or one field of it.
-
-    Airflow's own mapped arguments would each pull the whole plan, which costs the square of the number of tests.
-    """
-
-    def planned_test(context: Context, jinja_env: Any) -> Any:
-        ti = context["ti"]
-        test = ti.xcom_pull(task_ids=planner, key=f"test_{ti.map_index}")
-        if test is None:  # The run was planned before an upgrade.
-            test = ti.xcom_pull(task_ids=planner)[ti.map_index]
-        return test.get(field) if field else test
-
-    return planned_test
-
-
-def _publish_tests(tests: Sequence[PlannedTest], context: Context) -> list[dict[str, Any]]:
-    groups = [test.model_dump(mode="json") for test in tests]
-    context["ti"].xcom_push("names", [planned.test.name for planned in tests])
-    for index, group in enumerate(groups):
-        task_log.info("Map index %d is %s", index, group["test"]["name"])
-        context["ti"].xcom_push(f"test_{index}", group)
-    return groups
-
-
 class PlanTestsOperator(QuickOperator):
-    """Check the matrix, upload the scripts, and return the arguments of each test's group of tasks.
+    """Check the matrix, upload the scripts, and return each test's ``PlannedTest``.
 
     It also publishes ``names``, ``folder``, ``artifacts``, ``owners``, ``supersede``, and the reshard's ``spec``,
     ``shards``, ``reshard_timeout`` and ``poll_interval``. With no reshard in the matrix, it skips that task.
@@ -97,16 +72,7 @@ class PlanTestsOperator(QuickOperator):
         self.record = record
 
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
-        # In a copy of the released DAG, a task of its own takes each ticket.
-        old_dag = bool((dag := self.get_dag()) and "test.ticket" in dag.task_dict)
-        dags_test = old_dag and runtime.runs_inline() and not terms.throwaway
-        plan = make_plan(
-            self.matrix, self.tests, terms.owner, tags=self.tags, variables=self.variables, in_turn=dags_test
-        )
-        if old_dag:
-            _refuse_what_an_old_dag_cannot_do(plan)
-        if dags_test:
-            await _refuse_to_queue_inline(aws, plan)
+        plan = make_plan(self.matrix, self.tests, terms.owner, tags=self.tags, variables=self.variables)
         for runs_on in {planned.test.runs_on for planned in plan.tests}:
             await backend_for(runs_on, aws).check([each for each in plan.tests if each.test.runs_on == runs_on])
         settings = self._settings(plan, terms, context)
@@ -128,10 +94,15 @@ class PlanTestsOperator(QuickOperator):
             published |= {"spec": plan.spec, "shards": plan.shards, "reshard_timeout": reshard.timeout}
         else:
             published |= internals.skipping_xcom([RESHARD])
+        tests = [planned.model_dump(mode="json") for planned in plan.tests]
+        published["names"] = [planned.test.name for planned in plan.tests]
+        for index, name in enumerate(published["names"]):
+            task_log.info("Map index %d is %s", index, name)
+            published[f"test_{index}"] = tests[index]  # So that a task need not pull the whole plan.
         for key, value in published.items():
             if value is not None:
                 context["ti"].xcom_push(key, value)
-        return _publish_tests(plan.tests, context)
+        return tests
 
     def _settings(self, plan: RunPlan, terms: Terms, context: Context) -> RunSettings:
         matrix, supersede = plan.matrix, None if is_unset(self.supersede) else str(self.supersede)
@@ -147,123 +118,49 @@ class PlanTestsOperator(QuickOperator):
         )
 
 
-def _refuse_what_an_old_dag_cannot_do(plan: RunPlan) -> None:
-    needs = {
-        "no reshard": not plan.matrix.reshard,
-        "runs_on": any(planned.test.runs_on != "sagemaker" for planned in plan.tests),
-        "retries": any(planned.test.retries for planned in plan.tests),
-        "better": any(planned.test.is_compared for planned in plan.tests),
-    }
-    if any(needs.values()):
-        raise WrongRequest(
-            f"{plan.origin}: it has {' and '.join(what for what, used in needs.items() if used)}, which this DAG is "
-            "too old for; copy training_tests.py again from 'mlfleet init'"
-        )
-
-
-async def _refuse_to_queue_inline(aws: Aws, plan: RunPlan) -> None:
-    for instance_type, wanted in plan.demand.items():
-        assert plan.matrix.pool_bucket
-        pool = await read_pool(PoolRef.at(aws, plan.matrix.pool_bucket, instance_type, "training"), owners=False)
-        free = max((pool.limit or 0) - (pool.in_use or 0), 0)
-        if wanted > free:
-            raise WrongRequest(
-                f"'airflow dags test' runs one task at a time, so a test that queued for a ticket would wait on "
-                f"a holder that cannot run. These tests need {wanted} {instance_type} at once and the pool has "
-                f"""{free} free. Pick fewer with --conf '{{"tests": ["{plan.picked[0].name}"]}}', raise the """
-                "pool's limit, or trigger the DAG on a scheduler."
-            )
-
-
 class RunTestOperator(AwsTask, ReconcileOperator):
-    """Run one test's job, wherever the matrix says that it runs, under that system's operator's rules.
+    """Run as many jobs as one test needs, and fail unless the test passes. Its result is published either way.
 
-    A SageMaker job takes and gives back its own ticket, which the task publishes as ``ticket``.
-
-    :param planned: the planned test, as ``planned(...)`` gives it. (templated)
+    Each job runs under the rules of its system's operator, with a deadline of its own. One that is lost to
+    infrastructure or capacity starts again after ``retry_delay``. A retry of the task repeats no finished job. A clear
+    goes on with an unfinished test, and repeats one that had its verdict.
     """
 
-    template_fields: Sequence[str] = ("planned", *AWS_FIELDS)
-    template_fields_renderers: ClassVar[dict[str, str]] = {"planned": "json"}
+    template_fields: Sequence[str] = AWS_FIELDS
     operator_extra_links = (JobLink(), LogsLink())
 
-    def __init__(self, *, planned: Any, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.planned = planned
-
-    def execute(self, context: Context) -> Any:
-        test = PlannedTest.model_validate(self.planned)
-        self.timeout, self.poll_interval = test.train_timeout, test.poll_interval
-        context["ti"].xcom_push(REQUEST_KEY, test.test.request)
-        with self._showing_ticket(context):
-            return self._execute(context)
+    @property
+    def remembered(self) -> dict[str, Any]:
+        """For the links, which show the latest job."""
+        memory = ExperimentMemory.model_validate(super().remembered)
+        return memory.running[-1].memory if memory.running else memory.last_job
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
-        with self._showing_ticket(context):
-            return super().resume_execution(next_method, next_kwargs, context)
+        if migrations.is_one_jobs_event((next_kwargs or {}).get("event")):
+            return self._execute(context)
+        return super().resume_execution(next_method, next_kwargs, context)
 
-    def goal(self, terms: Terms, context: Context) -> Goal[Any]:
-        test = PlannedTest.model_validate(self.planned)
-        return backend_for(test.test.runs_on, self._aws()).goal(test, terms, context)
+    def goal(self, terms: Terms, context: Context) -> ExperimentGoal:
+        plan = sibling(terms.owner, PLAN)
+        planned, settings = (
+            run_sync(runtime.published(plan, key)) for key in (f"test_{terms.owner.map_index}", SETTINGS_KEY)
+        )
+        if not (planned and settings):
+            raise Unavailable("The plan task has published no such test; clear the plan with all downstream")
+        pause = self.retry_delay.total_seconds()
+        return ExperimentGoal(terms=terms, planned=planned, settings=settings, aws=self._aws(), relaunch_pause=pause)
 
-    def leftover(self, terms: Terms) -> Goal[Any]:
-        return backend_for(PlannedTest.model_validate(self.planned).test.runs_on, self._aws()).leftover(terms)
+    def leftover(self, terms: Terms) -> ExperimentGoal:
+        return ExperimentGoal(terms=terms, aws=self._aws())
 
-    @contextmanager
-    def _showing_ticket(self, context: Context) -> Iterator[None]:
-        """However the task leaves the worker: once it is marked, only its release can wait for the job to end."""
-        try:
-            yield
-        finally:
-            if own := self.remembered.get("own_ticket"):
-                context["ti"].xcom_push(TICKET_KEY, own["ticket"])
-
-
-class VerdictOperator(QuickOperator):
-    """Judge one job of a test by its ending, its log and its JUnit report. The task fails unless it passed.
-
-    Its result is published either way. The report has the last word, as it also knows the reruns and the history.
-
-    :param test: the ``test`` argument that the plan gave this group. (templated)
-    """
-
-    template_fields: Sequence[str] = ("test", *AWS_FIELDS)
-    reason = "Judging the test"
-
-    def __init__(self, *, test: Mapping[str, Any] | Callable[..., Any], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.test = test
-
-    async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
-        result = await judge_test(aws, Expectation.model_validate(self.test), terms)
-        return Done(result.verdict.capitalize(), result)
-
-    def deliver(self, result: Result, context: Context) -> Any:
+    def deliver(self, result: Result | Mapping[str, Any], context: Context) -> Any:
+        result = Result.model_validate(result)
         given = result.model_dump(mode="json")
         if result.verdict is Verdict.PASSED:
             return given
         context["ti"].xcom_push(RESULT_KEY, given)
         excuse = " (in quarantine)" if result.test.quarantine else ""
-        raise WorkFailed(f"{result.test.name}: {result.verdict}{excuse}: {result.reason}", retryable=False)
-
-
-class PlanRerunsOperator(QuickOperator):
-    """Return the tests that need another job: failures with ``retries`` left, and suspected regressions.
-
-    Its task id says which round it plans: ``plan_rerun`` or ``plan_rerun_2``.
-    """
-
-    reason = "Looking for tests to run again"
-
-    async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
-        planners = [each.planner for each in ROUNDS]
-        if self.task_id not in planners[1:]:
-            raise WrongRequest(f"task_id: the report finds this task by its id, so use {' or '.join(planners[1:])}")
-        tests = await plan_reruns(aws, terms.owner, planners.index(self.task_id) + 1)
-        return Done(f"Tests to run again: {len(tests)}", tests)
-
-    def deliver(self, result: list[PlannedTest], context: Context) -> Any:
-        return _publish_tests(result, context)
+        raise WorkFailed(f"{result.verdict.capitalize()}{excuse}: {result.reason}", retryable=False)
 
 
 class ReportLink(BaseOperatorLink):
@@ -284,7 +181,7 @@ class ReportConsoleLink(ReportLink):
 class ReportOperator(QuickOperator):
     """Write the run's report and its record, and fail if a test outside quarantine did not pass or any was cut short.
 
-    Make it a teardown with ``on_failure_fail_dagrun=True``, downstream of every verdict and release. Its result
+    Make it a teardown with ``on_failure_fail_dagrun=True``, downstream of every test. Its result
     is published even when it fails, and so are the files, as ``html`` and ``junit``.
     """
 

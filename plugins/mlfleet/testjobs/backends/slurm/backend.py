@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
 from mlfleet.core.errors import WrongRequest, prefixed
-from mlfleet.core.identity import Owner, fingerprint
-from mlfleet.core.reconcile.goal import Goal, Terms
+from mlfleet.core.identity import fingerprint
+from mlfleet.core.jobs.goal import JobGoal
+from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.core.secrets import hide
+from mlfleet.slurm import hostlist
 from mlfleet.slurm.jobs.request import JobRequest, check_options
 from mlfleet.slurm.jobs.status import OWN_CAUSES, Cause
 from mlfleet.testjobs import s3
@@ -22,11 +25,9 @@ from mlfleet.testjobs.judge import junit
 from mlfleet.testjobs.judge.metrics import Log
 from mlfleet.testjobs.judge.metrics.printed import LogEntry
 from mlfleet.testjobs.matrix.model import Cell, Matrix
-from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, PlannedTest, Verdict
+from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest, Verdict
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
-
     from mlfleet.slurm.jobs.files import ClusterFiles
 
 _SET_ELSEWHERE = {
@@ -66,7 +67,7 @@ class SlurmBackend(Backend):
             environment=test.environment,
             channels=files.channels,
         )
-        return BackendRequest(request.model_dump(), partition, place={"conn_id": request.conn_id}, image=request.image)
+        return BackendRequest(request.model_dump(), partition, image=request.image)
 
     async def check(self, tests: Sequence[PlannedTest]) -> None:
         from mlfleet.testjobs.backends.slurm.goal import cluster_files  # Late: a matrix is checked without Airflow.
@@ -81,7 +82,7 @@ class SlurmBackend(Backend):
                         "slurm: {pyxis: false} to run the script on the nodes themselves"
                     )
 
-    def goal(self, planned: PlannedTest, terms: Terms, context: Context) -> Goal[Any]:
+    def goal(self, planned: PlannedTest, order: Order, terms: Terms) -> JobGoal[Any]:
         from mlfleet.testjobs.backends.slurm.goal import SlurmTestGoal
 
         test = SlurmTest.model_validate(planned.config)
@@ -97,28 +98,27 @@ class SlurmBackend(Backend):
             retry_failed_workload=False,
         )
 
-    def leftover(self, terms: Terms) -> Goal[Any]:
+    def leftover(self, terms: Terms) -> JobGoal[Any]:
         from mlfleet.slurm.jobs.goal import SlurmJobGoal
 
-        return SlurmJobGoal(terms=terms, request_hash="")
+        return SlurmJobGoal(terms=terms, request_hash="", print_log=False)
 
-    def ending(self, test: Expectation, outcome: Mapping[str, Any], result: Mapping[str, Any]) -> JobEnding:
-        ending = JobEnding(message=outcome.get("message", "its job had not completed when the train task ended"))
+    def ending(self, goal: Any, step: Done | Fail) -> JobEnding:
+        result, ending = step.result if isinstance(step, Done) else step.error.details, JobEnding()
+        if isinstance(step, Fail):
+            cause, ending.message, ending.may_relaunch = result.get("cause"), str(step.error), step.error.retryable
+            # A job meets our own timeout before its time limit only if its nodes came late.
+            starved = cause in (Cause.CAPACITY, Cause.TIMEOUT)
+            own = Verdict.TEST_FAILED if cause in (*OWN_CAUSES, Cause.REQUEST) else Verdict.INFRASTRUCTURE_FAILED
+            ending.failure = Verdict.NO_CAPACITY if starved else own
         if result.get("job_id"):
-            job = _summary(test, result, outcome.get("message"))
+            job = _summary(goal.place_conn_id, result, ending.message or None)
             ending.jobs, ending.queued_at = [job], job.created_at
             if job.created_at and (left_queue := job.started_at or job.ended_at):
                 ending.queue_seconds = max((left_queue - job.created_at).total_seconds(), 0)
-        if result.get("cause") == Cause.CAPACITY:
-            ending.failure = Verdict.NO_CAPACITY
-        elif result.get("cause") in (*OWN_CAUSES, Cause.REQUEST):
-            ending.failure = Verdict.TEST_FAILED
-        elif outcome["kind"] != "done" or result.get("state") != "COMPLETED":
-            ending.failure = Verdict.INFRASTRUCTURE_FAILED
+        elif goal.memory.released:
+            ending.jobs = [JobSummary(job_name=goal.label, status="Not seen to end", billable_seconds=None)]
         return ending
-
-    async def find_jobs(self, test: Expectation, train: Owner) -> None:
-        """Slurm forgets a job within minutes, so finding none would prove nothing."""
 
     async def logs(self, test: Expectation, job: JobSummary) -> Sequence[Log]:
         files, folder = await _open(job)
@@ -144,20 +144,21 @@ class SlurmBackend(Backend):
         return hide(text, json.loads(secrets or "[]"))
 
 
-def _summary(test: Expectation, result: Mapping[str, Any], failure: str | None) -> JobSummary:
+def _summary(conn_id: str, result: Mapping[str, Any], failure: str | None) -> JobSummary:
+    nodes = hostlist.expand(result["nodes"]) if result["started_at"] else []
     job = JobSummary(
         job_name=f"Slurm job {result['job_id']}",
         status=result["state"].replace("_", " ").capitalize(),
         failure_reason=failure,
-        instance_type=result["partition"] or test.instance_type,
-        instances=test.instances,
+        instance_type=result["partition"] or None,
+        instances=len(nodes),
         created_at=result["submitted_at"],
         started_at=result["started_at"],
         ended_at=result["ended_at"],
-        output_uri=f"{_SCHEME}{quote(test.place['conn_id'], safe='')}{result['work_dir']}",
+        output_uri=f"{_SCHEME}{quote(conn_id, safe='')}{result['work_dir']}",
     )
     if job.started_at and job.ended_at:
-        job.billable_seconds = (job.ended_at - job.started_at).total_seconds() * test.instances
+        job.billable_seconds = (job.ended_at - job.started_at).total_seconds() * len(nodes)
     elif job.started_at:
         job.billable_seconds = None
     return job

@@ -1,0 +1,67 @@
+"""The outcomes of one task's finished jobs, in S3. Only that task writes them, and no retry or clear drops one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.errors import WrongRequest
+from mlfleet.testjobs import s3
+from mlfleet.testjobs.model import Expectation, Outcome, Result, StepSummary
+
+
+class Journal(BaseModel):
+    """It is stored in users' buckets: add fields with defaults, and change none."""
+
+    format: Literal[1] = 1
+    #: In the order of their numbers.
+    outcomes: list[Outcome] = []
+
+    @staticmethod
+    def uri(test: Expectation, map_index: int) -> str:
+        # By task instance, since a plan that is cleared after an edit can give a task another test.
+        return s3.join(test.folder.rpartition("/tests/")[0], "jobs", f"{map_index}.json")
+
+    @classmethod
+    async def read(cls, aws: Aws, uri: str) -> Journal:
+        stored = await aws.call("s3", "GetObject", s3.address(uri), excused="NoSuchKey")
+        try:
+            return cls.model_validate_json(stored["Body"]) if stored else cls()
+        except ValueError:
+            raise WrongRequest(f"{uri} is damaged or from a newer mlfleet; delete it and clear the task") from None
+
+    async def write(self, aws: Aws, uri: str) -> None:
+        await s3.put(aws, uri, self.model_dump_json(exclude_defaults=True).encode(), "application/json")
+
+    @property
+    def next_number(self) -> int:
+        return self.outcomes[-1].number + 1 if self.outcomes else 0
+
+    def with_outcomes(self, more: Sequence[Outcome]) -> Journal:
+        """Return it with these too. A job that it has already keeps its first outcome."""
+        by_number = {outcome.number: outcome for outcome in (*more, *self.outcomes)}
+        return Journal(outcomes=[by_number[number] for number in sorted(by_number)])
+
+    def counted(self, experiment: datetime | None) -> list[Outcome]:
+        """Return the outcomes on which an experiment's verdict rests."""
+        return [each for each in self.outcomes if each.experiment == experiment and not each.void]
+
+    def billed(self, result: Result, experiment: datetime | None) -> Result:
+        """Return the result with every job that has run for its test, those from before a clear included."""
+        own = [each for each in self.outcomes if each.result.test.name == result.test.name]
+        steps = [
+            StepSummary(
+                title=each.order.title,
+                why=each.order.why,
+                verdict=each.result.verdict,
+                job_names=[job.job_name for job in each.result.jobs],
+                before_a_clear=each.experiment != experiment,
+            )
+            for each in own
+        ]
+        jobs = [job for each in own for job in each.result.jobs]
+        return result.but(steps=steps, jobs=jobs, jobs_known=all(each.result.jobs_known for each in own))

@@ -1,0 +1,70 @@
+"""Which jobs a test needs, and its verdict once it needs no more. Everything here is pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from mlfleet.testjobs.history.records import SeriesKey
+from mlfleet.testjobs.history.series import Series
+from mlfleet.testjobs.history.store import Past
+from mlfleet.testjobs.judge.baseline import with_comparisons
+from mlfleet.testjobs.model import Expectation, Order, Outcome, Purpose, Result, Verdict
+
+#: How often a job that was lost to infrastructure or capacity is started again.
+RELAUNCHES = 2
+
+
+def next_step(test: Expectation, outcomes: Sequence[Outcome], past: Past, started_at: datetime) -> list[Order] | Result:
+    """Return the jobs to run next, all at once, or else the verdict.
+
+    :param outcomes: of the test's jobs so far, in the order that they were asked for.
+    :param started_at: the run's place in the history.
+    """
+    if not outcomes:
+        return [Order()]
+    last = outcomes[-1]
+    if last.may_relaunch and last.order.relaunches < RELAUNCHES:
+        return [last.order.but(relaunches=last.order.relaunches + 1)]
+    # A job that was relaunched says nothing about the test: its successor stands for it.
+    results = [each.result for each in outcomes[:-1] if each.result.verdict.is_about_the_test] + [last.result]
+    decisive = _decisive(results)
+    result, wanted = decisive, None
+    if decisive.verdict is Verdict.TEST_FAILED and len(results) <= test.retries:
+        wanted = Order(purpose=Purpose.RETRY, why="it failed, and has a retry left")
+    elif decisive.verdict is Verdict.PASSED and test.is_compared:
+        series = past.series.get(SeriesKey.of(decisive), Series()).before(started_at)
+        result, doubt = with_comparisons(decisive, results[results.index(decisive) :], series, past)
+        wanted = Order(purpose=Purpose.CONFIRM, why=doubt) if doubt else None
+    crashes = sum(each.verdict is Verdict.TEST_FAILED and not _is_measured(each) for each in results)
+    if wanted and last.result.verdict.is_about_the_test and crashes <= test.retries:
+        return [wanted.but(instance_type=decisive.instance_type)]
+    if wanted and result.verdict is Verdict.PASSED:
+        reason = f"{wanted.why}, and the job that was to confirm that gave no value: {last.result.reason}"
+        result = result.but(verdict=last.result.verdict, reason=reason, log_tail=last.result.log_tail)
+    return result.but(
+        notes=_failed_jobs(outcomes, decisive) + result.notes,
+        passed_on_retry=result.verdict is Verdict.PASSED and decisive is not results[0],
+        queued_at=outcomes[0].result.queued_at,
+        queue_seconds=outcomes[0].result.queue_seconds,
+    )
+
+
+def _decisive(results: Sequence[Result]) -> Result:
+    """Return the first pass or else the last failure. A retry that got no machine does not undo a failure."""
+    passed = [each for each in results if each.verdict is Verdict.PASSED]
+    failed = [each for each in results if each.verdict is Verdict.TEST_FAILED]
+    return (passed[:1] or failed[-1:] or results)[0]
+
+
+def _is_measured(result: Result) -> bool:
+    """A job that is slow enough to break a limit still gives values to compare. One that crashed does not."""
+    return result.completed and all(reading.value is not None for reading in result.readings)
+
+
+def _failed_jobs(outcomes: Sequence[Outcome], decisive: Result) -> list[str]:
+    return [
+        f"Job {place} of {len(outcomes)}: {each.result.verdict}: {each.result.reason}"
+        for place, each in enumerate(outcomes, 1)
+        if each.result is not decisive and each.result.verdict is not Verdict.PASSED
+    ]
