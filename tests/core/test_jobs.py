@@ -1,13 +1,15 @@
 """What a job's goal decides, for each thing that it can remember and see."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import Throttled, TryAgain, WrongRequest
+from mlfleet.core.errors import Throttled, TryAgain, WorkFailed, WrongRequest
 from mlfleet.core.identity import Owner
 from mlfleet.core.jobs.goal import JobAction, JobMemory, JobState, Sighting
+from mlfleet.core.jobs.state import OwnTicket
 from mlfleet.core.reconcile.goal import Restart, Terms
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Wait
 from tests.core.toy import ToyGoal
@@ -151,3 +153,22 @@ async def test_a_failed_job_is_this_trys_if_this_try_sent_its_request(monkeypatc
     await fail_to_start(goal, TryAgain, monkeypatch)
     goal.notes = type(goal.notes)()  # As after a restart of the triggerer.
     assert decided(goal, FAILED, seen) == step
+
+
+@pytest.mark.parametrize("verdict", [Done("", {"a": 1}), Fail(WorkFailed("", details={"a": 1}))])
+def test_adding_the_ticket_to_a_verdict_changes_nothing_in_place(monkeypatch, verdict):
+    monkeypatch.setattr(Named, "judge", lambda self, sighting, now: verdict)
+    own = OwnTicket(ticket={"name": "t"}, wanted="", given_back=True)
+    goal = goal_of(RESERVED | {"started_at": LONG_AGO, "own_ticket": own})
+    steps = goal.decide(Sighting(FAILED), NOW), verdict
+    contents = [step.result if isinstance(step, Done) else step.error.details for step in steps]
+    assert contents == [{"a": 1, "ticket": {"name": "t"}}, {"a": 1}]
+
+
+async def test_a_job_stopped_for_a_lost_ticket_fails_even_if_the_notes_are_lost(monkeypatch):
+    monkeypatch.setattr(Named, "stop", lambda self: asyncio.sleep(0))
+    goal = goal_of(RESERVED | {"started_at": LONG_AGO})
+    goal.notes.ticket_lost = "It was cancelled"
+    await goal.act(goal.decide(Sighting(JobState.RUNNING), NOW).action)
+    goal.notes = type(goal.notes)()
+    assert decided(goal, JobState.SUCCEEDED) == "no_capacity"

@@ -2,6 +2,7 @@ from datetime import timedelta
 
 import pytest
 
+from mlfleet.core.jobs.existing import ExistingJob
 from mlfleet.dsort import DsortOperator
 from mlfleet.dsort.operators import DEFAULT_TIMEOUT
 from mlfleet.dsort.reshard import ReshardGoal
@@ -21,6 +22,7 @@ def cluster(connect):
 @pytest.fixture
 def short_settle(monkeypatch):
     monkeypatch.setattr(ReshardGoal, "settle_time", timedelta(seconds=0.1))
+    monkeypatch.setattr(ExistingJob, "settle_time", timedelta(seconds=0.1))
 
 
 @pytest.fixture

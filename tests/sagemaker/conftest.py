@@ -5,7 +5,7 @@ import pytest
 
 from mlfleet.sagemaker import TrainingJobOperator, hook
 from mlfleet.sagemaker.api import TRAINING
-from mlfleet.sagemaker.existing import StopGoal
+from mlfleet.sagemaker.existing import StopTrainingJob
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.sandbox.sagemaker import SageMakerStandIn
 from tests.sagemaker.samples import config, shows
@@ -18,7 +18,7 @@ def sagemaker(aws, monkeypatch):
     budgets += ["logs.DescribeLogStreams", "logs.GetLogEvents"]
     monkeypatch.setenv("AIRFLOW__MLFLEET__RATE_LIMITS", " ".join(f"{name}=1000" for name in budgets))
     monkeypatch.setattr(TrainingGoal, "settle_time", timedelta(seconds=0.3))
-    monkeypatch.setattr(StopGoal, "settle_time", timedelta(seconds=0))
+    monkeypatch.setattr(StopTrainingJob, "settle_time", timedelta(seconds=0))
     with SageMakerStandIn(aws) as stand_in:
         yield stand_in
 

@@ -14,7 +14,7 @@ from mlfleet.dsort.reshard import ReshardGoal
 from mlfleet.pool.model import Ledger
 from mlfleet.pool.store.bucket import Bucket
 from mlfleet.pool.store.pool import PoolStore
-from mlfleet.sagemaker.existing import StopGoal
+from mlfleet.sagemaker.existing import StopTrainingJob
 from tests.sweep import reshards, tickets, training
 from tests.sweep.harness import leaves_doubt
 from tests.sweep.mishaps import Mishap, Point, Trial
@@ -32,8 +32,8 @@ def put_unconditionally(bucket, key, body, *, put=Bucket.put, **condition):
     return put(bucket, key, body, **({} if key.startswith("mlfleet/pools/") else condition))
 
 
-def stop_and_leave(goal, job, now, decide=StopGoal.decide):
-    return Done("Stopped", {}) if goal.notes.sent else decide(goal, job, now)
+def stop_and_leave(goal, job, now, decide=StopTrainingJob.decide):
+    return Done("Stopped", {}) if goal.memory.stop_answered else decide(goal, job, now)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def stop_and_leave(goal, job, now, decide=StopGoal.decide):
         (tickets.Acquire, Bucket, "put", put_unconditionally, "over-admissions"),
         (tickets.Acquire, Ledger, "in_use", property(lambda _: 0), "over-admissions"),
         (tickets.Release, PoolStore, "job_is_live", nothing, "over-admissions"),
-        (training.StopTraining, StopGoal, "decide", stop_and_leave, "false successes"),
+        (training.StopTraining, StopTrainingJob, "decide", stop_and_leave, "false successes"),
     ],
     ids=lambda value: value.__name__ if isinstance(value, type) else "",
 )

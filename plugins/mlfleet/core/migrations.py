@@ -12,6 +12,10 @@ from mlfleet.core.clock import utcnow
 
 #: Each stored import path that has moved, with the present one.
 MOVED_GOALS = {
+    "mlfleet.dsort.existing.AwaitGoal": "mlfleet.dsort.existing.AwaitDsortJob",
+    "mlfleet.dsort.existing.AbortGoal": "mlfleet.dsort.existing.StopDsortJob",
+    "mlfleet.sagemaker.existing.WatchGoal": "mlfleet.sagemaker.existing.AwaitTrainingJob",
+    "mlfleet.sagemaker.existing.StopGoal": "mlfleet.sagemaker.existing.StopTrainingJob",
     "mlfleet.pool.acquire.AcquireGoal": "mlfleet.pool.goals.acquire.AcquireGoal",
     "mlfleet.pool.release.ReleaseGoal": "mlfleet.pool.goals.release.ReleaseGoal",
     "mlfleet.pool.goals.SetLimitGoal": "mlfleet.pool.goals.update.SetLimitGoal",
@@ -23,7 +27,24 @@ MOVED_GOALS = {
 }
 
 #: For a goal's present path, each stored field that has moved, with its present place.
-MOVED_FIELDS: dict[str, dict[str, str]] = {}
+MOVED_FIELDS: dict[str, dict[str, str]] = {
+    "mlfleet.dsort.existing.AwaitDsortJob": {
+        "abort_on_timeout": "stop_on_timeout",
+        "notes.aborting": "memory.stop_asked",
+        "notes.answered": "memory.stop_answered",
+    },
+    "mlfleet.dsort.existing.StopDsortJob": {
+        "notes.aborting": "memory.stop_asked",
+        "notes.answered": "memory.stop_answered",
+    },
+    "mlfleet.pool.goals.acquire.AcquireGoal": {"notes.sent": "memory.sent", "notes.timed_out": "memory.timed_out"},
+    "mlfleet.sagemaker.existing.StopTrainingJob": {"notes.sent": "memory.stop_answered"},
+    "mlfleet.slurm.jobs.existing.AwaitSlurmJob": {
+        "cancel_on_timeout": "stop_on_timeout",
+        "notes.cancelling": "memory.stop_asked",
+        "notes.first_seen": "memory.first_seen",
+    },
+}
 
 
 def migrate_goal(path: str, fields: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from mlfleet.core.inputs.arguments import Duration, connection_id, flag, is_unse
 from mlfleet.core.inputs.config import Source
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.operator import ReconcileOperator, ReconcileSensor
-from mlfleet.dsort.existing import AbortGoal, AwaitGoal
+from mlfleet.dsort.existing import AwaitDsortJob, StopDsortJob
 from mlfleet.dsort.hook import DEFAULT_CONN_ID, JOB_ID
 from mlfleet.dsort.reshard import ReshardGoal
 from mlfleet.dsort.spec import load_spec
@@ -138,9 +138,9 @@ class DsortSensor(_ExistingJobTask, ReconcileSensor):
         self.abort_on_timeout = abort_on_timeout
         self.verbose = verbose
 
-    def goal(self, terms: Terms, context: Context) -> AwaitGoal:
+    def goal(self, terms: Terms, context: Context) -> AwaitDsortJob:
         aborts, verbose = flag("abort_on_timeout", self.abort_on_timeout), flag("verbose", self.verbose)
-        return AwaitGoal(terms=terms, abort_on_timeout=aborts, verbose=verbose, **self._job())
+        return AwaitDsortJob(terms=terms, stop_on_timeout=aborts, verbose=verbose, **self._job())
 
 
 class AbortDsortOperator(_ExistingJobTask, ReconcileOperator):
@@ -151,5 +151,5 @@ class AbortDsortOperator(_ExistingJobTask, ReconcileOperator):
     def __init__(self, *, timeout: Duration | None = DEFAULT_TIMEOUT, **kwargs: Any) -> None:
         super().__init__(timeout=timeout, **kwargs)
 
-    def goal(self, terms: Terms, context: Context) -> AbortGoal:
-        return AbortGoal(terms=terms, **self._job())
+    def goal(self, terms: Terms, context: Context) -> StopDsortJob:
+        return StopDsortJob(terms=terms, **self._job())

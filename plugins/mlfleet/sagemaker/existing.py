@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 from contextlib import aclosing
-from datetime import datetime, timedelta
-from typing import Any, ClassVar
+from datetime import datetime
 
 from pydantic import Field, PrivateAttr
 
 from mlfleet.core.aws.account import Aws, AwsRefusal
 from mlfleet.core.clock import monotonic
-from mlfleet.core.errors import TimedOut, WorkFailed, WrongRequest
+from mlfleet.core.errors import TryAgain, WorkFailed, WrongRequest
 from mlfleet.core.identity import Owner, OwnerTags
-from mlfleet.core.jobs.goal import JobAction, JobState
-from mlfleet.core.reconcile.goal import Goal, Restart
-from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Step, Wait
+from mlfleet.core.jobs.existing import AwaitJob, ExistingJob, ExistingMemory, StopJob
+from mlfleet.core.jobs.state import JobState, Sighting
+from mlfleet.core.reconcile.steps import Done, Fail, Step, Wait
 from mlfleet.sagemaker import hook, watcher
 from mlfleet.sagemaker.model import ENDED_STATUSES, Cause, SageMakerJob, secrets_in
 from mlfleet.sagemaker.progress import LogTail, ProgressNotes, repeat, report_changes
@@ -24,7 +23,7 @@ from mlfleet.sagemaker.request import job_name
 _POLLS_PER_SEARCH = 4
 
 
-class SeenMemory(Memory):
+class SeenMemory(ExistingMemory):
     """The job that was first seen under the name. With ``created_at``, the shared listing can serve the wait."""
 
     name: str = ""
@@ -34,7 +33,7 @@ class SeenMemory(Memory):
     arn: str = ""
 
 
-class _ExistingJobGoal(Goal[SageMakerJob | None]):
+class _ExistingTrainingJob(ExistingJob[SageMakerJob]):
     memory: SeenMemory = SeenMemory()
     aws: Aws = Aws()
     job_name: str
@@ -43,14 +42,19 @@ class _ExistingJobGoal(Goal[SageMakerJob | None]):
     _hint: str = PrivateAttr(default="")
     _hopeless: bool = PrivateAttr(default=False)
 
-    def begin(self, restart: Restart | None) -> SeenMemory:
-        return SeenMemory()
-
     @property
     def name(self) -> str:
         return self.memory.name or self.job_name
 
-    async def observe(self) -> SageMakerJob | None:
+    @property
+    def label(self) -> str:
+        return f"training job {self.name}"
+
+    async def stop(self) -> None:
+        if await hook.stop(self.aws, self.name) is hook.StopReply.NO_SUCH_JOB:
+            raise TryAgain(f"Cannot stop {self.label} until it is visible")
+
+    async def _look(self) -> SageMakerJob | None:
         seen = self.memory
         if (seen.asked_for or seen.name) != self.job_name:  # A template may name another by now.
             seen = SeenMemory()
@@ -78,7 +82,7 @@ class _ExistingJobGoal(Goal[SageMakerJob | None]):
                 f". A TrainingJobOperator's TrainingJobName is only a prefix, as in {(ours or found)[0][0].name}; "
                 "give the job_name from its result"
             )
-            # Only where this DAG has started such jobs before may this run's be yet to come.
+            # This run's job may be yet to start only if the run has none, and its DAG has used the prefix before.
             self._hopeless = bool(ours) or all(owner.dag_id != me.dag_id for _, owner in found)
         return None
 
@@ -99,20 +103,20 @@ async def _named_after(aws: Aws, prefix: str, deployment: str) -> list[tuple[Sag
     return found
 
 
-class WatchGoal(_ExistingJobGoal):
+class AwaitTrainingJob(_ExistingTrainingJob, AwaitJob[SageMakerJob]):
     notes: ProgressNotes = Field(default_factory=ProgressNotes)
     print_log: bool = False
 
     _secrets: list[str] | None = PrivateAttr(default=None)
 
-    async def observe(self) -> SageMakerJob | None:
-        if (job := await super().observe()) and job.description:
+    async def observe(self) -> Sighting[SageMakerJob]:
+        if (job := await self._look()) and job.description:
             self._secrets = secrets_in(job.description)
             report_changes(job, self.notes)
-        return job
+        return Sighting(job.state, job.progress, job) if job else Sighting(JobState.ABSENT)
 
-    def decide(self, snapshot: SageMakerJob | None, now: datetime) -> Step:
-        job = snapshot
+    def judge(self, sighting: Sighting[SageMakerJob], now: datetime) -> Step:
+        job = sighting.job
         if job is None and self.memory.created_at:
             details = {"cause": Cause.LOST.value, "job_name": self.name}
             message = f"Training job {self.name} was deleted before its outcome was known"
@@ -123,8 +127,7 @@ class WatchGoal(_ExistingJobGoal):
             return Fail(WorkFailed(job.ending, retryable=False, details=job.report()))
         if job is None and self._hopeless:
             return Fail(WrongRequest(f"job_name: There is no training job {self.job_name}{self._hint}"))
-        status = job.progress if job else f"There is no training job {self.job_name} yet{self._hint}"
-        return Fail(TimedOut(f"The deadline passed. {status}")) if self.terms.overdue(now) else Wait(status)
+        return Wait(sighting.status or f"There is no training job {self.job_name} yet{self._hint}")
 
     async def accompany(self) -> None:
         if self.print_log:
@@ -143,43 +146,22 @@ class WatchGoal(_ExistingJobGoal):
             await LogTail(self.aws, self.notes.about(self.name), self._secrets).follow()
 
 
-class StopNotes(Notes):
-    sent: bool = False
-
-
-class StopGoal(_ExistingJobGoal):
-    #: How long a job that was only just made may stay out of sight.
-    settle_time: ClassVar[timedelta] = timedelta(seconds=10)
-
-    notes: StopNotes = Field(default_factory=StopNotes)
-    wait: bool = True
+class StopTrainingJob(_ExistingTrainingJob, StopJob[SageMakerJob]):
     missing_ok: bool = False
 
-    def decide(self, snapshot: SageMakerJob | None, now: datetime) -> Step:
-        job = snapshot
-        if job is None:
-            return self._decide_absent(now)
-        if job.status not in (*ENDED_STATUSES, "Stopping") and not self.notes.sent:
-            return Act(f"Stopping training job {job.name}", JobAction.STOP)
-        if job.state in (JobState.SUCCEEDED, JobState.FAILED) or not self.wait:
+    async def observe(self) -> Sighting[SageMakerJob]:
+        if (job := await self._look()) is None:
+            return Sighting(JobState.ABSENT)
+        # A status that this release does not know is no reason to leave the job running.
+        ending = job.status in (*ENDED_STATUSES, "Stopping")
+        return Sighting(job.state if ending else JobState.RUNNING, job.progress, job)
+
+    def judge(self, sighting: Sighting[SageMakerJob], now: datetime) -> Step:
+        if job := sighting.job:
             return Done(job.progress, {"job_name": job.name, "status": job.status})
-        if self.terms.overdue(now):
-            return Fail(TimedOut(f"The deadline passed. {job.progress}"))
-        return Wait(job.progress)
-
-    async def act(self, action: Any) -> Wait | None:
-        if await hook.stop(self.aws, self.name) is not hook.StopReply.NO_SUCH_JOB:
-            self.notes.sent = True
-        return None
-
-    def _decide_absent(self, now: datetime) -> Step:
         absent = f"There is no training job {self.job_name}"
-        if (
-            not self.memory.created_at
-            and now < self.terms.started_at + self.settle_time
-            and not self.terms.overdue(now)
-        ):
-            return Wait(f"{absent} yet", seconds=2)
+        if not self.memory.created_at and (wait := self.may_yet_appear(now)):
+            return wait
         if self.memory.created_at or (self.missing_ok and not self._hopeless):
             return Done(absent, {"job_name": self.job_name, "status": None})
         return Fail(

@@ -12,7 +12,7 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs.arguments import flag, is_unset
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.operator import ReconcileOperator, ReconcileSensor
-from mlfleet.sagemaker.existing import StopGoal, WatchGoal
+from mlfleet.sagemaker.existing import AwaitTrainingJob, StopTrainingJob
 from mlfleet.sagemaker.operators import SageMakerTask, TrainingJobOperator
 
 _JOB_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
@@ -48,8 +48,8 @@ class TrainingJobSensor(_ExistingJobTask, ReconcileSensor):
         super().__init__(**kwargs)
         self.print_log = print_log
 
-    def goal(self, terms: Terms, context: Context) -> WatchGoal:
-        return WatchGoal(terms=terms, print_log=flag("print_log", self.print_log), **self._job())
+    def goal(self, terms: Terms, context: Context) -> AwaitTrainingJob:
+        return AwaitTrainingJob(terms=terms, print_log=flag("print_log", self.print_log), **self._job())
 
 
 class StopTrainingJobOperator(_ExistingJobTask, ReconcileOperator):
@@ -69,6 +69,6 @@ class StopTrainingJobOperator(_ExistingJobTask, ReconcileOperator):
         self.wait_for_completion = wait_for_completion
         self.missing_ok = missing_ok
 
-    def goal(self, terms: Terms, context: Context) -> StopGoal:
+    def goal(self, terms: Terms, context: Context) -> StopTrainingJob:
         wait, missing_ok = flag("wait_for_completion", self.wait_for_completion), flag("missing_ok", self.missing_ok)
-        return StopGoal(terms=terms, wait=wait, missing_ok=missing_ok, **self._job())
+        return StopTrainingJob(terms=terms, wait=wait, missing_ok=missing_ok, **self._job())

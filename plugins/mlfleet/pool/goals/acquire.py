@@ -46,14 +46,15 @@ class AcquireMemory(Memory):
     joined: bool = False
     #: It is an earlier try's. If it has ended, it never joins again: a new one takes its place.
     inherited: bool = False
+    #: The name of the ticket that has been sent to the queue, whether or not the reply came.
+    sent: str = ""
+    #: This try has left the queue because of its deadline.
+    timed_out: bool = False
 
 
 class AcquireNotes(Notes):
     #: The skipped keys of the queue that have been logged.
     problems: list[str] = Field(default_factory=list)
-    #: The ticket that this try has sent to the queue, whether or not the reply came.
-    sent: str = ""
-    timed_out: bool = False
 
 
 class AcquireAction(Enum):
@@ -89,7 +90,7 @@ class AcquireGoal(Goal[AcquireSnapshot]):
 
     @property
     def has_work(self) -> bool:
-        # Until it has had to wait, a ticket has no place to lose, and a refusal is the first news of the ledger.
+        # A ticket that has never waited has no place to lose, so a refusal still means that the request is wrong.
         return self.memory.joined and self.notes.under_way
 
     @property
@@ -97,8 +98,10 @@ class AcquireGoal(Goal[AcquireSnapshot]):
         return self.memory.ticket.name if self.memory.ticket else ""
 
     def begin(self, restart: Restart | None) -> AcquireMemory:
-        # Even after a success: a second ticket would queue behind the task's own first.
-        return self.memory.but(inherited=True) if self.memory.ticket else self._fresh(0, self.terms.started_at)
+        # The ticket is kept even after a success, since a second one would queue behind it.
+        if self.memory.ticket:
+            return self.memory.but(inherited=True, timed_out=False)
+        return self._fresh(0, self.terms.started_at)
 
     async def observe(self) -> AcquireSnapshot:
         if self._last and self._last.confirmed:
@@ -113,7 +116,7 @@ class AcquireGoal(Goal[AcquireSnapshot]):
                 self.notes.problems.append(problem)
                 task_log.warning("%s", problem)
         # A join whose reply was lost may have been granted and have lapsed since. It must not be sent again then.
-        ended = not location.live and (self.notes.sent == self.ticket.name or not location.gone or self.memory.joined)
+        ended = not location.live and (self.memory.sent == self.ticket.name or not location.gone or self.memory.joined)
         self._last = AcquireSnapshot(location, await tickets.fate(location) if ended else None)
         return self._last
 
@@ -142,14 +145,14 @@ class AcquireGoal(Goal[AcquireSnapshot]):
         ticket = self.ticket
         if action is AcquireAction.JOIN:
             assert self._last
-            self.notes.sent, terms = ticket.name, self.terms
+            self.memory, terms = self.memory.but(sent=ticket.name), self.terms
             timeout = (terms.deadline - terms.started_at).total_seconds() if terms.deadline else None
             await tickets.join(self._last.location, terms, timeout)
             self.memory = self.memory.but(joined=True)
         elif action is AcquireAction.CONFIRM:
             await self._confirm()
         elif action is AcquireAction.TIME_OUT:
-            self.notes.timed_out = True
+            self.memory = self.memory.but(timed_out=True)
             await tickets.end(ticket, Ending(reason=Reason.TIMEOUT))
         elif job := (await self._withdraw()).job:
             return Wait(f"Waiting for job {job.name} on the earlier ticket to stop")
@@ -162,7 +165,8 @@ class AcquireGoal(Goal[AcquireSnapshot]):
             try:
                 await self._withdraw()
             except Unreadable:
-                # The ledger may not be touched, but nobody should find a dead waiter once it is mended.
+                # The ledger is damaged and must stay as it is. Leave the queue, or a dead waiter would be granted
+                # later.
                 pool = pool_at(self.ticket)
                 await pool.bucket.delete(request_key(self.ticket.name))
                 await pool.bucket.delete(pool.queue.key(self.ticket.entry))
@@ -183,11 +187,11 @@ class AcquireGoal(Goal[AcquireSnapshot]):
 
     def _decide_ended(self, seen: AcquireSnapshot, now: datetime) -> Step:
         ticket = self.ticket
-        if self.notes.timed_out or seen.fate == Reason.TIMEOUT:
+        if self.memory.timed_out or seen.fate == Reason.TIMEOUT:
             return Fail(self._timed_out(now))
         if seen.fate == Reason.OVER_LIMIT:
             return Fail(over_limit(ticket.instances, ticket.pool, seen.location.view.ledger.limit))
-        # With a status it had been granted, and this task stalled for the whole lease before it could say so.
+        # A ticket with a status had been granted, and this task stalled for its whole lease without noticing.
         if seen.fate == Reason.LAPSED or isinstance(seen.fate, Status):
             return Act(
                 f"Replacing ticket {ticket.name}: its grant lapsed before this task saw it", AcquireAction.DISCARD
@@ -213,7 +217,7 @@ class AcquireGoal(Goal[AcquireSnapshot]):
 
     async def _withdraw(self) -> tickets.Ended:
         ended = await tickets.end(self.ticket, Ending(reason=Reason.WITHDRAWN))
-        if not self.memory.joined:  # It may have got as far as the request.
+        if not self.memory.joined:  # A join that was cut short may have written the request's key.
             await pool_at(self.ticket).bucket.delete(request_key(self.ticket.name))
         return ended
 

@@ -7,62 +7,67 @@ from typing import Any
 
 from pydantic import Field
 
-from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import TimedOut, WrongRequest
-from mlfleet.core.jobs.goal import JobState
-from mlfleet.core.reconcile.goal import Goal
-from mlfleet.core.reconcile.steps import Act, Done, Fail, Notes, Step, Wait
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.jobs.existing import AwaitJob, ExistingJob, ExistingMemory, StopJob
+from mlfleet.core.jobs.state import JobState, Sighting
+from mlfleet.core.reconcile.steps import Done, Fail, Notes, Step, Wait
 from mlfleet.slurm.controller import DEFAULT_CONN_ID
 from mlfleet.slurm.jobs.following import Following
 from mlfleet.slurm.jobs.hook import Sought, connect_queue, watch
 from mlfleet.slurm.jobs.model import UNKNOWN, JobRecord
 from mlfleet.slurm.jobs.output import OutputTail
-from mlfleet.slurm.jobs.status import Cause, JobStatus
+from mlfleet.slurm.jobs.status import JobStatus
 
-_CANCEL = "cancel"
+
+class _ExistingSlurmJob(ExistingJob[Any]):
+    job_id: int
+    conn_id: str = DEFAULT_CONN_ID
+
+    @property
+    def label(self) -> str:
+        return f"Slurm job {self.job_id}"
+
+    async def stop(self) -> None:
+        await (await connect_queue(self.conn_id)).cancel([self.job_id])
+
+    async def _records(self) -> list[JobRecord]:
+        records = await watch(self.conn_id, Sought(self.job_id))
+        if records and (array_id := records[0].job_id) != self.job_id:
+            raise WrongRequest(f"job_id: {self.job_id} is one element of the array {array_id}; give the array's id")
+        return records
+
+
+class AwaitMemory(ExistingMemory):
+    #: Slurm reuses ids, so only records of the job that was first seen count.
+    first_seen: JobRecord | None = None
 
 
 class AwaitNotes(Notes):
     following: Following = Field(default_factory=Following)
-    first_seen: JobRecord | None = None
-    cancelling: bool = False
 
 
-class AwaitSlurmJob(Goal[JobStatus]):
+class AwaitSlurmJob(_ExistingSlurmJob, AwaitJob[JobStatus]):
+    memory: AwaitMemory = AwaitMemory()
     notes: AwaitNotes = Field(default_factory=AwaitNotes)
-    job_id: int
-    conn_id: str = DEFAULT_CONN_ID
-    cancel_on_timeout: bool = False
     print_log: bool = True
 
-    async def observe(self) -> JobStatus:
-        notes, records = self.notes, await _records(self.conn_id, self.job_id)
-        known = notes.first_seen = notes.first_seen or next(iter(records), None)
+    async def observe(self) -> Sighting[JobStatus]:
+        records, known = await self._records(), self.memory.first_seen
+        if known is None or known.job_id != self.job_id:  # In reschedule mode a template may name another by now.
+            self.memory = self.memory.but(first_seen=(known := next(iter(records), None)))
         known = known or JobRecord(job_id=self.job_id, state=UNKNOWN)
         same = [record for record in records if record.is_same_job(known)]
-        return await notes.following.status(await connect_queue(self.conn_id), known, same)
+        status = await self.notes.following.status(await connect_queue(self.conn_id), known, same)
+        return Sighting(status.state, job=status)
 
-    def decide(self, snapshot: JobStatus, now: datetime) -> Step:
-        if snapshot.state is JobState.SUCCEEDED:
-            return Done(f"{snapshot.label} has completed", snapshot.result())
-        if snapshot.state is JobState.FAILED and self.notes.cancelling:
-            message = f"The deadline passed, so {snapshot.label} was cancelled"
-            return Fail(TimedOut(message, details=snapshot.details(Cause.TIMEOUT)))
-        if problem := snapshot.problem if snapshot.state is JobState.FAILED else snapshot.obstacle:
-            return Fail(snapshot.error(problem, retryable=False))
-        if snapshot.state is JobState.RUNNING and self.terms.overdue(now):
-            if self.cancel_on_timeout:
-                return Act(f"Cancelling {snapshot.label}: the deadline has passed", _CANCEL)
-            return Fail(TimedOut(f"The deadline passed; {snapshot.label} is left {snapshot.progress}"))
-        return Wait(f"{snapshot.label} is {snapshot.progress}")
-
-    async def act(self, action: Any) -> None:
-        self.notes.cancelling = True  # Noted first: the call may take effect and lose its reply.
-        await (await connect_queue(self.conn_id)).cancel([self.job_id])
-
-    async def cancel(self) -> None:
-        if self.cancel_on_timeout and self.terms.overdue(utcnow()):
-            await self.act(_CANCEL)
+    def judge(self, sighting: Sighting[JobStatus], now: datetime) -> Step:
+        job = sighting.job
+        assert job
+        if job.state is JobState.SUCCEEDED:
+            return Done(f"{job.label} has completed", job.result())
+        if problem := job.problem if job.state is JobState.FAILED else job.obstacle:
+            return Fail(job.error(problem, retryable=False))
+        return Wait(f"{job.label} is {job.progress}")
 
     async def accompany(self) -> None:
         if self.print_log:
@@ -73,32 +78,19 @@ class AwaitSlurmJob(Goal[JobStatus]):
             await OutputTail(self.conn_id, self.notes.following.cursors).drain()
 
 
-class CancelSlurmJob(Goal[list[JobRecord]]):
-    job_id: int
-    conn_id: str = DEFAULT_CONN_ID
+class CancelSlurmJob(_ExistingSlurmJob, StopJob[str]):
+    """A sighting's ``job`` is the state in which the job ended."""
 
-    async def observe(self) -> list[JobRecord]:
-        return await _records(self.conn_id, self.job_id)
+    async def observe(self) -> Sighting[str]:
+        records = await self._records()
+        if live := {record.state for record in records if record.live}:
+            state = JobState.STOPPING if live == {"COMPLETING"} else JobState.RUNNING
+            return Sighting(state, f"Waiting for {self.label} to end")
+        if not records:
+            return Sighting(JobState.ABSENT, f"{self.label} is not in Slurm's queue", UNKNOWN)
+        ending = min((record.state for record in records), key=lambda s: (s != "CANCELLED", s == "COMPLETED", s))
+        state = JobState.SUCCEEDED if ending == "COMPLETED" else JobState.FAILED
+        return Sighting(state, f"{self.label} has ended: {ending}", ending)
 
-    def decide(self, snapshot: list[JobRecord], now: datetime) -> Step:
-        label, live = f"Slurm job {self.job_id}", [record for record in snapshot if record.live]
-        if not live:
-            states = {record.state for record in snapshot}
-            state = min(states, key=lambda each: (each != "CANCELLED", each == "COMPLETED", each), default=UNKNOWN)
-            reason = f"{label} has ended: {state}" if states else f"{label} is not in Slurm's queue"
-            return Done(reason, {"job_id": self.job_id, "state": state})
-        if self.terms.overdue(now):
-            return Fail(TimedOut(f"The deadline passed and {label} has still not ended"))
-        if all(record.state == "COMPLETING" for record in live):
-            return Wait(f"Waiting for {label} to end")
-        return Act(f"Cancelling {label}", _CANCEL)
-
-    async def act(self, action: Any) -> None:
-        await (await connect_queue(self.conn_id)).cancel([self.job_id])
-
-
-async def _records(conn_id: str, job_id: int) -> list[JobRecord]:
-    records = await watch(conn_id, Sought(job_id))
-    if records and (array_id := records[0].job_id) != job_id:
-        raise WrongRequest(f"job_id: {job_id} is one element of the array {array_id}; give the array's id")
-    return records
+    def judge(self, sighting: Sighting[str], now: datetime) -> Step:
+        return Done(sighting.status, {"job_id": self.job_id, "state": sighting.job})

@@ -138,7 +138,7 @@ class SlurmJobSensor(_ExistingJobTask, ReconcileSensor):
 
     def goal(self, terms: Terms, context: Context) -> AwaitSlurmJob:
         cancels, print_log = flag("cancel_on_timeout", self.cancel_on_timeout), flag("print_log", self.print_log)
-        return AwaitSlurmJob(terms=terms, cancel_on_timeout=cancels, print_log=print_log, **self._job())
+        return AwaitSlurmJob(terms=terms, stop_on_timeout=cancels, print_log=print_log, **self._job())
 
 
 class CancelSlurmJobOperator(_ExistingJobTask, ReconcileOperator):
