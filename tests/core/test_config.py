@@ -1,4 +1,5 @@
 import codecs
+import json
 import re
 from typing import Annotated
 
@@ -40,9 +41,7 @@ def load_bytes(tmp_path):
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
-        pytest.param(CLEAN.encode() + "# Müller\n".encode("latin-1"), id="one Latin-1 byte in UTF-8"),
         CLEAN.replace("3", '"3"'),
         CLEAN + "    rate:\n    enabled: ''\n",
         "---\n# a comment\n" + CLEAN + "...\n",
@@ -77,14 +76,16 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         (CLEAN.replace("3", "0"), r"items\[0\].count: must be greater than 0"),
         (CLEAN.replace("3", "true"), "count: give a number"),
         (CLEAN.replace("café", ""), r"items\[0\].name: this is required"),
-        ("items:\n\t- name: a\n", "line 2: .*not tabs"),
-        (CLEAN.replace("count: ", "count:\xa0"), "on line 3, .*no-break space"),
-        ("items:\n  - name:\xa0a\n", "on line 2, .*no-break space"),
-        (f"```yaml\n{CLEAN}```\n", "on line 1, delete Markdown"),
+        ("items:\n\t- name: a\n", "line 2: .*cannot start any token"),
+        (CLEAN.replace("count: ", "count:\xa0"), "line 4: .*could not find expected ':'"),
+        ("items:\n  - name:\xa0a\n", r"items\[0\]: write 'key: value' pairs"),
+        (f"```yaml\n{CLEAN}```\n", "line 1: .*cannot start any token"),
         ("items: !!python/object/apply:os.getpid []", "line 1"),
         ("", "it is empty"),
         ("- a\n", "it holds a list"),
-        (b"\x81\x00\x8d", "cannot tell its encoding"),
+        (b"\x81\x00\x8d", "not Unicode text"),
+        (CLEAN.encode("cp1252"), "line 2: this is not Unicode text; save the file as UTF-8"),
+        (CLEAN.encode() + "# Müller\n".encode("latin-1"), "line 4: this is not Unicode text"),
         *[
             (f"# typed\nitems: !!{tagged}", f"line 2: this is not a valid !!{tagged.split()[0]}")
             for tagged in ("int ''", "int x", "bool maybe", "timestamp x", "timestamp 2026-13-45", "float ''")
@@ -134,7 +135,7 @@ def test_a_source_is_a_mapping_inline_text_or_a_path_from_the_include_folder(tmp
     (tmp_path / "include/file.yaml").write_text(CLEAN)
     monkeypatch.setenv("AIRFLOW__MLFLEET__INCLUDE_FOLDER", str(tmp_path / "include"))
     mapping = {"items": [{"name": "café", "count": 3}]}
-    for source in (mapping, str(mapping), CLEAN, "file.yaml", "include/file.yaml"):
+    for source in (mapping, json.dumps(mapping), CLEAN, "file.yaml", "include/file.yaml"):
         assert load(File, source, "file").items[0].count == 3
     with pytest.raises(WrongRequest, match=r"include/other\.yaml: cannot read it"):
         load(File, "other.yaml", "file")
@@ -163,6 +164,8 @@ def test_what_is_no_duration(value):
         arguments.seconds("timeout", value)
 
 
-def test_a_mapping_comes_through_a_text_template_unchanged():
+def test_a_mapping_comes_through_a_template_as_json_or_is_refused():
     mapping = {"region": None, "regex": r"loss=(\d+)", "quotes": "'\"\n", "rate": 1e-08, "on": [True, "None"]}
-    assert read(str(mapping), "config")[0] == mapping
+    assert read(json.dumps(mapping), "config")[0] == mapping
+    with pytest.raises(WrongRequest, match=r"^config: .*\| tojson"):
+        read(str(mapping), "config")

@@ -17,7 +17,7 @@ TAGS = OwnerTags(owner=Owner(deployment="prod", dag_id="dag", task_id="job", run
 TOKEN = token(TAGS.owner, 3)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_script_loads_however_it_was_saved(tmp_path, encoding, line_end):
     (path := tmp_path / "my job.sh").write_bytes(SCRIPT.replace("\n", line_end).encode(encoding))

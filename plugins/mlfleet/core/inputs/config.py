@@ -82,7 +82,7 @@ def resolve(path: str | os.PathLike[str]) -> Path:
 def walk(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
     """Yield the files of some kinds under a folder, in order."""
     for parent, folders, names in os.walk(folder, followlinks=True):
-        # A link may lead back up. Hidden names include the copies that Kubernetes keeps of a mounted folder.
+        # Skip symbolic links to a parent folder, and hidden names, such as Kubernetes' copies of a mounted folder.
         here = Path(parent).resolve()
         folders[:] = sorted(
             name for name in folders if not name.startswith(".") and not here.is_relative_to((here / name).resolve())
@@ -97,6 +97,9 @@ def read(source: Source, argument: str) -> tuple[Mapping[str, Any], str]:
     if isinstance(source, Mapping):
         documents.check_limits(source, origin)
         document: Any = source
+    elif isinstance(source, str) and source.lstrip().startswith("{'"):
+        # This is how a template prints a mapping. As YAML, its None would be text and its backslashes would double.
+        raise WrongRequest(f"{argument}: give JSON, not Python's text of a mapping; in a template, add '| tojson'")
     elif isinstance(source, str) and ("\n" in source.strip() or source.lstrip("\ufeff \t\r\n").startswith("{")):
         document = documents.parse(source, origin)
     elif isinstance(source, str | os.PathLike) and (name := os.fspath(source).strip()) and "\0" not in name:

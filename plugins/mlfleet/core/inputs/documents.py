@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import codecs
 import json
 import re
 from collections.abc import Mapping
@@ -20,25 +18,10 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000
 #: Of all keys and values together, once aliases are followed.
 MAX_TEXT_BYTES = 16 << 20
-
-
-def _as_windows_1252(error: Any) -> tuple[str, int]:
-    """A byte that is not UTF-8 was typed on Windows. The rest of its file may still be UTF-8."""
-    return error.object[error.start : error.end].decode("cp1252"), error.end
-
-
-codecs.register_error("mlfleet.cp1252", _as_windows_1252)
-
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _TOO_MANY = f"it holds more than {MAX_VALUES:,} values"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_NUMBER_LENGTH = 400
-#: What pasting leaves in a file, which YAML's own messages do not name.
-_PASTED = {
-    r"^ *\t": "indent with spaces, not tabs",
-    r"^[ -]*([\w.-]+:)?\xa0": "type a plain space in place of the no-break space",
-    r"^```": "delete Markdown's ``` lines",
-}
 
 
 class _Unreadable(ValueError):
@@ -59,9 +42,10 @@ def read_text(path: Path, expected: str) -> str:
         raise Unavailable(f"{path}: cannot read it: {error.strerror}") from None
     _check_size(len(data), str(path))
     try:
-        return data.decode(json.detect_encoding(data), "mlfleet.cp1252")
-    except UnicodeDecodeError:
-        raise WrongRequest(f"{path}: cannot tell its encoding; save it as UTF-8") from None
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise WrongRequest(f"{path}, line {line}: this is not Unicode text; save the file as UTF-8") from None
 
 
 def parse(text: str, origin: str) -> Any:
@@ -72,12 +56,12 @@ def parse(text: str, origin: str) -> Any:
         try:
             document = json.loads(text, object_pairs_hook=_unique_keys)
         except json.JSONDecodeError:
-            document = _parse_rendered(text) or _parse_yaml(text)
+            document = _parse_yaml(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = " ".join(filter(None, (error.context, error.problem)))
         problem = _TOO_DEEP if "nesting depth" in problem else problem
-        raise WrongRequest(f"{origin}{line}: {problem}{_likely_cause(text)}") from None
+        raise WrongRequest(f"{origin}{line}: {problem}") from None
     except RecursionError:
         raise WrongRequest(f"{origin}: {_TOO_DEEP}") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -105,14 +89,6 @@ def check_limits(document: Any, origin: str) -> None:
             ]
 
 
-def _likely_cause(text: str) -> str:
-    for pattern, fix in _PASTED.items():
-        if found := re.search(pattern, text, re.MULTILINE):
-            line = text.count("\n", 0, found.start()) + 1
-            return f" (on line {line}, {fix})"
-    return ""
-
-
 def _check_size(size: int, origin: str) -> None:
     if size > MAX_BYTES:
         raise WrongRequest(f"{origin}: it is larger than the limit of {MAX_BYTES >> 20} MiB")
@@ -127,32 +103,14 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _parse_rendered(text: str) -> Any:
-    """Read what a template makes of a mapping. As YAML, its None would be text and its backslashes would double."""
-    if text.startswith("{'"):
-        with suppress(SyntaxError, ValueError, TypeError, MemoryError):
-            if repr(value := ast.literal_eval(text)) == text.strip():
-                return value
-    return None
-
-
 def _parse_yaml(text: str) -> Any:
-    depth, lines = 0, text.splitlines()
+    depth = 0
     # Checked on the event stream, because libyaml builds the tree by recursion and would crash the process.
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise _Unreadable(_TOO_DEEP)
-        if isinstance(event, yaml.ScalarEvent) and not event.style:
-            _refuse_pasted_key(event, lines)
     return yaml.load(text, _Loader)  # noqa: S506 - _Loader is a safe loader
-
-
-def _refuse_pasted_key(scalar: Any, lines: list[str]) -> None:
-    """With a no-break space after its colon, a key and its value are valid YAML, but one piece of text."""
-    start = scalar.start_mark
-    if re.match(r"[\w.-]+:\xa0", scalar.value) and not lines[start.line][: start.column].strip(" -"):
-        raise yaml.MarkedYAMLError(problem="this is not read as a key", problem_mark=start)
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
