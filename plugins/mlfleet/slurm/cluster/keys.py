@@ -39,7 +39,8 @@ def unread_keys(document: Mapping[str, Any], read: Mapping[str, Collection[str]]
             if entry.get(key) and key not in read[section] and key not in _HARMLESS.get(section, "").split():
                 if len(warnings) == _MAX_WARNINGS:
                     return warnings
-                if (key, entry[key]) != ("endpoint_versions", {"compute": "beta"}):  # Both sides' default.
+                # This is the default of both Cluster Toolkit and mlfleet.
+                if (key, entry[key]) != ("endpoint_versions", {"compute": "beta"}):
                     warnings.append(f"{path}{key[:100]}: {_ADVICE.get(key) or _unknown(key, read[section])}")
     if (universe := document.get("universe_domain")) not in (None, "", "googleapis.com"):
         warnings.append(f"universe_domain: calls go to {universe} only if the Google connection's endpoints name it")

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_v
 
 from mlfleet.core.inputs.config import UserModel
 from mlfleet.core.inputs.fields import listed, shaped
+from mlfleet.slurm.spot import is_spot
 
 MAX_NODES_PER_NODESET = 262_144
 WEEK_SECONDS = 7 * 86400
@@ -238,7 +239,3 @@ class TpuNodeset(_Nodes):
 
 def is_flex(nodeset: Nodeset | TpuNodeset | None) -> bool:
     return isinstance(nodeset, Nodeset) and nodeset.dws_flex.enabled
-
-
-def is_spot(scheduling: Mapping[str, Any]) -> bool:
-    return bool(scheduling.get("preemptible")) or scheduling.get("provisioningModel") == "SPOT"

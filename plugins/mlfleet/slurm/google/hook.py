@@ -14,12 +14,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from mlfleet.core.clients.watch import shared_listing, shared_read
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import fingerprint
-from mlfleet.slurm.cluster import Nodeset
 from mlfleet.slurm.google.api import GoogleApi, Json, path_of, unless_gone
 from mlfleet.slurm.google.errors import Forbidden, GoogleCause, NotFound, real_cause
 from mlfleet.slurm.google.model import (
@@ -43,6 +42,21 @@ _REPORT = "instances.reportHostAsFaulty"
 def request_id(*parts: Any) -> str:
     """Derive a ``requestId``. Compute Engine answers a repeat with the first operation, even one that failed."""
     return str(uuid.UUID(fingerprint(parts, 32), version=4))
+
+
+class Placement(Protocol):
+    """What the hook reads of a nodeset."""
+
+    @property
+    def zones(self) -> Sequence[str]: ...
+
+    @property
+    def reservation_name(self) -> str: ...
+
+    @property
+    def future_reservation(self) -> str: ...
+
+    def template_path(self, project: str) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -120,12 +134,12 @@ class GoogleHook:
                     causes[each.target] = cause
         return causes
 
-    async def template(self, nodeset: Nodeset) -> InstanceTemplate:
+    async def template(self, nodeset: Placement) -> InstanceTemplate:
         return InstanceTemplate.parse(
             await self.compute.call("instanceTemplates.get", "GET", nodeset.template_path(self.project))
         )
 
-    async def reservation(self, nodeset: Nodeset) -> Reservation | None:
+    async def reservation(self, nodeset: Placement) -> Reservation | None:
         """Return the nodeset's reservation or future reservation, if it names one."""
         if nodeset.future_reservation:
             return await self._future_reservation(nodeset)
@@ -243,7 +257,7 @@ class GoogleHook:
         try:
             found = await self.compute.call("reservations.get", "GET", path)
         except Forbidden:
-            return Reservation(affinity=affinity)  # One that another project shares can be used but not read.
+            return Reservation(affinity=affinity)  # A reservation shared by another project can be used but not read.
         calendar = found.get("reservationMode") == "CALENDAR"
         expires = calendar and "deleteAtTime" in found
         return Reservation(
@@ -255,7 +269,7 @@ class GoogleHook:
             ends_at=time_of(found["deleteAtTime"]) if expires else None,
         )
 
-    async def _future_reservation(self, nodeset: Nodeset) -> Reservation:
+    async def _future_reservation(self, nodeset: Placement) -> Reservation:
         path = path_of(nodeset.future_reservation)
         if "/" not in path:
             path = f"projects/{self.project}/zones/{nodeset.zones[0]}/futureReservations/{path}"
@@ -267,7 +281,7 @@ class GoogleHook:
         reservation = Reservation(provisioned=False)
         if made := found.get("status", {}).get("autoCreatedReservations"):
             affinity = re.sub(r"/zones/[^/]+", "", path_of(made[0])) if found.get("specificReservationRequired") else ""
-            with suppress(NotFound):  # It is deleted when the window closes.
+            with suppress(NotFound):  # Google deletes the reservation when its time window closes.
                 reservation = await self._reservation(path_of(made[0]), affinity)
         calendar = reservation.calendar or found.get("reservationMode") == "CALENDAR"
         return reservation.model_copy(update={"starts_at": starts_at, "ends_at": ends_at, "calendar": calendar})

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
-from mlfleet.slurm.cluster import is_spot
 from mlfleet.slurm.google.api import Json, path_of
 from mlfleet.slurm.google.errors import GoogleCause, causes_in
+from mlfleet.slurm.spot import is_spot
 
 CLUSTER_LABEL = "slurm_cluster_name"
 JOB_LABEL = "slurm_job_id"
