@@ -10,7 +10,7 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from mlfleet.core.errors import TimedOut
-from mlfleet.sagemaker.links import TrainingJobLink
+from mlfleet.sagemaker.links import JobLink
 from mlfleet.sandbox.aws import error
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
@@ -57,7 +57,7 @@ def test_retries_can_be_kept_for_what_is_not_the_workloads_fault(sagemaker, airf
     task = airflow.task(make(retries=1, retry_failed_workload=False)).start().wait(state)
     assert reason in str(task.error)
     assert (details(task)["metrics"], details(task)["model_uri"]) == ({"loss": 9}, None)
-    assert next(iter(sagemaker.jobs)) in TrainingJobLink().get_link(task.operator, ti_key=None)
+    assert next(iter(sagemaker.jobs)) in JobLink().get_link(task.operator, ti_key=None)
 
 
 def test_a_full_quota_waits_under_the_same_name(sagemaker, airflow, make):

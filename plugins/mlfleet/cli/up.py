@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         workspace.start_sandbox(fleets=True).simulate_history()
         airflow = workspace.start_airflow({"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false"}, port=port)
         workspace.write_env_file(workspace.folder.parent / "env", login_variables(airflow))
-        # So that the first page a user sees has them.
+        # Wait for the DAGs to be parsed, so that the first page that a user opens lists them.
         wanted = {dag_id for dag_id in _PIPELINE_DAGS if (workspace.dags / f"{dag_id}.py").exists()}
         wait_until(lambda: _parsed(airflow, wanted), "the DAGs to be parsed", 600, interval=1)
         print(

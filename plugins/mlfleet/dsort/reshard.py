@@ -183,7 +183,7 @@ class ReshardGoal(JobGoal[TokenJobs]):
         try:
             job_id = await self._hook.start_job(self.request | {"description": str(description)})
         except (Starting, Unanswered):
-            raise  # A gateway can say the same after passing the start on, so it still counts.
+            raise  # A gateway can give these errors after passing the start on, so this start still counts.
         except (NotSent, Throttled, WrongRequest) as error:
             self.memory = self.memory.but(starts=self.memory.starts - 1)
             if isinstance(error, NotSent):

@@ -59,7 +59,7 @@ class NameTemplate:
     def __contains__(self, name: str) -> bool:
         rests = {name.removeprefix(self.texts[0])} if name.startswith(self.texts[0]) else set()
         for (numbers, width), after in zip(self.ranges, self.texts[1:], strict=True):
-            # Where one number ends is open when digits or another range follow it, so every length is tried.
+            # When digits or another range follow a number, its end is ambiguous, so every length is tried.
             rests = {
                 rest[length + len(after) :]
                 for rest in rests

@@ -148,14 +148,14 @@ class _Matcher:
             expression = labels.parse(label)
             room = [node for node in self._with_room if expression.matches(node.labels)]
         else:
-            # The refusal that matters may be among those left out. Of other nodes, we cannot know that they take
-            # builds with no label.
+            # Jenkins cuts a long list of refusals short, so our own agents' may be missing from it. Only our agents
+            # count here, since we cannot tell whether another node takes builds with no label.
             cut_short = said.cut_short and not said.unlabelled
             room = [
                 node for node in self._with_room if cut_short and self._pool_of.get(node.name) in self._for_unlabelled
             ]
         if said.per_node:
-            room = [node for node in room if node.idle]  # The others are at the throttle's limit.
+            room = [node for node in room if node.idle]  # A busy node is already at the throttle's limit.
         if said.refused or room:
             where = listing(node.name for node in room) if room else "a node"
             problem = f"it was refused by {where} with free room: {_shown(message, 400)}"

@@ -87,7 +87,7 @@ def _unfit(pool: Pool, agent: Agent, now: float) -> str | None:
 
 
 def _surplus(pool: Pool, agents: list[Agent]) -> list[Agent]:
-    # Those that are in their grace period will probably go anyway, so no working agent goes in their place.
+    # Agents in their grace period are not counted. They will probably go, and a working agent must not go too.
     counted = [agent for agent in agents if agent.state in (*_CHEAPEST_FIRST, State.HELD)]
     able = [agent for agent in counted if agent.state is not State.HELD and not agent.kept]
     able.sort(key=lambda agent: (_CHEAPEST_FIRST.index(agent.state), agent.entry.since))

@@ -60,7 +60,7 @@ async def pool_refs(aws: Aws, bucket: str) -> list[PoolRef]:
     refs = []
     for ledger in await Bucket(aws, bucket).list(LEDGERS):
         instance_type, _, job_type = ledger.key.removeprefix(LEDGERS).removesuffix(".json").rpartition("-")
-        with suppress(WrongRequest):  # Someone's backup copy, perhaps.
+        with suppress(WrongRequest):  # A key that names no pool, such as a backup copy, is skipped.
             refs.append(PoolRef.at(aws, bucket, instance_type, job_type))
     return refs
 

@@ -72,7 +72,8 @@ async def _is_taken(location: Location, holder: Holder, job: JobRef, suits: bool
 async def _record(ticket: Ticket, seen: Holder, job: JobRef) -> bool:
     pool = pool_at(ticket)
     if ticket.exchanges and seen.job is None:
-        # No acquire task wrote a successor's keys. A stalled exchange can also requeue one that has ended.
+        # An exchanged ticket has no acquire task to write its status keys, so write them here. Check its fate first: an
+        # exchange that stalled can put a ticket that has ended back in the queue.
         if (fate := await pool.mirror.fate(ticket.name)) not in (None, Status.PREPARING, Status.RUNNING):
             raise tickets.lost(ticket.name, fate)
         await pool.mirror.advance(ticket.entry, Status.PREPARING)

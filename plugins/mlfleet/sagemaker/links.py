@@ -10,7 +10,7 @@ from airflow.sdk import BaseOperatorLink
 from mlfleet.sagemaker.api import TRAINING, Api
 
 
-@attrs.define  # As its base is, which would otherwise leave the field out of a copy.
+@attrs.define  # The base is an attrs class, so a copy would otherwise lose the field.
 class JobLink(BaseOperatorLink):
     api: Api = TRAINING
 
@@ -31,10 +31,6 @@ class LogsLink(JobLink):
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         return self.api.logs_page(*_region_and_job(operator))
-
-
-#: The names in the first release.
-TrainingJobLink, TrainingLogsLink = JobLink, LogsLink
 
 
 def _region_and_job(operator: Any) -> tuple[str, str]:

@@ -119,7 +119,8 @@ class LogTail:
         cursor = self._cursors.get(stream)
         async with self._turn(aside):
             reply = await self._group.page(stream, cursor, startFromHead=True, limit=_LINES_PER_PAGE)
-        host = re.sub(r"-\d+(?=/|$)", "", stream.removeprefix(self._prefix))  # Without the time at which it started.
+        # A stream's name ends in its start time, which is dropped.
+        host = re.sub(r"-\d+(?=/|$)", "", stream.removeprefix(self._prefix))
         for event in reply.get("events", []):
             task_log.info("[%s] %s", host, hide(event["message"].rstrip(), self._secrets))
         if reply.get("nextForwardToken", cursor) == cursor:

@@ -94,7 +94,8 @@ class TrainingGoal(SageMakerGoal):
             return await hook.describe_aside(self.place, self.memory.name)  # Only its rules are still awaited.
         job = await super()._look()
         if job and not job.description and job.secondary in STARTING_STATUSES and self._has_waited_too_long(utcnow()):
-            return await hook.describe(self.place, job.name)  # A listing does not show whether it has run before.
+            # Only Describe shows whether a starting job has had instances before.
+            return await hook.describe(self.place, job.name)
         return job
 
     def _ending(self, job: SageMakerJob) -> tuple[Cause, str]:

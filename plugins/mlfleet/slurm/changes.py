@@ -124,7 +124,7 @@ def job_message(nodes: Iterable[str], reason: str) -> str:
 
 async def tell_job(slurm: Controller, job_id: int, text: str) -> None:
     await slurm.comment(job_id, text)
-    with suppress(Refused):  # Slurm refuses it for a job that is pending, which has no terminal.
+    with suppress(Refused):  # Slurm refuses to notify a pending job, which has no terminal.
         await slurm.notify(job_id, text)
 
 

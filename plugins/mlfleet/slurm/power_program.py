@@ -281,7 +281,8 @@ def hand_over(settings: ProgramSettings, role: str, conf: Dict[str, Any]) -> Non
     airflow.start(dag_id, run_id, {**settings.params[role], **conf})
     log.info("Triggered %s of %s for %s", run_id, dag_id, conf["nodes"])
     if role == "suspend":
-        airflow.check(dag_id)  # Only now: a run that waits for the DAG to be unpaused still deletes the VMs.
+        # Check for a paused DAG only after the trigger: that run deletes the VMs once the DAG is unpaused.
+        airflow.check(dag_id)
 
 
 def role_of(program: str) -> str:

@@ -19,7 +19,7 @@ def main() -> None:
         if not hasattr(slurmsync, duty):
             # Going on would let two syncs power the same nodes.
             sys.exit(f"This release of slurmsync.py has no {duty}, so its power management cannot be turned off")
-    for duty in (*TAKEN_OVER, "sync_flex_migs"):  # Older releases lack the last.
+    for duty in (*TAKEN_OVER, "sync_flex_migs"):  # Older Cluster Toolkit releases have no sync_flex_migs.
         setattr(slurmsync, duty, lambda *_: None)
     util.init_log_and_parse(argparse.ArgumentParser())
     slurmsync.main()

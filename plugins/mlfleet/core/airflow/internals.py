@@ -217,7 +217,7 @@ def log_without_stack(error: BaseException) -> None:
             line.pop("exc_info", None)
         return line
 
-    # Loggers that exist already share this very list.
+    # The list is changed in place, because existing loggers hold a reference to it.
     processors = structlog.get_config()["processors"]
     others = [each for each in processors if getattr(each, "__code__", None) is not shorten.__code__]
     processors[:] = [shorten, *others]

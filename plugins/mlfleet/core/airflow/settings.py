@@ -16,7 +16,7 @@ DEFAULT_DEPLOYMENT = "default"
 def option(name: str) -> str:
     """Return an option's text, or "" if it is not set."""
     if "airflow" not in sys.modules:
-        # Executors outside Airflow must not pay for importing it, nor get an airflow.cfg written for them.
+        # A program that only calls ``update_pool`` must not wait for Airflow's import, nor get an airflow.cfg.
         return os.environ.get(f"AIRFLOW__MLFLEET__{name.upper()}", "").strip()
     from airflow.sdk import conf
 

@@ -114,7 +114,8 @@ class AwsClient:
             if not stale or (renewed := await self._renewed(client)) is client:
                 raise
             if hasattr(params.get("Body"), "seek"):
-                params["Body"].seek(0)  # The refused call has read the file, so the next would store nothing.
+                # The refused call has read the body to its end, so a repeat would upload an empty object.
+                params["Body"].seek(0)
             reply = await getattr(renewed, method)(**params)
         if hasattr(reply.get("Body"), "read"):
             async with reply["Body"] as body:
@@ -134,8 +135,8 @@ class AwsClient:
         try:
             connection = await runtime.connection(self.conn_id)
         except WrongRequest:
-            # As in the Amazon provider, the default may be absent. A mistyped name, or Airflow being away,
-            # must not mean "whichever account this machine is in".
+            # As in the Amazon provider, only the default connection may be absent. A mistyped name, or an outage of
+            # Airflow, must not fall back on this machine's own account.
             if not self.may_be_absent:
                 raise
             return None

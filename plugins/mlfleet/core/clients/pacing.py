@@ -44,7 +44,7 @@ class Pacer:
             yield
         except Throttled:
             metrics.count("throttles", call=self._call)
-            # Calls that were already on their way tell nothing new.
+            # A call that was sent before the last slowdown says nothing about the new rate.
             if sent_at > self._slowed_at:
                 self._slow_down()
             raise

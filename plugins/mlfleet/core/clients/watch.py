@@ -150,7 +150,7 @@ async def next_poll(interval: float, *, at_most: float | None = None) -> None:
 
 
 async def _wake(sleepers: dict[float, list[asyncio.Future[None]]], interval: float, delay: float) -> None:
-    # A timer can fire a hair early, which would make the next multiple this same one.
+    # A timer can fire slightly early. The waiters would then wake a second time for the same poll.
     await asyncio.sleep(delay + 0.002)
     await _settle(sleepers.pop(interval), None)
 

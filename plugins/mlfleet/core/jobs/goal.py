@@ -132,7 +132,7 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
     def begin(self, restart: Restart | None) -> JobMemory:
         if restart is None or not self.memory.name:
             return self.fresh_memory(0)
-        # A clear that has not been dealt with yet outlasts the tries that follow it.
+        # If a clear's try died before it dealt with the old job, the retry must still treat that job as cleared.
         strength = [None, Restart.RETRY, Restart.CLEAR, Restart.CLEAR_AFTER_SUCCESS].index
         inherited = max(restart, self.memory.inherited, key=strength)
         return self.memory.but(inherited=inherited, found_free=False, ticket_lost="")
@@ -239,7 +239,7 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
 
     async def _hold(self) -> None:
         def held() -> dict[str, Any] | None:
-            # An earlier try may have given its ticket back, which is no loss to this one.
+            # An earlier try's ticket is not renewed until this try has adopted its job: it may have been given back.
             return self.ticket or (self._own_ticket if self.memory.recorded_on and not self.memory.inherited else None)
 
         self.notes.ticket_lost = await hold(await asyncio.to_thread(tickets), held, self.terms.poll_interval)
@@ -284,7 +284,8 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
                 self.notes.ticket_lost = "" if lost.retryable else str(lost)
         else:
             ended = self.memory.name if action in (JobState.SUCCEEDED, JobState.FAILED) else ""
-            self.memory = self.memory.but(recorded_on="")  # So that a renewal does not take this for a loss.
+            # Renewals stop first, or one would report the returned ticket as lost.
+            self.memory = self.memory.but(recorded_on="")
             ticket = await pool.give_back(own.ticket, ended=ended, succeeded=action is JobState.SUCCEEDED)
             own = own.but(ticket=ticket, given_back=True)
         self.memory, self._granted = self.memory.but(own_ticket=own), granted
@@ -301,7 +302,7 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
             if (self.ticket or self.ticket_pool) and self.memory.recorded_on != fingerprint(self.held_ticket):
                 return Act(f"Recording {self.label} on its ticket", JobAction.RECORD_ON_TICKET)
         elif lost and self.memory.stop_asked and state is not JobState.STOPPING:
-            # Even if it succeeded before the stop arrived: it ran on instances that another may have been given.
+            # Even a job that succeeded fails the task: it ran on instances that the pool may have given to another.
             return Fail(LeaseLost(f"The ticket was lost while {self.label} ran. {lost}", retryable=False))
         return None
 

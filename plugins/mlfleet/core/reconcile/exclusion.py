@@ -46,7 +46,7 @@ class Claim(BaseModel):
 
     @property
     def rank(self) -> tuple[int, datetime, str]:
-        # The rest only breaks a tie, for which any fixed order would do.
+        # The time and the owner only break ties between equal numbers.
         return -1 if self.number is None else self.number, self.since, self.owner.key
 
 
@@ -76,7 +76,7 @@ class Exclusion:
             waiting, void = await self._ahead(terms, wanted, claims)
             if not void:
                 return waiting
-            # Its task may have been cleared just now. If so, the next look shows the new try's claim.
+            # A void claim's task may have been cleared just now. Reading again shows its new try's claim.
             for key in void:
                 await variables.delete(key)
             claims = await self._read(wanted, terms.owner)
@@ -169,7 +169,7 @@ class Exclusion:
             if len(keys) >= _PAGE and keys != await variables.keys(self.prefix):
                 continue
             texts = {key: await variables.read(key) for key in keys if self._concerns(key, names, owner)}
-            # One that has gone since the listing may have moved to the key of a new try.
+            # A claim that was deleted since the listing may have moved to a new try's key, so list again.
             if None not in texts.values() or not set(await variables.keys(self.prefix)) - set(keys):
                 return {key: claim for key, text in texts.items() if (claim := _parse(text))}
         raise TryAgain(f"The Variables under {self.prefix} keep changing")

@@ -244,7 +244,7 @@ class Loop:
             self._last_failure = str(error)
             task_log.warning("Will try again: %s", error)
         if isinstance(error, ListingFailed):
-            return Wait(str(error))  # Staying in step with the other waiters keeps it one listing.
+            return Wait(str(error))  # With no backoff of their own, the waiters retry together, in one listing.
         ceiling = min(0.5 * 2 ** min(self._failures, 10), _MAX_BACKOFF_SECONDS)
         return Wait(str(error), random.uniform(ceiling / 2, ceiling))
 

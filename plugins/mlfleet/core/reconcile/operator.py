@@ -252,7 +252,7 @@ class ReconcileSensor(_Reconciling, BaseSensorOperator):
             return super()._pause(goal)
         next_poke = utcnow() + timedelta(seconds=goal.terms.poll_interval)
         if deadline := goal.terms.deadline:
-            # It may have passed since the look that decided to wait.
+            # The deadline may have passed since the look that decided to wait.
             next_poke = min(next_poke, deadline if deadline > utcnow() else utcnow() + _OVERDUE_POKE)
         return AirflowRescheduleException(next_poke)
 

@@ -46,9 +46,9 @@ class Record(BaseModel):
     def restart(self, *, max_tries: int, retries: int, clear_stamp: str) -> Restart:
         """Tell a retry from a clear, given the task's present values."""
         stamped = bool(clear_stamp and self.clear_stamp)
-        # A clear sets max_tries to the tries so far plus ``retries``, which is the old value if those were lowered.
-        # A retry with lowered retries looks the same, and only a clear over REST with reset_dag_runs off keeps the
-        # stamp. When in doubt it is a retry, which stops nothing.
+        # A clear sets max_tries to the tries so far plus ``retries``. If the user also lowered ``retries``, max_tries
+        # may not change, and a retry would look the same. The stamp then decides, but a clear over REST with
+        # reset_dag_runs off keeps the stamp. When in doubt it counts as a retry, which stops nothing.
         sum_fits = max_tries - retries >= self.terms.try_number
         cleared = (
             max_tries != self.max_tries

@@ -72,7 +72,7 @@ class WorkerLoop:
         self.thread.start()
         try:
             while not result.done():
-                # A signal that lands on another thread is only handled once this one wakes.
+                # Python runs signal handlers only on the main thread, and only when that thread wakes.
                 with suppress(TimeoutError):
                     result.exception(timeout=0.2)
         except BaseException:  # Ctrl-C, or Airflow's own alarm

@@ -28,7 +28,7 @@ from mlfleet.pool.store.pool import PoolStore, pool_at
 async def repair_mirror(ref: PoolRef, *, dry_run: bool = False) -> list[str]:
     """Bring the status keys in line with the ledger, and count the old executors that it has not seen."""
     pool = pool_at(ref)
-    # The keys come first: a ticket of ours that had one, and is not in the ledger afterwards, has ended.
+    # Read the status keys before the ledger. A ticket that had a key and is then not in the ledger has ended.
     keys = await pool.mirror.keys()
     view = await pool.look()
     by_name = grouped((key.name, key) for key in keys)
@@ -40,7 +40,7 @@ async def repair_mirror(ref: PoolRef, *, dry_run: bool = False) -> list[str]:
                 await _mend(pool, view, *repair)
     strangers = adopt_executors(view.ledger.draft(), keys, view.now)
     if strangers and not dry_run:
-        # One that has finished since the listing is freed again by the next pass.
+        # An executor that has finished since the listing is freed by the next granting pass.
         strangers = await pool.ledger.change(lambda ledger, now: adopt_executors(ledger, keys, now))
     return changes + [f"count {name}" for name in strangers]
 
@@ -48,7 +48,7 @@ async def repair_mirror(ref: PoolRef, *, dry_run: bool = False) -> list[str]:
 def _repair(name: str, keys: list[StatusKey], view: PoolSnapshot) -> tuple[QueueEntry, Status] | None:
     holder, current = view.ledger.holders.get(name), furthest(keys)
     if name in view.ledger.ended or (holder and not holder.accepted and not holder.entry.foreign):
-        return None  # The pass, or the waiter, is about to write these.
+        return None  # A granting pass or the ticket's waiter is about to write its status keys.
     if holder and (current is None or current.status.rank < holder.status.rank):
         return holder.entry, holder.status
     if current is None or not 0 < current.instances <= MAX_INSTANCES:

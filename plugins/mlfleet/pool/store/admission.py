@@ -59,12 +59,12 @@ def admit(ledger: Ledger, entries: Sequence[QueueEntry], now: datetime, present:
     free = ledger.limit - ledger.in_use
     for entry in _turn_away(ledger, in_order(entries, ledger), now):
         if entry.instances > free:
-            break  # Letting smaller ones pass would starve it.
+            break  # Letting smaller tickets pass would starve this large one.
         free -= entry.instances
         window = FOREIGN_START_WINDOW if entry.foreign else min(ACCEPT_WINDOW, timedelta(seconds=entry.lease))
         ledger.holders[entry.name] = Holder(entry=entry, granted_at=now, expires_at=now + window)
     _accept(ledger, now, present)
-    if ledger != before:  # Not worth a write of its own.
+    if ledger != before:  # Old tombstones are dropped only when the ledger is being written anyway.
         forget_ended(ledger, entries, before.ended)
 
 

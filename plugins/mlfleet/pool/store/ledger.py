@@ -127,7 +127,8 @@ class LedgerStore:
             self.news.set()
             self.news = asyncio.Event()
         if latest:
-            self._latest = Version(ledger, etag, now), latest[1]  # As old as the read that told the time.
+            # Its age is still that of the last read, which is where the store's time came from.
+            self._latest = Version(ledger, etag, now), latest[1]
 
 
 def _outcome(edit: Edit[Any], draft: Ledger, now: datetime) -> Any:

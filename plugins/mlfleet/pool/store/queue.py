@@ -87,7 +87,7 @@ class Queue:
     def _parse(self, key: str) -> QueueEntry | str:
         version, *fields = key.removeprefix(self._prefix).split("#")
         if re.fullmatch(r"[0-9]+", version) and int(version) > FORMAT:
-            # Skipping it would let every later ticket pass it.
+            # Skipping a newer release's ticket would let every later ticket overtake it.
             raise Unreadable(f"{self._bucket.uri(key)} has format {version}; upgrade mlfleet to use this pool")
         try:
             name, instances, priority, arrival, lease, run, duplicate = fields
@@ -113,7 +113,7 @@ class Queue:
         try:
             stored = await self._bucket.get(listed.key)
         except AwsRefusal as refusal:
-            # A requester in another account grants access only after it has written, so this is not kept.
+            # A requester in another account grants access only after writing, so the key is read again next time.
             log.warning("%s", self._skipped(listed.key, refusal.code))
             return None
         try:

@@ -22,7 +22,8 @@ def work_lives(owner: Owner, states: Mapping[str, str | None], *, active: bool, 
     :param waiters: how many of the run's tasks queue in the same pool. They wait for this ticket, and do not use it.
     """
     at_work = [key for key, state in states.items() if state in AT_WORK or (active and state in _PAUSED)]
-    if by_hand or (active and not waiters):  # Between two tasks, none is at work.
+    # An active run counts even with no task at work, since it may be between two tasks.
+    if by_hand or (active and not waiters):
         return active or bool(at_work)
     if owner.map_index >= 0:  # The other indexes have tickets of their own.
         return any(key.endswith(f"_{owner.map_index}") or not re.search(r"_\d+$", key) for key in at_work)

@@ -77,7 +77,7 @@ def array_status(known: JobRecord, records: Sequence[JobRecord], tally: Tally, s
     for state, count in (*tally.ended.values(), *((record.state, record.count) for record in live)):
         counts[state] += count
     if live:
-        # One that runs speaks for the array, and one that is only completing does so last.
+        # The array shows the state of a running element, else of a waiting one, else of a completing one.
         record = min(live, key=lambda each: (each.state == "COMPLETING", each.waiting, each.state == "PENDING"))
         return JobStatus(record=record, elements=counts)
     if (missing := max(size, 1) - tally.count) > 0:

@@ -102,7 +102,7 @@ class Sender:
 
     async def _find(self, request: Request, facts: NodesetFacts) -> Operation | None:
         if request.kind is not Kind.BULK:
-            return None  # A TPU or a resize request that had arrived would have been seen.
+            return None  # Had a TPU or a resize request arrived, this pass's listing would have shown it.
         call = self.bodies.calls(request, facts)[-1]
         return await self.google.find_operation(call.scope, call.request_id)
 

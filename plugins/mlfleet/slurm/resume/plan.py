@@ -161,7 +161,7 @@ class Planner:
             return {None: nodes}
         job_id, positions = 0, map(index_of, nodes)
         if job and not nodeset.accelerator_topology:
-            # Over all the job's nodes, so that one that is resumed later joins the same policy.
+            # Plan over all the job's nodes, so that a node that is resumed later joins the same placement policy.
             allocated = self.cluster.by_nodeset(hostlist.expand(job.nodes))[name]
             if len(allocated) == 1:
                 return {None: nodes}
