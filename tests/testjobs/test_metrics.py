@@ -1,37 +1,21 @@
-"""Reading a metric's last value from a log."""
+"""Finding a metric in a log, by its name or by a regex."""
 
 import math
+import re
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlfleet.core.clients.shared import run_sync
-from mlfleet.testjobs.judge import metrics
-from mlfleet.testjobs.judge.metrics.by_name import NameSearch
-from mlfleet.testjobs.judge.metrics.by_regex import BoundedRegex, RegexSearch
-from mlfleet.testjobs.judge.metrics.printed import LogEntry
+from mlfleet.testjobs.judge.metrics import MetricReader
 from mlfleet.testjobs.matrix.fields import Threshold
-
-#: The log names the metric, and its last value cannot be trusted.
-SPOILED = "spoiled"
+from tests.testjobs.reading import SPOILED, measure, outcome
 
 
-def outcome(found):
-    return found and (SPOILED if found.problem else found.value)
-
-
-def last(log, name="loss", regex=None, others=()):
-    search = RegexSearch(name, BoundedRegex(regex, 60)) if regex else NameSearch(name, others)
-    search.read([LogEntry(0, line) for line in log.split("\n")])
-    return outcome(search.result())
-
-
-async def pages(*texts, read=None, start=0):
-    for place, text in reversed(list(enumerate(texts, start))):
-        if read is not None:
-            read.append(text)
-        yield [LogEntry(place, text)]
+def last(log, name="loss", **keys):
+    return outcome(measure(log, name, **keys))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +33,7 @@ async def pages(*texts, read=None, start=0):
         ("Train Epoch: 1 [0/60000 (0%)]\tLoss: 2.305\nTest set: Average loss: 0.05", "loss", 2.305),
         ("Test set: Average loss: 0.05, Accuracy: 9833/10000 (98%)", "Accuracy", 0.9833),
         ("| epoch 1 | ms/batch 35.1 | loss  5.62 | ppl 275.89", "loss", 5.62),
-        ("Loss 1.2000e+00 (1.3000e+00)\tAcc@1  50.00 ( 48.00)", "Acc@1", 50),
+        ("Loss 1.2000e+00 (1.3000e+00)\tAcc@1  50.00 ( 48.00)\n * Acc@1 48.125", "Acc@1", 48.125),
         ("loss: tensor(0.2500, device='cuda:0', grad_fn=<NllLossBackward0>)", "loss", 0.25),
         ("{'loss': np.float32(0.25), 'n': 2}", "loss", 0.25),
         ("loss=[0.25]", "loss", 0.25),
@@ -71,6 +55,19 @@ async def pages(*texts, read=None, start=0):
         ("\x1b[32mloss\x1b[0m=\x1b[1;31m0.25\x1b[0m", "loss", 0.25),
         ("throughput: 12,500 samples/s", "throughput", 12500),
         ("step_time=12.5ms", "step_time", 12.5),
+        ("took: 59 s\ntook: 1min 3s\ntook: 1h 2min 3.5s", "took", 3723.5),
+        ("loss=0.25 min 0.1 max 0.3\nloss=0.5 h: 4\nloss=0.75 on 8 GPUs", "loss", 0.75),
+        ("\u0130stanbul loss=0.25", "loss", 0.25),
+        # The same metric in other words
+        ("step 1 loss=0.9\nfinal loss=0.25", "loss", 0.25),
+        ("step 1 took 12 ms loss=0.9\nINFO loss=0.5\ndone with loss=0.25", "loss", 0.25),
+        ("Training with lr=0.1\nstep 1 lr=0.05\nstep 2 lr=0.025", "lr", 0.025),
+        ("Loss: 0.9\nloss 0.8\nloss=0.25", "loss", 0.25),
+        ("loss: 0.25 | sop loss: 0.7", "loss", 0.25),
+        ("lm loss: 0.9\nlm loss: 0.25", "loss", 0.25),
+        ("Output rate (tok/s): 400.0\nPeak output rate (tok/s): 900.0", "output rate (tok/s)", 400),
+        ("Eval [39/40] Acc@1: 87.500 (61.200)\n * Acc@1 61.250", "Acc@1", 61.25),
+        ("Epoch 1 acc: 9.5% (8.0%)\nTest [3/4] acc: 87.5% (61.2%)\n* acc 61.25%", "acc", 61.25),
         # Another metric's number
         ("loss=0.25 val/loss=1 val_loss=2 val-loss=3 val.loss=4 loss_scale=5 loss/kl=6 --loss=7", "loss", 0.25),
         ("loss=1 val/loss=0.25", "val/loss", 0.25),
@@ -158,36 +155,160 @@ def test_a_regex_that_fits_only_good_values_still_sees_the_last(decimals, width,
     assert found == (later if math.isfinite(later) else SPOILED)
 
 
+@pytest.mark.parametrize(
+    ("log", "name", "values"),
+    [
+        ("lm loss: 9.5 | sop loss: 0.7", "loss", [9.5, 0.7]),
+        ("bbox AP: 0.4\nsegm AP: 0.3", "AP", [0.4, 0.3]),
+        ("P50 latency: 5\nP99 latency: 90", "latency", [5, 90]),
+        ("top-1 acc=0.7 top-5 acc=0.9", "acc", [0.7, 0.9]),
+        ("[train] loss=0.2\n[val] loss=0.9", "loss", [0.2, 0.9]),
+        ("step 1 loss=9.5\nreward model loss=0.7", "loss", [9.5, 0.7]),
+        ("Train [9/10] loss: 0.2\nEval [3/4] loss: 0.9", "loss", [0.2, 0.9]),
+        ("{'mode': 'eval', 'loss': 0.9}\n{'mode': 'train', 'loss': 0.2}", "loss", [0.9, 0.2]),
+        ("Epoch 1 step 5 acc=0.99\nTest: batch 5 acc=0.6", "acc", [0.99, 0.6]),
+        ("batch 39/40 Acc@1: 87.5\n * Acc@1 61.25", "Acc@1", [87.5, 61.25]),
+        ("Eval [39/40] Acc@1: 87.500 (61.200)", "Acc@1", [87.5, 61.2]),
+        ("Loss 1.2000e+00 (1.3000e+00)", "Loss", [1.2, 1.3]),
+    ],
+)
+def test_two_candidates_fail_and_the_reason_has_a_way_to_write_each(log, name, values):
+    problem = measure(log, name).problem
+    assert problem.startswith(f"{name} is ambiguous")
+    assert all(line.strip() in problem for line in log.split("\n"))
+    fixes = re.findall(r"(regex:|the name) '([^']+)'", problem)
+    assert [last(log, name, regex=fix) if kind == "regex:" else last(log, fix) for kind, fix in fixes] == values
+
+
+@pytest.mark.parametrize("log", ["loss=0.25\nLoss: 0.9", "loss=0.25\nkl loss=0.9", "loss: 0.25 (0.9)"])
+def test_a_looser_spelling_is_passed_over_only_where_it_cannot_change_the_verdict(log):
+    assert [last(log, max=1), last(log, max=0.5), last(log, max=1, better="lower")] == [0.25, SPOILED, SPOILED]
+
+
+def test_a_name_that_one_line_has_twice_is_ambiguous():
+    assert "two numbers" in measure("class 0 acc: 0.5, class 1 acc: 0.9", "acc", min=0.8).problem
+
+
+def steps(line, numbers):
+    return "".join(line.format(number) + "\n" for number in numbers)
+
+
+HEALTHY = "iteration {}/ 500 | lm loss: 2.5 | loss scale: 1.0 | grad norm: 1.5 | number of nan iterations: 0 |"
+DROPPED = "iteration {}/ 500 | loss scale: 1.0 | grad norm: nan | number of nan iterations: 1 |"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        steps(HEALTHY, [1]) + steps(DROPPED, range(2, 500)),
+        steps(HEALTHY, range(499)) + steps(DROPPED, [499]) + "saving\ndone",
+        "setting up\n" * 2000 + steps(HEALTHY, [1]) + steps(DROPPED.replace(": nan", ": 0.0"), range(2, 900)),
+        "lm loss: 2.5\n" + "grad norm: nan\n" * 498,
+        "lm loss: 2.5 | grad norm: 1.0\n" + "grad norm: 0.0\n" * 498,
+        steps("step {0} lm loss=2.5\nstep {0} lr=0.1", range(20)) + steps("step {} lr=0.1", range(20, 40)),
+        steps("step {} lm loss=2.5", range(20)) + steps("step {} skipped", range(20, 40)),
+        steps("{{'lm loss': 2.5, 'lr': 0.1, 'epoch': 0.{}}}", range(5)) + "{'lr': 0.1, 'epoch': 1.0}\n" * 5,
+    ],
+    ids=range(8),
+)
+def test_a_metric_that_stopped_being_printed_fails(log):
+    problem = measure(log, "lm loss", max=3).problem
+    assert re.match("lm loss stopped being printed: it was last in .*2.5.*went on to", problem)
+
+
+def test_a_regex_stops_only_where_a_nan_took_its_place():
+    start, regex = steps(HEALTHY, [1]), r"lm loss: (\S+)"
+    assert "grad norm: nan" in measure(start + steps(DROPPED, range(2, 9)), regex=regex).problem
+    assert last(start + steps(DROPPED.replace(": nan", ": 0.0"), range(2, 9)), regex=regex) == 2.5
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "x=7\n" + steps("step {} loss=0.5", range(900)),
+        "step 0 x=7\n" + steps("step {} loss=0.5", range(900)),
+        "x=7\n" + steps("step {0} norm=1.0\nstep {0} norm=2.0\nstep {0} norm=inf", range(50)),
+        "".join(f"step {step} loss=0.5{' x=7' * (step % 100 == 0)}\n" for step in range(399)),
+        "".join(f"step {step} loss=0.5{' x=7' * (step == 100)}\n" for step in range(150)),
+        steps("epoch {0} loss=0.5\nepoch {0} new best: x=7", range(5)) + steps("epoch {} loss=0.5", range(5, 50)),
+        steps("step {} x=7 lr=0.1", range(50)) + steps("eval step {} acc=0.5", range(500)),
+        steps("step {} x=7", range(50)) + steps("step {} acc=0.5", range(20)) + "step 50 saved",
+        steps("epoch {0} x=7 acc=0.5\nepoch {0} val=1.0 acc=nan", range(5)),
+        steps("{}0%|##| 1/10 [00:01<00:00, 9it/s, x=7]", range(9)) + steps("{}0%|##| 1/10 [00:01, 9it/s]", range(9)),
+    ],
+    ids=range(10),
+)
+def test_a_metric_that_is_printed_rarely_or_in_one_phase_has_not_stopped(log):
+    assert last(log, "x") == 7
+
+
+@pytest.mark.parametrize(
+    ("log", "name", "hint"),
+    [
+        ("lr: 0.1 | reduced_train_loss: 11.0", "loss", "did you mean 'reduced_train_loss'?"),
+        ("step: 3 | train_step_timing in s: 46.8", "train_step_timing", "did you mean 'train_step_timing in s'?"),
+        ("[9]\ttrain-auc:0.9\ttest-auc:0.84", "auc", "did you mean 'test-auc' or 'train-auc'?"),
+        ("Mean TTFT (ms):    12.5", "mean ttft", "did you mean 'Mean TTFT (ms)'?"),
+        ("accuracy=0.9\n" + "noise\n" * 9000, "acuracy", "did you mean 'accuracy'?"),
+        ("lr=0.1 f1=0.5", "throughput", "the log has 'lr', 'f1'"),
+        ("# size algbw busbw\n8 1.0 2.0", "busbw", "'# size algbw busbw' has the name, but no number after it"),
+    ],
+    ids=range(7),
+)
+def test_a_name_that_is_not_found_gets_the_nearest_that_were(log, name, hint):
+    measured = measure(log, name)
+    assert not measured.found
+    assert measured.problem.startswith(f"the job reported no number for {name}; {hint}")
+
+
 def test_a_regex_that_would_never_end_is_stopped():
-    thresholds = {"loss": Threshold(regex=r"(?:\w|\w\w)*(\w)\1=\d"), "acc": Threshold()}
-    log = pages("acc=1", "ab" * 200 + "=1")
-    found = run_sync(metrics.read_logs([log], thresholds, seconds=0.2)).metrics
+    reader = MetricReader({"loss": Threshold(regex=r"(?:\w|\w\w)*(\w)\1=\d"), "acc": Threshold()}, seconds=0.2)
+    reader.read("rank 0", ["acc=1", "ab" * 200 + "=1"])
+    found = reader.measurements()
     assert "too slow" in found["loss"].problem
     assert found["acc"].value == 1
 
 
-@pytest.mark.parametrize("regex", [None, r"loss=(\d\.\d)"])
-@pytest.mark.parametrize(("other", "value"), [("loss=nan", SPOILED), ("loss=0.2", 0.1), ("idle", 0.1)])
-def test_the_latest_value_counts_unless_any_instance_ends_in_nan(regex, other, value):
-    logs = [pages(other), pages("loss=0.9", "loss=0.1", start=5)]
-    assert outcome(run_sync(metrics.read_logs(logs, {"loss": Threshold(regex=regex)})).metrics["loss"]) == value
+@pytest.mark.parametrize("regex", [None, r"error=(\d\.\d)"])
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+@pytest.mark.parametrize(
+    "tag", [None, "[1,mpirank:{},algo-1]<stdout>:", "[1,{}]<stdout>:", "[rank{}]: ", "Rank {}: ", "[default{}]:"]
+)
+@pytest.mark.parametrize(("other", "value"), [("1.0", 1), ("nan", SPOILED)])
+def test_a_limit_holds_on_every_rank(regex, order, tag, other, value):
+    reader = MetricReader({"error": Threshold(max=0, regex=regex)})
+    for rank in order:
+        reader.read("algo-1" if tag else f"rank {rank}", [f"{(tag or '').format(rank)}error={['0.0', other][rank]}"])
+    reader.read("rank 2", ["idle"])
+    measured = reader.measurements()["error"]
+    assert outcome(measured) == value
+    assert re.match("(on )?(rank 1|process 1 of algo-1)", measured.problem or measured.rank)
 
 
-def test_a_log_is_read_back_only_as_far_as_needed(monkeypatch):
-    read, texts = [], ["loss=9", "acc=1", "noise", "10%\r100% loss=2"]
-    found = run_sync(metrics.read_logs([pages(*texts, read=read)], dict.fromkeys(["loss", "acc"], Threshold())))
-    assert (found.metrics["acc"].value, found.tail, len(read)) == (1, ["acc=1", "noise", "100% loss=2"], 3)
-    monkeypatch.setattr(metrics, "MAX_LOG_CHARACTERS", 20)
-    assert run_sync(metrics.read_logs([pages(*texts)], {"acc": Threshold()})).metrics == {}
+@pytest.mark.parametrize(
+    ("keys", "value"),
+    [({}, 5), ({"min": 0}, 1), ({"max": 10}, 9), ({"better": "higher"}, 1), ({"better": "higher", "max": 8}, 9)],
+)
+def test_the_worst_rank_gives_the_value(keys, value):
+    assert last(["loss=5", "loss=1", "loss=9"], **keys) == value
 
 
-@pytest.mark.parametrize("regex", [None, r"loss=(\d\.\d+)"])
-@pytest.mark.parametrize("tag", ["[1,mpirank:{},algo-1]<stdout>:", "[1,{}]<stdout>:", "[rank{}]: "])
-@pytest.mark.parametrize(("ending", "value"), [("nan", SPOILED), ("0.3", 0.2)])
-async def test_ranks_that_share_a_log_each_have_a_last_value(tag, regex, ending, value):
-    async def log():
-        lines = [(1, "0.5"), (0, "0.5"), (1, ending), (0, "0.2")]
-        yield [LogEntry(1, f"{tag.format(rank)}loss={text}") for rank, text in lines]
+@pytest.mark.parametrize(
+    ("logs", "value"),
+    [(["loss=1", "val loss=9"], 1), (["train loss=1", "val loss=2"], SPOILED), (["loss=9 ms", "loss=1 s"], SPOILED)],
+)
+def test_ranks_must_speak_of_the_same_thing(logs, value):
+    assert last(logs, max=5) == value
 
-    reading = await metrics.read_logs([log()], {"loss": Threshold(max=1, regex=regex)})
-    assert outcome(reading.metrics["loss"]) == value
+
+def test_a_reason_never_shows_a_part_of_a_secret():
+    secret = "".join(f"s{number}" for number in range(99))
+    reader = MetricReader({"loss": Threshold()}, hide=lambda text: text.replace(secret, "***"))
+    reader.read("rank 0", [f"token {secret}, loss=nan"])
+    assert reader.measurements()["loss"].problem.endswith("('token ***, loss=nan')")
+
+
+def test_the_reader_loads_neither_airflow_nor_an_sdk():
+    code = "import sys, mlfleet.testjobs.judge.metrics; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"airflow", "botocore", "aiobotocore", "httpx"}.intersection(loaded)

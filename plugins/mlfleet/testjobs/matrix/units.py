@@ -16,23 +16,23 @@ _SECONDS = {
 }
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
 _BINARY_PREFIXES = {"ki": 2.0**10, "mi": 2.0**20, "gi": 2.0**30, "ti": 2.0**40}
-#: What each word measures, and its size. Any other word counts things, as in samples/s.
+#: What each word measures, and its size. Any other word counts things, as in samples/s, and is kept in lower case.
 _MEASURES = (
-    {word: ("time", size) for words, size in _SECONDS.items() for word in words.split()}
+    {word: ("TIME", size) for words, size in _SECONDS.items() for word in words.split()}
     | {
-        f"{prefix}{word}": ("data", size)
+        f"{prefix}{word}": ("DATA", size)
         for prefix, size in (_PREFIXES | _BINARY_PREFIXES).items()
         for word in ("b", "byte")
     }
-    | {f"{prefix}bit": ("data", size / 8) for prefix, size in _PREFIXES.items()}
-    | {f"{prefix}flop": ("flop", size) for prefix, size in _PREFIXES.items()}
-    | {"%": ("share", 1.0)}
+    | {f"{prefix}bit": ("DATA", size / 8) for prefix, size in _PREFIXES.items()}
+    | {f"{prefix}flop": ("FLOP", size) for prefix, size in _PREFIXES.items()}
+    | {"%": ("SHARE", 1.0)}
 )
 _SAME_THINGS = {"tok": "token", "it": "step", "iter": "step", "iteration": "step", "img": "image", "req": "request"}
 
 
 class Unit(NamedTuple):
-    """``ms/step`` is a thousandth of ``time`` for each ``step``."""
+    """``ms/step`` is a thousandth of ``TIME`` for each ``step``."""
 
     of: str
     per: tuple[str, ...]
@@ -50,7 +50,7 @@ def parse(text: str) -> Unit | None:
     per = tuple(sorted(what for what, _ in divisors))
     for _, divisor in divisors:
         size /= divisor
-    return Unit(of, per, size) if of in ("time", "data", "flop", "share") or "time" in per else None
+    return Unit(of, per, size) if of in ("TIME", "DATA", "FLOP", "SHARE") or "TIME" in per else None
 
 
 def _measure(word: str) -> tuple[str, float]:
@@ -72,7 +72,7 @@ def convert(value: float, printed: str, wanted: str) -> float | None:
     if not given or not goal:
         return None
     # The time of a step is a time, whether or not "/step" is spelled out.
-    is_a_time = given.of == goal.of == "time" and not (given.per and goal.per)
+    is_a_time = given.of == goal.of == "TIME" and not (given.per and goal.per)
     if is_a_time or (given.of, given.per) == (goal.of, goal.per):
         converted = value * given.size / goal.size
     elif (given.per, goal.per) == ((goal.of,), (given.of,)) and value:

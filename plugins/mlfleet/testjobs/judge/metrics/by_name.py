@@ -3,77 +3,181 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection
+from typing import NamedTuple
 
-from mlfleet.testjobs.judge.metrics.printed import VALUE, LastValue, LogEntry, lines_backwards
+from mlfleet.testjobs.judge.metrics import labels, units
+from mlfleet.testjobs.judge.metrics.printed import VALUE, Page, Quote
+from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
+from mlfleet.testjobs.matrix.fields import Threshold
 
-#: Before a metric's name, one of these makes it another metric: "val loss" is not "loss".
-_QUALIFIER = re.compile(
-    r"(?<![A-Za-z])(train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|eval(?:uation)?|dev|best|min|max|avg|average"
-    r"|mean|running|ema|aux|top-?[0-9]+|previous|target|baseline|expected)[ .:\]-]{1,3}\Z",
-    re.IGNORECASE,
-)
+_MAX_SPELLINGS = 50
 #: Not the end of ``val_loss``, ``val/loss`` or ``--loss``.
 _START_OF_NAME = r"(?<!\w)(?<!\w[/.@-])(?<!--)"
-#: ``=``, ``:`` or the rule of a table, perhaps after a key's closing quote; or only a space.
-_SEPARATOR = r"(?:(?P<quote>[\"'])?\s*+(?P<sign>[=:\u2502\u2503])\s*+|(?:\s++(?:is|of)\b)?[\s|]++)"
+#: ``=``, ``:`` or the rule of a table, perhaps after a key's closing quote; MLPerf's ``"value":``; or only a space.
+_SEPARATOR = r"(?:(?P<quote>[\"'])?\s*+(?P<sign>[=:\u2502\u2503]|,\s*+\"value\":)\s*+|(?:\s++(?:is|of)\b)?[\s|]++)"
 #: Also ``tensor(0.2)``, ``np.float32(0.2)``, ``'0.2'`` and ``[0.2]``. ``more`` tells a longer list.
 _WRAPPED_VALUE = (
     rf"(?:[A-Za-z][\w.]{{0,20}}\()?(?P<list>\[++\s*+)?[\"']?(?P<value>{VALUE})(?=(?P<more>[,\s]++[-+.0-9ni])?)"
 )
+#: A meter prints this batch's value, and then the average so far: ``87.500 (61.200)``.
+_AVERAGE = re.compile(r"(?P<percent>%)? *\( *(?:avg:? *)?(?P<value>-?[0-9]+\.[0-9]+(?:e[-+][0-9]+)?)(?(percent)%)\)")
+_NOT_A_COUNT = re.compile(r"(?i)nan|inf|\.|[0-9]e")
+
+
+class _Spelling(NamedTuple):
+    """One way in which a log prints the name. Each may be a metric of its own."""
+
+    label: str
+    phase: str
+    #: In another case, or with neither ``=`` nor ``:``.
+    loose: bool
+    metered: bool
 
 
 class NameSearch:
-    """Searches one instance's log. A looser spelling of the name counts only if the log has no closer one.
+    """Searches one rank's lines.
 
     :param others: the test's other metrics, whose values must not be taken for this one's.
     """
 
-    def __init__(self, metric: str, others: Collection[str]) -> None:
+    def __init__(self, metric: str, limits: Threshold, others: Collection[str]) -> None:
         self._metric = metric
+        self._lowered = metric.replace("\u0130", "I").lower()
+        self._limits = limits
         self._longer = tuple(name for name in others if name != metric and name.endswith(metric))
         self._pattern = re.compile(rf"{_START_OF_NAME}(?P<name>(?i:{re.escape(metric)})){_SEPARATOR}{_WRAPPED_VALUE}")
-        #: The last value under each rank and qualifier.
-        self._last: dict[tuple[int, str], LastValue] = {}
+        self._series: dict[_Spelling, Series] = {}
+        #: For each spelling, another number that its last line offers for the name.
+        self._beside: dict[_Spelling, Printed | None] = {}
 
     @property
-    def done(self) -> bool:
-        return (0, "") in self._last
+    def found(self) -> bool:
+        return bool(self._series)
 
-    def read(self, page: Sequence[LogEntry]) -> None:
-        # The first word only: colour codes may lie between the words.
-        word = self._metric.lower().split()[0]
-        for entry in reversed(page):
-            for line in lines_backwards(entry.text) if word in entry.text.lower() else ():
-                for match in reversed(list(self._pattern.finditer(line))):
-                    self._note(match, entry.time)
-                    if self.done:
-                        return
+    def read(self, page: Page) -> None:
+        name, match_at = self._lowered, self._pattern.match
+        for index, lowered in enumerate(page.lowered):
+            start = lowered.find(name)
+            while start >= 0:
+                if match := match_at(page.lines[index], start):
+                    self._note(match, page, index)
+                start = lowered.find(name, start + 1)
 
-    def result(self) -> LastValue | None:
-        if not self._last:
-            return None
-        closest = min(self._last)
-        qualifiers = sorted({word for _, word in self._last})
-        if closest[1] and len(qualifiers) > 1:
-            both = " and ".join(f"'{word} {self._metric}'" for word in qualifiers[:2])
-            problem = f"the log has both {both}; name the metric as one of them, or give it a regex"
-            return replace(self._last[closest], value=None, problem=problem)
-        return self._last[closest]
-
-    def _note(self, match: re.Match[str], time: float) -> None:
-        line, start, text = match.string, match.start(), match["value"]
-        inside_a_longer_key = match["quote"] and line[start - 1 : start] != match["quote"]
-        if inside_a_longer_key or line.endswith(self._longer, 0, match.end("name")):
+    def _note(self, match: re.Match[str], page: Page, index: int) -> None:
+        line, (start, end), column = match.string, match.span(), match.start("value")
+        name, quote, signed, listed, text, more = match.groups()
+        if (quote and line[start - 1 : start] != quote) or line.endswith(self._longer, 0, start + len(name)):
             return
+        if listed and more:
+            text = f"[{text}, ...]"
+        text, unit = units.with_unit(text, line, end)
         # Without rich, Lightning prints its test results with a name, spaces and a value to each row.
-        signed = match["sign"] or (len(line) < 300 and line.replace("|", " ").split() == [*self._metric.split(), text])
-        diverged = re.search("(?i)nan|inf", text)
-        if not (signed or diverged or re.search(r"\.|[0-9][eE]", text) or line.startswith("%", match.end())):
+        signed = signed or (len(line) < 300 and line.replace("|", " ").split() == [*self._metric.split(), text])
+        if not (signed or unit or _NOT_A_COUNT.search(text)):
             return  # Prose, such as "computed the loss 3 times".
-        qualifier = _QUALIFIER.search(line, max(start - 20, 0), start)
-        loose = not diverged and (not signed or match["name"] != self._metric)
-        rank = 2 * bool(qualifier) + loose
-        found = LastValue.of(self._metric, f"[{text}, ...]" if match["list"] and match["more"] else text, time, rank)
-        self._last.setdefault((rank, qualifier[1].lower() if qualifier else ""), found)
+        average = _AVERAGE.match(line, end) if "." in text else None
+        spelling = _Spelling(
+            labels.label(line, start),
+            labels.phase(page.lowered[index], page.forms[index], start),
+            not signed or name != self._metric,
+            bool(average),
+        )
+        printed = Printed(text, unit, line, page.start + index, column)
+        beside = printed._replace(text=average["value"]) if average else None
+        if series := self._series.get(spelling):
+            self._beside[spelling] = series.last if series.last.place == printed.place else beside
+            series.add(printed)
+        elif len(self._series) < _MAX_SPELLINGS or not spelling.label:
+            self._series[spelling], self._beside[spelling] = Series(self._metric, self._limits, printed), beside
+
+    def result(self, quote: Quote) -> tuple[Measurement, Series, str] | None:
+        """Return the metric, the series that it is taken from, and its label if that is one such as "val"."""
+        if not self._series:
+            return None
+        chosen, conflicts, rivals = self._choose()
+        series = self._series[chosen]
+        measured = series.measure(quote)
+        label = chosen.label.lower() if labels.is_known(chosen.label) else ""
+        conflicts += [
+            rival for rival in rivals if not self._agree(measured.value, self._series[rival].measure(quote).value)
+        ]
+        beside = self._beside[chosen] if self._limits.take == "last" else None
+        if conflicts and not (measured.problem and not chosen.label):
+            measured = Measurement(problem=self._ambiguity([chosen, conflicts[0]], quote))
+        elif beside and not measured.problem and not self._agree(measured.value, series.value_of(beside)):
+            measured = Measurement(problem=self._two_numbers(series.last, beside, quote))
+        return measured, series, label
+
+    def _choose(self) -> tuple[_Spelling, list[_Spelling], list[_Spelling]]:
+        """Return the closest spelling, those that are surely as close, and those that may be what was meant."""
+        last = {spelling: series.last.place for spelling, series in self._series.items()}
+        latest_first = sorted(last, key=last.__getitem__, reverse=True)
+        pool = [each for each in latest_first if not each.label] or latest_first
+        if not pool[0].metered and self._limits.take == "last":
+            # The summary after a meter's last line settles the matter.
+            pool = [each for each in pool if not each.metered or each.label != pool[0].label]
+        chosen = min(pool, key=lambda each: each.loose)
+        conflicts = [
+            each
+            for each in pool
+            if each.label.lower() != chosen.label.lower()
+            or (each.phase and chosen.phase and each.phase != chosen.phase)
+        ]
+        rivals = [each for each in pool if each != chosen and (each.loose == chosen.loose or last[each] > last[chosen])]
+        if not chosen.label:
+            # On one line with the plain name, a labelled one is plainly something else.
+            unknown = (each for each in latest_first if each.label and not labels.is_known(each.label))
+            rivals += [each for each in unknown if last[each] != last[chosen]]
+        return chosen, conflicts, [each for each in rivals if not self._is_a_preamble(each, chosen)]
+
+    def _is_a_preamble(self, spelling: _Spelling, chosen: _Spelling) -> bool:
+        """As "Training with lr=0.1" is to the steps that follow it."""
+        series, steps = self._series[spelling], self._series[chosen]
+        return series.count == 1 < steps.count and series.last.place < steps.first.place
+
+    def _agree(self, value: float | None, other: float | None) -> bool:
+        """Whether the test passes whichever of two numbers was meant."""
+        limits = self._limits
+        if value is None or other is None:
+            return False
+        only_limited = not limits.better and (limits.min, limits.max) != (None, None)
+        return value == other or (only_limited and limits.allows(value) and limits.allows(other))
+
+    def _ambiguity(self, spellings: list[_Spelling], quote: Quote) -> str:
+        spellings.sort(key=lambda each: (self._series[each].last.place, self._series[each].last.column))
+        lines = dict.fromkeys(self._series[each].last.quoted(quote) for each in spellings)
+        if len({each.label for each in spellings}) == 1:
+            fixes = [f"regex: '{self._regex(each)}'" for each in spellings]
+        else:
+            fixes = [
+                f"the name '{each.label}{self._metric}'" if each.label else f"regex: '{self._regex(each)}'"
+                for each in spellings
+            ]
+        return f"{self._metric} is ambiguous, as the log has {' and '.join(lines)}; write {' or '.join(fixes)}"
+
+    def _two_numbers(self, last: Printed, beside: Printed, quote: Quote) -> str:
+        pattern = self._name_as_regex(last)
+        fix = "give it a regex that picks one"
+        if beside.column == last.column:
+            fix = (
+                rf"write regex: '{pattern}([-0-9.]+)' for the first, or regex: '{pattern}\S+ *\(\D*([0-9.]+)' "
+                "for the average in brackets"
+            )
+        return f"{self._metric} is ambiguous, as its last line has two numbers for it ({last.quoted(quote)}); {fix}"
+
+    def _regex(self, spelling: _Spelling) -> str:
+        """Return a regex for the lines that start as this spelling's last one does."""
+        last = self._series[spelling].last
+        start = last.line.lower().rfind(self._lowered, 0, last.column)
+        name = self._name_as_regex(last)
+        if spelling.phase:
+            return rf"(?i)\b{spelling.phase}\b.*?\b{name}([-0-9.]+)"
+        first = re.search(r"[^\W\d]{2,20}", last.line[:start])
+        return rf"^[\W\d]*{first[0]}\b.*?\b{name}([-0-9.]+)" if first else rf"^[\W\d]*{name}([-0-9.]+)"
+
+    def _name_as_regex(self, printed: Printed) -> str:
+        """Return a regex for the name and what lies between it and its value, to go in YAML's single quotes."""
+        start = printed.line.lower().rfind(self._lowered, 0, printed.column)
+        words = printed.line[start : printed.column].split()
+        return "".join(re.escape(word).replace("'", ".") + r"\s*" for word in words)

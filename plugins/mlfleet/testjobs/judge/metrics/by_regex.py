@@ -1,109 +1,148 @@
 r"""Find a metric by the user's regex.
 
-``loss=(\d\.\d{4})`` passes over ``loss=nan`` and ``loss=1e+09``, and would give an earlier, better value. So each line
-after the last match is tried again with that match's values put in its own values' places.
+``loss=(\d\.\d{4})`` passes over ``loss=nan`` and ``loss=1e+09``, and would give an earlier, better value. So a line
+that does not match is tried again, with the values of the last match put in its own values' places.
 """
 
 from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Sequence
 
 import regex
 
-from mlfleet.testjobs.judge.metrics.printed import NOT_FINITE, VALUE, LastValue, LogEntry, lines_backwards, number
+from mlfleet.testjobs.judge.metrics import units
+from mlfleet.testjobs.judge.metrics.printed import NOT_FINITE, VALUE, Page, Quote, number
+from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
+from mlfleet.testjobs.matrix.fields import Threshold
 
 _PADDING = r"(?<! ) *+"
 _PADDED_VALUE = re.compile(rf"{_PADDING}(?<![A-Za-z])({VALUE})")
 _PADDED_FLOAT = re.compile(rf"{_PADDING}[-+]?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(NOT_FINITE)
 _LABEL = re.compile(r"([^\W\d]+)\W*\Z")
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f]")
 
 
 class BoundedRegex:
     """A user's regex, which may take ``seconds`` in all, and a second more for each million characters."""
 
     def __init__(self, pattern: str, seconds: float) -> None:
+        # A pattern that was written for SageMaker's own matching spells a control character as # and its octal code.
+        self.wants_escapes = bool(re.search(r"#0[0-3][0-7]", pattern))
         self._pattern = regex.compile(pattern)
         self._seconds = seconds
-        # A pattern that was written for SageMaker's own matching spells a tab as #011.
-        self._wants_escapes = bool(re.search(r"#0[0-3][0-7]", pattern))
         self.too_slow = False
-        #: Its last match on any instance, for judging an instance that never printed a number.
+        #: A match on any rank, for judging a rank that never printed a number.
         self.example: regex.Match[str] | None = None
 
-    def lines_backwards(self, text: str) -> Iterable[str]:
-        if self._wants_escapes:
-            return reversed(_CONTROL_CHARACTER.sub(lambda char: f"#{ord(char[0]):03o}", text).split("\n"))
-        return lines_backwards(text)
-
-    def last_match(self, line: str) -> regex.Match[str] | None:
-        if self.too_slow:
-            return None
-        began = time.thread_time()
-        try:
-            matches = [each for each in self._pattern.finditer(line, timeout=self._seconds) if each[1] is not None]
-        except TimeoutError:
-            self.too_slow = True
-            return None
-        self._seconds += (len(line) + 1) / 1e6 - (time.thread_time() - began)
-        self.too_slow |= self._seconds <= 0
-        return matches[-1] if matches else None
+    def matches(self, lines: Sequence[str]) -> list[list[regex.Match[str]]]:
+        """Return each line's matches. Once its time is spent, it matches no more."""
+        self._seconds += (sum(map(len, lines)) + len(lines)) / 1e6
+        found: list[list[regex.Match[str]]] = []
+        search = self._pattern.finditer
+        while len(found) < len(lines) and not self.too_slow:
+            # The thread's own clock is fair on a busy machine, but too slow to read for each line.
+            began, pause = time.thread_time(), time.monotonic() + 0.05
+            try:
+                while len(found) < len(lines) and time.monotonic() < pause:
+                    matches = search(lines[len(found)], timeout=self._seconds)
+                    found.append([each for each in matches if each[1] is not None])
+            except TimeoutError:
+                self.too_slow = True
+            self._seconds -= time.thread_time() - began
+            self.too_slow |= self._seconds <= 0
+        return found
 
 
 class RegexSearch:
-    """Searches one instance's log."""
+    """Searches one rank's lines."""
 
-    def __init__(self, metric: str, pattern: BoundedRegex) -> None:
+    def __init__(self, metric: str, limits: Threshold, pattern: BoundedRegex) -> None:
         self._metric = metric
+        self._limits = limits
         self._pattern = pattern
-        self._match: regex.Match[str] | None = None
-        #: What was printed after the match, the last first. It ends with the rest of the matching line.
-        self._later: list[LogEntry] = []
+        self._series: Series | None = None
+        self._example: regex.Match[str] | None = None
+        self._label = ""
+        #: The last lines with a nan from before its first match, by their places.
+        self._early = deque[tuple[int, str]](maxlen=50)
 
     @property
-    def done(self) -> bool:
-        return self._match is not None or self._pattern.too_slow
+    def found(self) -> bool:
+        return self._series is not None
 
-    def read(self, page: Sequence[LogEntry]) -> None:
-        for entry in reversed(page):
-            for line in self._pattern.lines_backwards(entry.text):
-                self._match = self._pattern.last_match(line)
-                self._pattern.example = self._match or self._pattern.example
-                self._later.append(LogEntry(entry.time, line[self._match.end() :] if self._match else line))
-                if self.done:
-                    return
+    def read(self, page: Page) -> None:
+        if self._pattern.wants_escapes:
+            page = page.escaped
+        # Lines of these forms were tried again, and are not the metric's.
+        others: set[str] = set()
+        for index, matches in enumerate(self._pattern.matches(page.lines)):
+            line, place = page.lines[index], page.start + index
+            if matches:
+                self._note(matches, place)
+            elif self._example is None:
+                if page.not_finite[index]:
+                    self._early.append((place, line))
+            elif page.forms[index] not in others:
+                may_be_its_own = page.not_finite[index] or (self._label and self._label in line)
+                if may_be_its_own and not self._try_again(self._example, line, place):
+                    others.add(page.forms[index])
 
-    def result(self) -> LastValue | None:
-        example = self._match or self._pattern.example
-        found = self._passed_over(example) if example else None
-        if self._pattern.too_slow:
-            return LastValue(
-                problem=f"the regex of {self._metric} is too slow for this log; avoid a repeat inside a repeat"
-            )
-        if found or not self._match:
-            return found
-        return LastValue.of(self._metric, _whole_number(self._match), self._later[-1].time)
+    def _note(self, matches: list[regex.Match[str]], place: int) -> None:
+        if self._example is None:
+            self._try_early_lines(matches[0])
+        self._example = self._pattern.example = matches[-1]
+        line = matches[-1].string
+        for match in matches:
+            text, end = _whole_number(match)
+            self._add(text, line, place, match.start(1), end)
+        rest = line[matches[-1].end() :]
+        # Its own label again, on the same line, is rare; so the costly second try is kept for a nan.
+        if self._label in rest and _NOT_FINITE.search(rest):
+            self._try_again(matches[-1], rest, place)
 
-    def _passed_over(self, example: regex.Match[str]) -> LastValue | None:
+    def _try_early_lines(self, example: regex.Match[str]) -> None:
+        self._label = _label(example.string, example.start(1))
+        while self._early:
+            place, line = self._early.popleft()
+            self._try_again(example, line, place)
+
+    def _try_again(self, example: regex.Match[str], line: str, place: int) -> bool:
         label = _label(example.string, example.start(1))
-        stand_ins = _stand_ins(example, label)
-        for entry in self._later:
-            if (label and label in entry.text) or _NOT_FINITE.search(entry.text):
-                mended, places = _mend(entry.text, label, stand_ins)
-                if places and (match := self._pattern.last_match(mended)):
-                    for start, end, text in places:
-                        if start < match.end(1) and match.start(1) < end:
-                            return LastValue.of(self._metric, text, entry.time)
-        return None
+        mended, replaced = _mend(line, label, _stand_ins(example, label))
+        for matches in self._pattern.matches([mended]) if replaced else ():
+            for start, end, value in replaced if matches else ():
+                if start < matches[-1].end(1) and matches[-1].start(1) < end:
+                    self._add(value[1], line, place, *value.span(1))
+                    return True
+        return False
+
+    def _add(self, text: str, line: str, place: int, start: int, end: int) -> None:
+        printed = Printed(*units.with_unit(text, line, end), line, place, start)
+        if self._series:
+            self._series.add(printed)
+        else:
+            self._series = Series(self._metric, self._limits, printed)
+
+    def result(self, quote: Quote) -> tuple[Measurement, Series, str] | None:
+        if self._example is None and self._pattern.example:
+            self._try_early_lines(self._pattern.example)
+        return (self._series.measure(quote), self._series, "") if self._series else None
 
 
-def _whole_number(match: regex.Match[str]) -> str:
-    """A group such as ``([0-9.]+)`` stops short in 1.5e+10 and 12,500, and takes the full stop of a sentence."""
-    whole = _PADDED_VALUE.match(match.string[match.start(1) :]) if match.end(1) == match.end() else None
-    return whole[1] if whole and "/" not in whole[1] and number(whole[1]) is not None else str(match[1])
+def _whole_number(match: regex.Match[str]) -> tuple[str, int]:
+    """Return the matched value, and where it ends.
+
+    A group such as ``([0-9.]+)`` stops short in 1.5e+10 and 12,500, and takes the full stop of a sentence.
+    """
+    (start, end), line = match.span(1), match.string
+    if end == match.end() and (line[end : end + 1] not in " " or not line[end - 1 : end].isdigit()):
+        whole = _PADDED_VALUE.match(line[start : start + 100])
+        if whole and "/" not in whole[1] and number(whole[1]) is not None:
+            return whole[1], start + whole.end()
+    return match[1], end
 
 
 def _label(line: str, position: int) -> str:
@@ -121,8 +160,8 @@ def _stand_ins(example: regex.Match[str], label: str) -> dict[str, str]:
     return {_label(line, each.start()): each[0] for each in values} | {label: text}
 
 
-def _mend(line: str, label: str, stand_ins: dict[str, str]) -> tuple[str, list[tuple[int, int, str]]]:
-    """Replace the metric's own values and every nan. Return the line, and where each replaced text now lies."""
+def _mend(line: str, label: str, stand_ins: dict[str, str]) -> tuple[str, list[tuple[int, int, re.Match[str]]]]:
+    """Replace the metric's own values and every nan. Return the line, and where each replaced value's stand-in lies."""
     parts: list[str] = []
     places, copied, length = [], 0, 0
     for value in _PADDED_VALUE.finditer(line):
@@ -131,6 +170,6 @@ def _mend(line: str, label: str, stand_ins: dict[str, str]) -> tuple[str, list[t
             kept, stand_in = line[copied : value.start()], stand_ins.get(its_label, stand_ins[label])
             parts += [kept, stand_in]
             length += len(kept) + len(stand_in)
-            places.append((length - len(stand_in), length, value[1]))
+            places.append((length - len(stand_in), length, value))
             copied = value.end()
     return "".join([*parts, line[copied:]]), places

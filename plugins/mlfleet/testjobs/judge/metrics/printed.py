@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 #: Colours, cursor movements and window titles.
 _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
-#: A progress bar redraws its line after a carriage return, or after backspaces.
-_NEW_LINE = re.compile(r"[\r\n\x08]+")
 
 #: Lightning's progress bar pads nan to "nan.0".
 NOT_FINITE = r"(?:(?i:(?:nan|inf(?:inity)?)(?:\.0+)?|none|null|n/a)(?=(?:[mu]?s|it)?\b)|∞)"
@@ -24,6 +23,13 @@ _NUMBER = re.compile(
     r"(?P<digits>[-+]?(?:[1-9][0-9]{0,2}(?:[,_\u202f][0-9]{3})+|[0-9]*)(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?)"
     r"(?:(?P<scale>[kKM])|/(?P<total>[0-9]+))?"
 )
+_PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_NOT_FINITE = re.compile(NOT_FINITE)
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f]")
+_NO_DIGITS = str.maketrans("", "", "0123456789")
+
+#: Returns a line as a reason may show it: short, around a place in it, and without secrets.
+Quote = Callable[[str, int], str]
 
 
 class LogEntry(NamedTuple):
@@ -50,19 +56,74 @@ class LastValue:
         return cls(time, value, problem, rank)
 
 
-def lines_backwards(text: str) -> Iterator[str]:
-    """Return each line and each state of a progress bar, the last first, without terminal codes."""
-    return reversed(_NEW_LINE.split(_TERMINAL_CODE.sub("", text)))
+def visible_lines(lines: Sequence[str]) -> list[str]:
+    """Return each line and each state of a progress bar, without terminal codes."""
+    text = _TERMINAL_CODE.sub("", "\n".join(lines))
+    # A progress bar redraws its line after a carriage return, or after backspaces.
+    return list(filter(None, text.replace("\r", "\n").replace("\b", "\n").split("\n")))
+
+
+class Page:
+    """Some lines of one rank, with what every metric's search would otherwise work out for itself.
+
+    :param start: how many lines the rank printed before these.
+    :param raw: the same lines with their terminal codes.
+    """
+
+    def __init__(self, lines: Sequence[str], start: int, raw: Sequence[str] = ()) -> None:
+        self.lines = lines
+        self.start = start
+        self._raw = raw
+
+    @cached_property
+    def escaped(self) -> Page:
+        """The lines as SageMaker logs them."""
+        lines = [_CONTROL_CHARACTER.sub(lambda char: f"#{ord(char[0]):03o}", line) for line in self._raw]
+        return Page(lines, self.start + len(self.lines) - len(lines))
+
+    @cached_property
+    def not_finite(self) -> list[bool]:
+        """Whether each line has a word such as nan."""
+        known = {form: bool(_NOT_FINITE.search(form)) for form in set(self.forms)}
+        return [known[form] for form in self.forms]
+
+    @cached_property
+    def lowered(self) -> list[str]:
+        # The dotted capital I is the one letter that grows in lower case, which would move what follows it.
+        return [line.replace("\u0130", "I").lower() for line in self.lines]
+
+    @cached_property
+    def forms(self) -> list[str]:
+        """The lines without their digits. Most lines of a log share a few forms."""
+        return [line.translate(_NO_DIGITS) for line in self.lines]
 
 
 def number(text: str) -> float | None:
     """Read "12,500", "1e-3", "1.2k" or "98/100". None is for nan, infinity, and anything that is not one number."""
+    if _PLAIN_NUMBER.fullmatch(text):
+        value = float(text)
+    elif parts := _parts(text):
+        digits, exponent, total = parts
+        try:
+            value = float(digits + exponent) / total
+        except (ValueError, ZeroDivisionError):
+            return None
+    else:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def last_digit(text: str) -> float:
+    """Return what the last digit of a number is worth: 0.01 for "0.25", and 100 for "1.2k"."""
+    digits, exponent, total = _parts(text) or ("", "", 1)
+    mantissa, _, power = (digits + exponent).lower().partition("e")
+    step = float(f"0.{'0' * len(mantissa.partition('.')[2])}1e{power or 0}") * 10 / total
+    return float(f"{step:.12g}") if math.isfinite(step) else 0
+
+
+def _parts(text: str) -> tuple[str, str, float] | None:
     found = _NUMBER.fullmatch(text.strip().replace("\N{MINUS SIGN}", "-"))
     if not found or (found["total"] and "." in found["digits"]):
         return None
-    digits = re.sub(r"[,_\u202f]", "", found["digits"])
-    try:
-        value = float(digits + {None: "", "M": "e6"}.get(found["scale"], "e3")) / float(found["total"] or 1)
-    except (ValueError, ZeroDivisionError):
-        return None
-    return value if math.isfinite(value) else None
+    exponent = {None: "", "M": "e6"}.get(found["scale"], "e3")
+    return re.sub(r"[,_\u202f]", "", found["digits"]), exponent, float(found["total"] or 1)

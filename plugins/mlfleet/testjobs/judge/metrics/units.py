@@ -7,16 +7,27 @@ from functools import lru_cache
 
 from mlfleet.testjobs.matrix import units
 
-#: The word after a number, unless that word is the next value's name.
-UNIT = r"(?P<unit> ?%| ?[^\W\d_]{1,20}+(?:(?:/| per )[^\W\d_]{1,20}+){0,2}+(?![\w/@-]| ?[:=]|\.\w))?"
+#: The word after a number, unless that word is the next value's name, as in ``min=0.1`` or ``min 0.1``.
+_UNIT = re.compile(r" ?%|(?! min +-?[0-9]) ?[^\W\d_]{1,20}+(?:(?:/| per )[^\W\d_]{1,20}+){0,2}+(?![\w/@-]| ?[:=]|\.\w)")
+#: The rest of a duration such as ``1h 2min 3s``, after its first number.
+_DURATION = re.compile(r" ?(h|m|min)((?: ?[0-9]+(?:\.[0-9]+)? ?(?:min|m|sec|s)(?![^\W\d]))+)")
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
 _IN_A_NAME = re.compile(
     r"(?:[(\[]([^()\[\]]+)[)\]]| in (\S+)|(?<!per)_([num]?s|secs?|seconds|[kmgt]i?b|bytes))\Z", re.IGNORECASE
 )
 
 
+def with_unit(text: str, line: str, end: int) -> tuple[str, str]:
+    """Return a value that ends at ``end`` in the line, and the unit that follows it, if any."""
+    if text.isdecimal() and (rest := _DURATION.match(line, end)):
+        parts = [(text, rest[1][0]), *re.findall(r"([0-9.]+) ?([ms])", rest[2])]
+        return f"{sum(float(count) * _SECONDS[unit] for count, unit in parts):.12g}", "s"
+    word = _UNIT.match(line, end)
+    return text, _unless_prose(word[0]) if word else ""
+
+
 @lru_cache(maxsize=1024)
-def printed(word: str) -> str:
-    """Return the unit that ``UNIT`` found, or "" if the word is only prose."""
+def _unless_prose(word: str) -> str:
     text = word.strip()
     # Letters that touch a number change its meaning even if they are not a known unit, as in 4.5G.
     return text if units.parse(text) or not word.startswith(" ") or text in ("k", "K", "M", "G") else ""

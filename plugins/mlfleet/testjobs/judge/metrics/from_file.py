@@ -1,0 +1,192 @@
+"""Read a metric from a JSON, JSON Lines or CSV file that the script wrote."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from mlfleet.testjobs.judge.metrics import nearest, units
+from mlfleet.testjobs.judge.metrics.printed import VALUE, Quote
+from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
+from mlfleet.testjobs.matrix.fields import Threshold
+
+MAX_FILE_BYTES = 16 << 20
+_SPACE = re.compile(r"\s*")
+_VALUE = re.compile(VALUE)
+#: The rows in which a CSV file's header is looked for. A title may stand above it.
+_HEAD = 20
+#: A value with the keys that stand beside it. A record that lacks the value has None in its place.
+_Entry = tuple[str | None, frozenset[str]]
+
+
+class _Unusable(Exception):
+    pass
+
+
+class _Missing(_Unusable):
+    pass
+
+
+class _Twice:
+    """Stands for the value of a key that one object has twice."""
+
+
+def measure_file(name: str, content: bytes, metrics: dict[str, Threshold], quote: Quote) -> dict[str, Measurement]:
+    """Read the metrics that one file holds."""
+    text = content.decode(json.detect_encoding(content), "replace")
+    is_table = name.lower().endswith((".csv", ".tsv"))
+    try:
+        if not text.strip():
+            raise _Unusable("it is empty")
+        documents = [] if is_table else _documents(text)
+    except _Unusable as why:
+        return {metric: Measurement(problem=f"{metric} cannot be read from {name}: {why}") for metric in metrics}
+    found = {}
+    for metric, limits in metrics.items():
+        try:
+            entries = _column(text, metric) if is_table else _at_path(documents, metric)
+            found[metric] = _series(entries, name, metric, limits).measure(quote)
+        except _Missing as why:
+            found[metric] = Measurement(problem=f"{name} has no number for {metric}{why}", found=False)
+        except (_Unusable, csv.Error, RecursionError) as why:
+            found[metric] = Measurement(problem=f"{metric} cannot be read from {name}: {why}")
+    return found
+
+
+def _series(entries: Iterator[_Entry], file: str, metric: str, limits: Threshold) -> Series:
+    series, own_keys = None, frozenset[str]()
+    # pandas writes nan as an empty cell, and some loggers leave the key out.
+    without, longest_without = 0, 0
+    for place, (text, keys) in enumerate(entries):
+        if text is None:
+            without += not series or keys < own_keys
+            continue
+        own_keys, longest_without, without = keys, max(longest_without, without), 0
+        value = _VALUE.match(text)
+        number, unit = units.with_unit(value[0], text, value.end()) if value else (text, "")
+        if not value or text[value.end() :].strip() != unit:
+            number, unit = text, ""
+        printed = Printed(number, unit, f"{file}: {metric} = {text}", place)
+        if series:
+            series.add(printed)
+        else:
+            series = Series(metric, limits, printed)
+    if not series:
+        raise _Missing("")
+    if without > longest_without:
+        raise _Unusable(f"its last {without:,} records have no value for it, which may stand for nan")
+    return series
+
+
+def _documents(text: str) -> list[Any]:
+    """Return one JSON document, or each of several. Numbers stay text, which tells how finely they were written."""
+    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_object)
+    documents, end = [], 0
+    try:
+        while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+            document, end = decoder.raw_decode(text, start)
+            documents.append(document)
+    except json.JSONDecodeError as error:
+        raise _Unusable(f"it is cut short, or is not JSON ({error.msg}: line {error.lineno})") from None
+    except RecursionError:
+        raise _Unusable("it is nested too deeply") from None
+    return documents
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        found[key] = _Twice if key in found else value
+    return found
+
+
+def _at_path(documents: list[Any], path: str) -> Iterator[_Entry]:
+    found = False
+    for entry in _walk(documents if len(documents) > 1 else documents[0], path):
+        found |= entry[0] is not None
+        yield entry
+    if not found:
+        raise _Missing(nearest.hint(path, dict.fromkeys(islice(_paths(documents, ""), 100_000)), "it"))
+
+
+def _walk(node: Any, path: str) -> Iterator[_Entry]:
+    """Yield what lies at a dotted path. A list on the way is a series, unless the path gives an index into it."""
+    if isinstance(node, list):
+        index, _, rest = path.partition(".")
+        if not re.fullmatch(r"-?[0-9]{1,9}", index):
+            for item in node:
+                yield from _walk(item, path)
+        elif -len(node) <= int(index) < len(node):
+            yield from _walk(node[int(index)], rest) if rest else _values(node[int(index)], frozenset())
+    elif isinstance(node, dict):
+        yield from _walk_object(node, path)
+
+
+def _walk_object(node: dict[str, Any], path: str) -> Iterator[_Entry]:
+    # A key may have dots of its own.
+    keys = [key for dot in re.finditer(r"\.|\Z", path) if (key := path[: dot.start()]) in node]
+    keys = [key for key in keys if key == path or isinstance(node[key], dict | list) or node[key] is _Twice]
+    if len(keys) > 1:
+        raise _Unusable(f"it has both the keys {keys[0]!r} and {keys[1]!r}; rename one")
+    if not keys:
+        yield None, frozenset(node)
+    elif node[keys[0]] is _Twice:
+        raise _Unusable(f"one object has the key {keys[0]!r} twice")
+    elif keys[0] == path:
+        yield from _values(node[path], frozenset(node))
+    else:
+        yield from _walk(node[keys[0]], path[len(keys[0]) + 1 :])
+
+
+def _values(node: Any, keys: frozenset[str]) -> Iterator[_Entry]:
+    for item in node if isinstance(node, list) else [node]:
+        if isinstance(item, dict):
+            raise _Unusable(f"it is not a number; add one of its keys after a dot: {', '.join(islice(item, 8))}")
+        if isinstance(item, list):
+            raise _Unusable("it is a list of lists, not of numbers")
+        yield item.strip() if isinstance(item, str) else json.dumps(item), keys
+
+
+def _paths(node: Any, prefix: str) -> Iterator[str]:
+    if isinstance(node, dict):
+        for key, value in node.items():
+            yield from _paths(value, f"{prefix}{key}.")
+    elif isinstance(node, list):
+        for item in node:
+            yield from _paths(item, prefix)
+    elif prefix:
+        yield prefix[:-1]
+
+
+def _column(text: str, name: str) -> Iterator[_Entry]:
+    header, rows, delimiter = _table(text, name)
+    if header.count(name) > 1:
+        raise _Unusable("two columns have that name")
+    for row in rows:
+        # With one column, an empty cell is written as "", and is not a blank line.
+        if row == header or not row or (len(header) > 1 and not any(row)):
+            continue
+        if len(row) < len(header) or any(row[len(header) :]):
+            raise _Unusable(f"it is cut short or damaged: a row has {len(row)} cells, and the header {len(header)}")
+        value = row[header.index(name)]
+        if delimiter != "," and "," in value:
+            raise _Unusable(f"{value[:40]!r} may have a decimal comma; write numbers with a point and no separators")
+        yield value or None, frozenset(column for column, cell in zip(header, row, strict=False) if cell)
+
+
+def _table(text: str, name: str) -> tuple[list[str], Iterator[list[str]], str]:
+    """Return the header that has a column of this name, the rows below it, and their delimiter."""
+    first_rows = []
+    for delimiter in ",;\t":
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        rows = ([cell.strip() for cell in row] for row in reader)
+        for row in islice(rows, _HEAD):
+            if name in row:
+                return row, rows, delimiter
+            first_rows.append(row)
+    raise _Missing(nearest.hint(name, max(first_rows, key=len), "it"))

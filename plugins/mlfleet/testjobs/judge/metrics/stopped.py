@@ -1,0 +1,102 @@
+"""Notice a metric that the job stopped printing while its steps went on.
+
+Megatron drops a loss from its line once the loss is nan, so the last one printed can look healthy.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from functools import lru_cache
+from typing import NamedTuple
+
+from mlfleet.testjobs.judge.metrics.printed import Page
+from mlfleet.testjobs.judge.metrics.series import Series
+
+_KEPT_LINES = 500
+_LINE_LENGTH = 4000
+#: So many lines make a pattern.
+_SEVERAL = 3
+_WORD = re.compile(r"[^\W\d_]{2,}")
+_KEY = re.compile(r"(?<![\w/@.])([^\W\d][\w/@.]*+)[\"')]?[\s:=]++[\"']?[-+]?(?:\.?[0-9]|(?i:nan|inf)\b)")
+_STEP = re.compile(r"(?i)(?<![^\W\d_])(iteration|iter|step|epoch|batch)[\"']?[\s:=\[#]*+([0-9]{1,12})")
+_NAN = re.compile(r"(?i)[:=]\s*+[\"']?[-+]?(?:nan|inf)\b|\s-?(?:nan|inf)\s*+(?:$|[|,])")
+
+
+class _Outline(NamedTuple):
+    first_word: str
+    #: The names of the line's numbers.
+    keys: frozenset[str]
+    #: Its counters, such as ``(("epoch", 3), ("step", 40))``.
+    steps: tuple[tuple[str, int], ...]
+    has_nan: bool
+
+
+class RecentLines:
+    """The end of what one rank has printed."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._lines = deque[tuple[int, str]](maxlen=_KEPT_LINES)
+
+    def add(self, page: Page) -> None:
+        self.count += len(page.lines)
+        last = page.lines[-_KEPT_LINES:]
+        self._lines.extend(enumerate((line[:_LINE_LENGTH] for line in last), self.count - len(last)))
+
+    def went_on_without(self, name: str, series: Series, *, only_with_nan: bool) -> str | None:
+        """Return the last line that should have had the metric, if it stopped being printed."""
+        last, words = series.last, set(name.lower().split())
+        own = _outline(last.line[:_LINE_LENGTH])
+        later = [(place, line, _outline(line)) for place, line in self._lines if place > last.place]
+        alike = [
+            (place, line, outline)
+            for place, line, outline in later
+            if _has_the_other_keys(outline, own, words) or _is_a_later_step(outline, own, series.count)
+        ]
+        if alike and alike[-1][2].has_nan and not own.has_nan:
+            return alike[-1][1]
+        # A best value is printed only when it improves.
+        if only_with_nan or "best" in last.line.lower():
+            return None
+        if len(alike) >= _SEVERAL and alike[-1][0] - last.place > 2 * _usual_gap(series, own, alike[-1][2]):
+            return alike[-1][1]
+        nans = [line for _, line, outline in later if outline.has_nan]
+        if len(nans) < max(_SEVERAL, len(later) / 2):
+            return None
+        had_nan = own.has_nan or any(_outline(line).has_nan for place, line in self._lines if place < last.place)
+        return None if had_nan else nans[-1]
+
+
+def _has_the_other_keys(line: _Outline, own: _Outline, name: set[str]) -> bool:
+    others = own.keys - name - {word for word, _ in own.steps}
+    starts_alike = line.first_word == own.first_word or (own.first_word in name and line.keys <= own.keys)
+    if not starts_alike or (own.steps and line.steps == own.steps):
+        return False
+    return bool(line.keys & others) and len(line.keys & own.keys) >= len(line.keys | others) / 2
+
+
+def _is_a_later_step(line: _Outline, own: _Outline, printed: int) -> bool:
+    alike = line.first_word == own.first_word and [word for word, _ in line.steps] == [word for word, _ in own.steps]
+    # What is printed for the first step alone, such as the time to compile, has not stopped.
+    return alike and line.steps > own.steps and (printed >= _SEVERAL or line.has_nan)
+
+
+def _usual_gap(series: Series, own: _Outline, end: _Outline) -> int:
+    """Return how many lines may pass between two values."""
+    if series.count > 1:
+        return series.longest_gap
+    # One value at step 100 of 150 may be one of every hundred steps.
+    came_early = any(step > 2 * then for (_, then), (_, step) in zip(own.steps, end.steps, strict=False))
+    return 1 if came_early else series.last.place + 1
+
+
+@lru_cache(maxsize=2 * _KEPT_LINES)
+def _outline(line: str) -> _Outline:
+    first = _WORD.search(line)
+    return _Outline(
+        first[0].lower() if first else "",
+        frozenset(key.lower() for key in _KEY.findall(line)),
+        tuple((word.lower(), int(step)) for word, step in _STEP.findall(line)),
+        bool(_NAN.search(line)),
+    )

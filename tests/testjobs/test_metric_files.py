@@ -1,0 +1,93 @@
+"""Metrics from the files that a script writes."""
+
+import re
+
+import pytest
+
+from mlfleet.testjobs.judge.metrics import MAX_FILE_BYTES, MetricReader
+from mlfleet.testjobs.matrix.fields import Threshold
+from tests.testjobs.reading import measure
+
+TABLE = "step,f1\n1,0.5\n2,0.75\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "name", "keys", "value"),
+    [
+        ("r.json", '{"eval": {"f1": 0.75}, "f1": 0}', "eval.f1", {}, 0.75),
+        ("r.json", '{"eval.f1": "0.75", "eval": true}', "eval.f1", {}, 0.75),
+        ("r.json", '{"results": {"arc.easy": {"acc,none": 0.75}}}', "results.arc.easy.acc,none", {}, 0.75),
+        ("r.json", '{"t": [9, 1, 2, 3]}', "t", {"take": "mean", "skip": 1}, 2),
+        ("r.json", '{"runs": [{"t": 1}, {"t": 2}]}', "runs.0.t", {}, 1),
+        ("r.json", '{"log": [{"loss": 2, "step": 1}, {"loss": 1, "step": 2}, {"runtime": 9}]}', "log.loss", {}, 1),
+        ("r.json", '[{"t": "1.5 s"}, {"t": "900ms"}]', "t", {"take": "max", "unit": "ms"}, 1500),
+        ("r.json", '{"f1": 0.75}'.encode("utf-16"), "f1", {}, 0.75),
+        ("r.json", '{"f1": 0.5}\n{"f1": 0.75}\n', "f1", {}, 0.75),
+        ("r.jsonl", '\ufeff{"f1": 0.5}\r\n\r\n{"f1": 0.75}\r\n{"done": true}', "f1", {}, 0.75),
+        ("r.csv", TABLE, "f1", {"take": "mean"}, 0.625),
+        ("r.csv", "\ufeff" + TABLE.replace("\n", "\r\n") + ",\r\n", "step", {}, 2),
+        ("R.CSV", "Night's results\n\n" + TABLE.replace(",", ";"), "f1", {}, 0.75),
+        ("r.tsv", TABLE.replace(",", "\t"), "f1", {}, 0.75),
+        ("r.csv", TABLE + TABLE, "f1", {"take": "min"}, 0.5),
+        ("r.csv", '   step,   "f1"\n   1,   "1,200"', "f1", {}, 1200),
+        ("r.csv", "step,loss,val\n1,0.5,\n2,0.25,\n2,,0.9\n", "loss", {}, 0.25),
+        ("r.csv", "step,val\n1,\n2,0.5\n3,\n4,0.25\n5,\n", "val", {}, 0.25),
+    ],
+)
+def test_a_key_a_path_or_a_column_is_a_series(file, content, name, keys, value):
+    measured = measure(content, name, file=file, **keys)
+    assert (measured.problem, measured.value) == (None, value)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "complaint"),
+    [
+        ("r.json", "", "it is empty"),
+        ("r.json", '{"f1": 0.75, "loss"', "cut short"),
+        ("r.jsonl", '{"f1": 0.75}\n{"f1": 0.', "cut short.*line 2"),
+        ("r.json", "{'f1': 0.75}", "is not JSON"),
+        ("r.json", "[" * 100_000, "nested too deeply"),
+        ("r.json", b" " * (MAX_FILE_BYTES + 1), "larger than the limit of 16 MiB"),
+        ("r.json", '{"eval": {"f1": 0.75}}', "did you mean 'eval.f1'"),
+        ("r.json", '{"f1": 0.1, "f1": 0.9}', "has the key 'f1' twice"),
+        ("r.json", '{"f1": {"macro": 0.5}}', "add one of its keys after a dot: macro"),
+        ("r.json", '{"f1": [[1, 0.5]]}', "list of lists"),
+        ("r.json", '{"f1": []}', "has no number"),
+        *(("r.json", f'{{"f1": {text}}}', "not a number") for text in ("NaN", "null", "true", '"good"', "1e999", '""')),
+        ("r.json", '{"f1": "0.5 or 0.6"}', "not a number"),
+        ("r.json", '{"f1": [0.5, NaN, 0.5]}', "went to 'NaN'"),
+        ("r.jsonl", '{"step": 1, "f1": 0.5}\n{"step": 2}', "no value for it"),
+        ("r.csv", "step,f1,loss\n1,0.5,2\n2,0.7", "cut short"),
+        ("r.csv", "step,f1\n1,0,75\n", "a row has 3 cells"),
+        ("r.csv", "step;f1\n1;1,250\n", "decimal comma"),
+        ("r.csv", "step,f1,f1\n1,0.5,0.6\n", "two columns"),
+        ("r.csv", "step,f1\n", "has no number"),
+        ("r.csv", TABLE + "3,\n", "may stand for nan"),
+        ("r.csv", 'f1\n0.5\n""\n', "may stand for nan"),
+        ("r.csv", TABLE.replace("f1", "val_f1"), "did you mean 'val_f1'"),
+        ("r.csv", "f1\n" + "9" * 200_000, "field limit"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_file_fails_naming_the_file_and_the_key(file, content, complaint):
+    measured = measure(content, "f1", file=file)
+    assert measured.value is None
+    assert file in measured.problem
+    assert "f1" in measured.problem
+    assert re.search(complaint, measured.problem)
+
+
+def test_two_keys_that_fit_one_path_are_ambiguous():
+    assert "both the keys" in measure('{"a.b": 1, "a": {"b": 2}}', "a.b", file="r.json").problem
+
+
+def test_a_file_that_no_host_wrote_is_not_made_up_for_by_the_log():
+    reader = MetricReader({"f1": Threshold(file="out/r.json")})
+    reader.read("rank 0", ["f1=0.9"])
+    assert (reader.files, reader.reads_log) == (["out/r.json"], False)
+    assert reader.measurements()["f1"].problem.startswith("the script wrote no out/r.json")
+
+
+def test_a_limit_holds_in_each_hosts_file():
+    measured = measure(['{"f1": 0.9}', '{"f1": 0.1}'], "f1", file="r.json", min=0.5)
+    assert (measured.value, measured.rank) == (0.1, "host 1")
