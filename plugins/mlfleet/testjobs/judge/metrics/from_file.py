@@ -75,7 +75,7 @@ def _series(entries: Iterator[_Entry], file: str, metric: str, limits: Threshold
         if series:
             series.add(printed)
         else:
-            series = Series(metric, limits, printed)
+            series = Series(metric, limits, printed, file)
     if not series:
         raise _Missing("")
     if without > longest_without:

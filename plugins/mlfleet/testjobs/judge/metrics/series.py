@@ -56,8 +56,9 @@ class Printed(NamedTuple):
 class Series:
     """Takes a metric's values in the order that they were printed."""
 
-    def __init__(self, name: str, limits: Threshold, first: Printed) -> None:
+    def __init__(self, name: str, limits: Threshold, first: Printed, source: str = "the log") -> None:
         self._name = name
+        self._source = source
         self._limits = limits
         self._takes_last = limits.take == "last"
         self.first = self.last = first
@@ -159,7 +160,7 @@ class Series:
         if number(bad.text) is not None:
             return f"{name} is printed in {bad.unit} ({where}), which cannot be turned into {self._limits.unit}"
         if bad is self.last:
-            return f"the last {name} is {quote(bad.text, 0)}, not a number ({where})"
+            return f"the last {name} in {self._source} is {quote(bad.text, 0)}, not a number ({where})"
         return f"{name} went to {quote(bad.text, 0)} ({where}); if that is a warm-up, leave it out with skip"
 
     def _resolution(self) -> float:
