@@ -123,10 +123,11 @@ class Slurmrestd(StandIn):
     def _serve_jobs(self, operation: str, version: int, target: str, request: Request) -> Response:
         if operation == "SubmitJob":
             outcome = self.batch.submit(request.json()["job"], request.headers.get("X-SLURM-USER-NAME", USER))
-            return self._reply({"job_id": outcome}) if isinstance(outcome, int) else self._reply({}, outcome)
+            said = {"job_submit_user_msg": self.batch.remark}
+            return self._reply(said | {"job_id": outcome}) if isinstance(outcome, int) else self._reply(said, outcome)
         jobs = [job for job in self.cluster.jobs.values() if not (isinstance(job, BatchJob) and job.forgotten)]
         if operation != "GetJobs":
-            jobs = [job for job in jobs if int(target) in (job.job_id, getattr(job, "array_id", 0))]
+            jobs = [job for job in jobs if int(target) in (job.ids if isinstance(job, BatchJob) else [job.job_id])]
         if operation == "CancelJob":
             return self._cancel(jobs)
         if operation != "GetJobs" and not jobs:
@@ -173,7 +174,7 @@ class Slurmrestd(StandIn):
 
     def _reply(self, content: dict[str, Any], error: tuple[int, str] | None = None, status: int = 500) -> Response:
         errors = [{"description": "", "error_number": error[0], "error": error[1], "source": ""}] if error else []
-        meta = {"Slurm" if self.release < "23.11" else "slurm": {"release": self.release}}
+        meta = {"Slurm" if self.release < "23.11" else "slurm": {"release": self.release, "cluster": "lab"}}
         return Response.json(content | {"meta": meta, "errors": errors, "warnings": []}, status if error else 200)
 
 
@@ -194,6 +195,7 @@ def _node(node: ClusterNode, version: int) -> dict[str, Any]:
 
 def _job(job: ClusterJob, version: int) -> dict[str, Any]:
     words = ["RUNNING", "CONFIGURING", "POWER_UP_NODE"] if job.state == "CONFIGURING" else [job.state]
+    words += ["REVOKED"] * (isinstance(job, BatchJob) and job.revoked)
     return {
         "job_id": job.job_id,
         "job_state": job.state if version < 40 else words,
@@ -217,6 +219,8 @@ def _batch_job(job: BatchJob, version: int) -> dict[str, Any]:
         "array_job_id": _number(job.array_id, version),
         "array_task_id": _number(job.index, version),
         "array_task_string": job.request.get("array", "") if job.index is None else "",
+        "het_job_id": _number(job.leader_id, version),
+        "het_job_offset": _number(job.job_id - job.leader_id if job.leader_id else 0, version),
         "exit_code": {"return_code": _number(code, version), "signal": {"id": _number(signal, version)}},
         "end_time": _number(job.end_time, version),
         "current_working_directory": job.request.get("current_working_directory", ""),

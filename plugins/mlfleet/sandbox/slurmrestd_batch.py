@@ -36,6 +36,15 @@ class BatchJob(ClusterJob):
     signal: int = 0
     end_time: float = 0
     forgotten: bool = False
+    #: The first component's id, if this is a component of a heterogeneous job.
+    leader_id: int = 0
+    #: A sibling in a federation has taken it. This record then stays as it is.
+    revoked: bool = False
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        """The ids that it answers to."""
+        return self.job_id, self.array_id, self.leader_id
 
     @property
     def live(self) -> bool:
@@ -66,6 +75,9 @@ class BatchQueue:
         self.slots = 4
         #: Seconds after its end at which a job is forgotten.
         self.min_job_age = 300.0
+        #: The error with which every submission is refused, and what a submit plugin tells the user.
+        self.refusal: Error | None = None
+        self.remark = ""
         #: The id of each job that has been started, once for each start.
         self.starts: list[int] = []
 
@@ -74,7 +86,7 @@ class BatchQueue:
         return [job for job in self._cluster.jobs.values() if isinstance(job, BatchJob)]
 
     def find(self, job_id: int) -> list[BatchJob]:
-        return [job for job in self.jobs if job_id in (job.job_id, job.array_id) and not job.forgotten]
+        return [job for job in self.jobs if job_id in job.ids and not job.forgotten]
 
     def submit(self, request: dict[str, Any], user: str) -> int | Error:
         partition = request.get("partition") or self.partitions[0]
@@ -84,7 +96,7 @@ class BatchQueue:
             _TOO_LONG: len(request.get("comment", "").encode()) > 1024,
             _INVALID_PARTITION: not set(partition.split(",")) <= set(self.partitions),
         }
-        if error := next((error for error, applies in refusals.items() if applies), None):
+        if error := self.refusal or next((error for error, applies in refusals.items() if applies), None):
             return error
         job_id, minutes = len(self._cluster.jobs) + 1, request.get("time_limit", {}).get("number")
         job = BatchJob(job_id, [], partition, minutes, request.get("requeue", True), request=request, user=user)
@@ -110,6 +122,8 @@ class BatchQueue:
         return None
 
     def finish(self, job: BatchJob, state: str = "COMPLETED", exit_code: int = 0) -> None:
+        if job.revoked:
+            return
         if child := self._children.pop(job.job_id, None):
             end([child], grace=1)
         job.state, job.exit_code, job.end_time = state, exit_code, time.time()
@@ -147,6 +161,7 @@ class BatchQueue:
             env |= {f"SLURM_ARRAY_{name}": str(value) for name, value in array.items()}
         try:
             cwd = folder if folder.is_dir() else Path(self.jobs_dir)
+            Path(job.output).touch(0o666 & ~int(env.get("SLURM_UMASK", "022"), 8))
             self._children[job.job_id] = Child([str(script)], env=env, log=Path(job.output), cwd=cwd)
         except OSError:
             job.signal = _OUTPUT_NOT_OPENED

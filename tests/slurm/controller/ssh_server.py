@@ -16,6 +16,8 @@ class SshServer:
         self.user_key = asyncssh.generate_private_key("ssh-ed25519")
         self.user = f"user-{secrets.token_hex(4)}"
         self.logins = []
+        #: What the login shell runs before each command.
+        self.profile = ""
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -69,7 +71,7 @@ class SshServer:
     async def _run(self, process):
         pipe = asyncio.subprocess.PIPE
         shell = await asyncio.create_subprocess_shell(
-            process.command,
+            f"{self.profile}\n{process.command}",
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,

@@ -147,9 +147,12 @@ def test_a_job_that_ran_after_a_stockout_and_then_overran_is_not_short_of_capaci
     assert outcome(task.wait("failed")) == ("timed_out", "timeout")
 
 
-def test_a_request_that_never_fits_fails_though_its_release_was_answered_with_an_error(slurm, airflow):
-    task = airflow.task(job(options={"nodes": 5}, retries=3, wait_for_completion=False)).start().wait("failed")
-    assert (outcome(task), states(slurm)) == (("work_failed", "request"), ["CANCELLED"])
+def test_a_request_that_never_fits_fails_though_its_release_was_answered_with_an_error(slurm, airflow, clock):
+    task = says(
+        airflow.task(job(options={"nodes": 5}, retries=3, wait_for_completion=False)).start(), "PartitionConfig"
+    )
+    clock.advance(minutes=11)
+    assert (outcome(task.wait("failed")), states(slurm)) == (("work_failed", "request"), ["CANCELLED"])
 
 
 @pytest.mark.parametrize(("cancels", "left"), [(False, "RUNNING"), (True, "CANCELLED")])

@@ -6,6 +6,7 @@ import re
 import signal
 from contextlib import ExitStack
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 
 import pytest
@@ -136,7 +137,8 @@ def test_a_job_runs_once_its_output_streams_and_text_stays_text(site, caplog, mo
 
 
 @each_site
-def test_what_is_wrong_fails_at_once_with_its_cause_and_leaves_nothing(site):
+def test_what_is_wrong_fails_at_once_with_its_cause_and_leaves_nothing(site, monkeypatch):
+    monkeypatch.setattr("mlfleet.slurm.jobs.following.NODES_GRACE", timedelta(0))
     cases = [
         ({"partition": "nope"}, "true", "nvalid partition"),
         ({"gpus-per-nod1": 8}, "true", "gpus-per-nod1"),

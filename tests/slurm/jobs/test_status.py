@@ -39,7 +39,7 @@ def test_endings_are_sorted_by_fault(state, facts, cause, words):
 @pytest.mark.parametrize(
     ("reason", "partition", "cause"),
     [
-        ("PartitionConfig", "gpu", "request"),
+        *((reason, "gpu", None) for reason in ("PartitionConfig", "PartitionNodeLimit", "BadConstraints")),
         ("PartitionTimeLimit", "gpu", "request"),
         ("QOSMaxWallDurationPerJobLimit", "gpu", "request"),
         ("AssocMaxGRESPerJob", "gpu", "request"),

@@ -149,6 +149,8 @@ def job_state(words: list[str]) -> str:
         return "PENDING"
     if words[0] in ("RESIZING", "SIGNALING"):
         return "RUNNING"
+    if "REVOKED" in words and words[0] in ("PENDING", "RUNNING"):
+        return "REVOKED"
     if "COMPLETING" in words or "STAGE_OUT" in words:
         return "COMPLETING"
     return "CONFIGURING" if words[0] == "RUNNING" and "CONFIGURING" in words else words[0]

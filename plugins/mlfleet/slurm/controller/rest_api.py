@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from mlfleet.core.clients.http import HttpService
+from mlfleet.core.clients.http import HttpService, json_object
 from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.slurm.controller import replies
 from mlfleet.slurm.controller.protocol import Unsupported
@@ -60,18 +60,25 @@ class RestApi:
         self._http = HttpService("slurm", conn_id, _client, is_outage=_is_outage)
         self._offered = (settings.api_version,) if settings.api_version else _VERSIONS
         self._version: str | None = None
+        #: The cluster's name, once the version is known. Empty before Slurm 23.11.
+        self.cluster = ""
 
     async def call(self, operation: str, method: str, path: str, **options: Any) -> bytes:
+        response = await self.exchange(operation, method, path, **options)
+        if not response.is_success:
+            replies.document(response.content, f"{self.where} answered HTTP {response.status_code}")
+            raise TryAgain(f"{self.where} answered HTTP {response.status_code}")
+        return response.content
+
+    async def exchange(self, operation: str, method: str, path: str, **options: Any) -> httpx.Response:
+        """Make a call, and leave Slurm's own errors for the caller to read."""
         version = await self.version()
         response = await self.send(operation, method, f"/slurm/{version}/{path}", **options)
         if response.status_code in _NO_SUCH_CALL and not is_slurms(response):
             if await self._negotiate() == version:
                 raise Unsupported(f"{self.where} has no call {method} {path}; use the transport local or ssh")
             raise TryAgain(f"{self.where} no longer serves the API {version}; Slurm has been upgraded")
-        if not response.is_success:
-            replies.document(response.content, f"{self.where} answered HTTP {response.status_code}")
-            raise TryAgain(f"{self.where} answered HTTP {response.status_code}")
-        return response.content
+        return response
 
     async def version(self) -> str:
         return self._version or await self._negotiate()
@@ -80,7 +87,8 @@ class RestApi:
         for version in self._offered:
             response = await self.send("Ping", "GET", f"/slurm/{version}/ping")
             if is_slurms(response) and response.status_code != httpx.codes.NOT_FOUND:
-                self._version = version
+                meta = (json_object(response) or {}).get("meta") or {}
+                self._version, self.cluster = version, (meta.get("slurm") or {}).get("cluster") or ""
                 return version
         raise WrongRequest(
             f"{self.where} serves none of the API versions {', '.join(sorted(self._offered))}; "

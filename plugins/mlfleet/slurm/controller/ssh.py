@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
 import shlex
 import threading
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mlfleet.core.airflow import runtime
-from mlfleet.core.errors import TryAgain, WrongRequest
+from mlfleet.core.errors import TryAgain, Unavailable, WrongRequest
+from mlfleet.slurm.controller import replies
 from mlfleet.slurm.controller.commands import COMMAND_SECONDS, Finished
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 #: sshd allows ten sessions on a connection unless told otherwise.
 _SESSIONS = 4
 _CONNECT_SECONDS = 30
+_FENCED = "printf {begin}; printf {begin} >&2; {command}; set -- $?; printf {end}; printf {end} >&2; exit $1"
 
 
 class SshRunner:
@@ -35,8 +38,18 @@ class SshRunner:
     async def __call__(self, command: Sequence[str], stdin: bytes) -> Finished:
         async with self._sessions:
             connection = await self._look_up()
+            # The login shell may print a banner or a farewell on either stream, so the command's output is fenced.
+            begin, end = secrets.token_hex(8), secrets.token_hex(8)
             # SSH carries one string, which the remote shell splits, so every argument is quoted.
-            return await asyncio.to_thread(self._run, connection, shlex.join(command), stdin)
+            line = _FENCED.format(begin=begin, end=end, command=shlex.join(command))
+            done = await asyncio.to_thread(self._run, connection, line, stdin)
+        if begin.encode() not in done.stdout:
+            said = replies.one_line(done.message) or f"exit status {done.status}"
+            raise Unavailable(f"SSH connection {self._conn_id!r}: the login shell did not run the command: {said}")
+        if end.encode() not in done.stdout:
+            raise TryAgain(f"SSH connection {self._conn_id!r}: the command's output was cut short")
+        inside = (each.rpartition(begin.encode())[2].partition(end.encode())[0] for each in (done.stdout, done.stderr))
+        return Finished(done.status, *inside)
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self._close)
@@ -73,7 +86,8 @@ class SshRunner:
                 raise WrongRequest(f"{where}: the host's key is not trusted; give it as the extra host_key") from None
             if _is_bad_login(error):
                 raise WrongRequest(f"{where}: cannot log in ({error}); check its login, key and password") from None
-            raise TryAgain(f"{where} failed: {type(error).__name__}") from None
+            address = f"{connection.host}:{connection.port or 22}"
+            raise TryAgain(f"{where} to {address} failed: {type(error).__name__}") from None
 
     def _close(self) -> None:
         with self._connecting:

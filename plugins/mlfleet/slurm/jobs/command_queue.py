@@ -12,17 +12,19 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from mlfleet.core.errors import TryAgain
+from mlfleet.core.errors import FleetError, TryAgain
 from mlfleet.slurm.controller import Refused, replies
-from mlfleet.slurm.controller.commands import CANNOT_RUN, Commands
+from mlfleet.slurm.controller.commands import CANNOT_RUN, Commands, Finished
 from mlfleet.slurm.jobs.files import ClusterFiles
 from mlfleet.slurm.jobs.model import JobRecord
-from mlfleet.slurm.jobs.submission import Submission
+from mlfleet.slurm.jobs.refusals import submission_error
+from mlfleet.slurm.jobs.submission import PRIVATE_UMASK, Submission, umask_variables
 
 _COMMON_FIELDS = ("State", "Partition", "NodeList", "WorkDir")
 _SQUEUE_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "Name", "UserName", "Comment", "Reason", "admin_comment", *_COMMON_FIELDS),
     *("SubmitTime", "StartTime", "EndTime", "exit_code", "RestartCnt", "STDOUT", "STDERR"),
+    *("HetJobID", "HetJobOffset"),
 )
 #: Each with squeue's name for it.
 _SACCT_FIELDS = (
@@ -37,6 +39,10 @@ _FILTERS = (
 )
 _ENV = (*(f"-u{name}" for name in _FILTERS), "SLURM_TIME_FORMAT=%s", "SLURM_BITSTR_LEN=0")
 _USAGE_ERROR = 255
+_SUBMISSION_FAILED = "Batch job submission failed: "
+_SBATCH_PREFIX = re.compile(r"^sbatch: (error: |fatal: )?", re.MULTILINE)
+#: A fatal error that is about the installation. sbatch also ends so for options that exclude each other.
+_CANNOT_START = re.compile(r"fatal: .*(configuration (source|file)|plugin)")
 _NOTHING = ("(null)", "N/A", "None", "None assigned")
 
 
@@ -44,6 +50,7 @@ class CommandQueue:
     def __init__(self, commands: Commands) -> None:
         self._commands = commands
         self.files = ClusterFiles(commands)
+        self._site: tuple[list[str], list[str]] | None = None
 
     async def jobs_dir(self) -> str:
         return await self.files.jobs_dir()
@@ -51,11 +58,12 @@ class CommandQueue:
     async def submit_held(self, submission: Submission) -> int:
         options = [f"--{name}" if value is True else f"--{name}={value}" for name, value in submission.options.items()]
         script = submission.script.encode()
-        done = await self._commands.run("sbatch", "--hold", "--parsable", "--ignore-pbs", *options, stdin=script)
-        if done.status == _USAGE_ERROR and "sbatch: " in done.message:
-            raise Refused(f"{self._commands.where('sbatch')}: {replies.one_line(done.message)}")
+        self._site = self._site or await self._read_site()
+        pinned, env = self._site
+        arguments = ("--hold", "--parsable", "--ignore-pbs", *pinned, *options)
+        done = await self._commands.run("sbatch", *arguments, env=env, stdin=script)
         if done.status:
-            raise self._commands.error("sbatch", done)
+            raise self._submission_error(done)
         if not (ids := re.findall(rb"^([0-9]+)(?:;\S+)?$", done.stdout, re.MULTILINE)):
             raise TryAgain(f"{self._commands.where('sbatch')} gave no job id")
         return int(ids[-1])
@@ -90,6 +98,25 @@ class CommandQueue:
             raise self._commands.error("sacct", done)
         return [_from_sacct(row) for row in _rows(done.stdout, separator, list(_SACCT_FIELDS))]
 
+    async def _read_site(self) -> tuple[list[str], list[str]]:
+        """Return the options and the variables that every submission gets."""
+        with replies.reading():
+            federation = (await self._commands.output("scontrol", "show", "federation")).decode(errors="replace")
+        # A sibling could take the job, and this connection would see neither its end nor its files.
+        pinned = [f"--clusters={name}" for name in re.findall(r"^Self: +([^:\s]+):", federation, re.MULTILINE)]
+        umask = re.search(rb"^[0-7]{3,4}$", (await self._commands.shell("umask")).stdout, re.MULTILINE)
+        return pinned, umask_variables(umask[0].decode() if umask else PRIVATE_UMASK)
+
+    def _submission_error(self, done: Finished) -> FleetError:
+        where, text = self._commands.where("sbatch"), _SBATCH_PREFIX.sub("", done.message)
+        remarks, failed, verdict = text.rpartition(_SUBMISSION_FAILED)
+        if failed:
+            return submission_error(verdict, remarks, where)
+        said_by_sbatch = text != done.message and not _CANNOT_START.search(done.message)
+        if said_by_sbatch and (done.status == _USAGE_ERROR or re.search("fatal: |cli_filter", done.message)):
+            return Refused(f"{where}: {replies.one_line(text)}")
+        return self._commands.error("sbatch", done)
+
     async def _squeue(self, *which: str) -> list[JobRecord]:
         separator = _separator()
         layout = "--Format=" + ",".join(f"{field}:{separator}" for field in _SQUEUE_FIELDS)
@@ -119,8 +146,8 @@ def _rows(output: bytes, separator: str, fields: Sequence[str]) -> Iterator[dict
 def _from_squeue(row: dict[str, str]) -> JobRecord:
     exit_code, signal = _exit_status(row["exit_code"])
     return JobRecord(
-        job_id=int(row["ArrayJobID"] or row["JobID"]),
-        index=row["ArrayTaskID"],
+        job_id=int(row["HetJobID"] or row["ArrayJobID"] or row["JobID"]),
+        index=f"+{row['HetJobOffset']}" if row["HetJobID"] else row["ArrayTaskID"],
         element_id=int(row["JobID"]),
         name=row["Name"],
         user=row["UserName"],
@@ -145,6 +172,8 @@ def _from_squeue(row: dict[str, str]) -> JobRecord:
 def _from_sacct(row: dict[str, str]) -> JobRecord:
     array_id, _, index = row["JobID"].partition("_")
     same = dict.fromkeys(_SQUEUE_FIELDS, "") | {_SACCT_FIELDS[field]: value for field, value in row.items()}
+    leader, _, offset = row["JobID"].partition("+")
+    same |= {"HetJobID": leader if offset else "", "HetJobOffset": offset}
     record = _from_squeue(same | {"ArrayJobID": array_id if index else "", "ArrayTaskID": index.strip("[]")})
     return replace(record, state=row["State"].partition(" ")[0])  # It can be "CANCELLED by 1000".
 

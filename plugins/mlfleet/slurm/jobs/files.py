@@ -20,6 +20,8 @@ class ClusterFiles:
         """Make the connection's folder for jobs, and return its absolute path."""
         given = (self._commands.settings.jobs_dir or _DEFAULT_JOBS_DIR).removeprefix("~/")
         script = 'case $1 in /*) ;; *) cd ;; esac && mkdir -p -- "$1" && CDPATH= cd -- "$1" && pwd'
+        if not self._commands.settings.jobs_dir:  # A folder that the user names may be shared on purpose.
+            script += " && chmod go= ."
         return (await self.shell("make jobs_dir", script, given)).decode(errors="replace").splitlines()[-1]
 
     async def read(self, path: str, offset: int, limit: int) -> tuple[bytes, int]:
@@ -27,7 +29,7 @@ class ClusterFiles:
         script = 'if [ -f "$1" ]; then wc -c <"$1" && tail -c "+$2" <"$1" | head -c "$3"; else echo 0; fi'
         size, _, data = (await self.shell(f"read {path}", script, path, str(offset + 1), str(limit))).partition(b"\n")
         if not size.strip().isdigit():
-            raise WrongRequest(f"Connection {self._commands.conn_id!r}: the login shell prints text of its own")
+            raise TryAgain(f"Connection {self._commands.conn_id!r} did not give the size of {path}")
         return data, int(size)
 
     async def sizes(self, folder: str, pattern: str) -> dict[str, int]:
@@ -52,7 +54,8 @@ class ClusterFiles:
             raise TryAgain(f"Only a part of {path} arrived on connection {self._commands.conn_id!r}")
 
     async def shell(self, purpose: str, script: str, *arguments: str, stdin: bytes = b"") -> bytes:
-        done = await self._commands.shell(script, *arguments, stdin=stdin)
+        """Run a fixed script. Whatever it makes, only the connection's user can read."""
+        done = await self._commands.shell(f"umask 077; {script}", *arguments, stdin=stdin)
         if done.status:
             error = WrongRequest if 0 < done.status < 128 else TryAgain
             cause = replies.one_line(done.stderr.decode(errors="replace")) or f"exit status {done.status}"

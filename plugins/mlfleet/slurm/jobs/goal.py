@@ -6,7 +6,6 @@ token in its comment. Its id is stored, only that id is released, and any twin w
 
 from __future__ import annotations
 
-import re
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -23,15 +22,13 @@ from mlfleet.core.secrets import secret_values
 from mlfleet.slurm.controller import DEFAULT_CONN_ID, Refused
 from mlfleet.slurm.jobs.following import Following
 from mlfleet.slurm.jobs.hook import QueueReader, Sought, connect_queue, watch
-from mlfleet.slurm.jobs.model import UNKNOWN, JobRecord, token
+from mlfleet.slurm.jobs.model import REVOKED, UNKNOWN, JobRecord, token
 from mlfleet.slurm.jobs.output import OutputTail
 from mlfleet.slurm.jobs.queue import JobQueue
+from mlfleet.slurm.jobs.refusals import NotNow, TurnedAway, refused_job
 from mlfleet.slurm.jobs.request import JobRequest
 from mlfleet.slurm.jobs.status import OWN_CAUSES, Cause, JobStatus, Problem
 from mlfleet.slurm.jobs.submission import prepare
-
-#: The refusals of a submission that pass by themselves.
-_QUEUE_IS_FULL = re.compile(r"MaxSubmit|GrpSubmit|partition not available", re.IGNORECASE)
 
 
 class SlurmJobMemory(JobMemory):
@@ -39,6 +36,8 @@ class SlurmJobMemory(JobMemory):
     job: JobRecord | None = None
     #: How many submissions may have made a job with this token.
     submissions: int = 0
+    #: Slurm's latest "not now" in this try.
+    turned_away: TurnedAway | None = None
     #: From now on a hold is a person's doing, and is left alone.
     released: bool = False
     #: It has been seen running, so neither ``queue_timeout`` nor an earlier stockout counts any more.
@@ -96,6 +95,9 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         name = token(self.terms.owner, generation)
         return SlurmJobMemory(generation=generation, name=name, place={"conn_id": self.conn_id})
 
+    def begin(self, restart: Restart | None) -> JobMemory:
+        return super().begin(restart).but(turned_away=None)
+
     async def observe(self) -> Sighting[FoundJob]:
         memory = self.memory
         if memory.ending:
@@ -117,7 +119,8 @@ class SlurmJobGoal(JobGoal[FoundJob]):
             return step
         step = super().next_step(sighting, now)
         if isinstance(step, Act) and step.action is JobAction.START and step.intent:
-            return replace(step, intent=step.intent.but(submissions=self.memory.submissions + 1))
+            counted = step.intent.but(submissions=self.memory.submissions + 1)
+            return self._hold_back(now) or replace(step, intent=counted)
         return step
 
     def judge(self, sighting: Sighting[FoundJob], now: datetime) -> Step:
@@ -129,6 +132,8 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         if sighting.state is JobState.FAILED:
             return Fail(self.failure(status))
         if memory.given_up:
+            if status.record.state == REVOKED and memory.stop_accepted_at:  # This record will never show the end.
+                return Fail(status.error(memory.given_up, retryable=False))
             return self._stop(f"it {memory.given_up.text}", now)
         if not memory.released:
             if status.record.held:
@@ -151,7 +156,8 @@ class SlurmJobGoal(JobGoal[FoundJob]):
 
     def timed_out(self, sighting: Sighting[FoundJob]) -> FleetError:
         if not sighting.job:
-            return super().timed_out(sighting)
+            error, away = super().timed_out(sighting), self.memory.turned_away
+            return TimedOut(f"{error}: {away.text}", details={"cause": away.cause.value}) if away else error
         status = sighting.job.status
         cause = Cause.CAPACITY if status.stocked_out and not self.memory.began else Cause.TIMEOUT
         return TimedOut(f"{super().timed_out(sighting)}{status.remark}", details=status.details(cause))
@@ -171,10 +177,13 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         submission = prepare(await self.stage(queue, jobs_dir), self.memory.name, self.owner_tags, jobs_dir)
         try:
             job_id = await queue.submit_held(submission)
+        except NotNow as error:
+            before, pause = self.memory.turned_away, self.terms.poll_interval
+            away = TurnedAway.after(error, before, utcnow(), pause=pause, limit=self.queue_timeout)
+            self.memory = self.memory.but(turned_away=away)
+            return Wait(f"Slurm takes no job just now: {error}", seconds=0)
         except Refused as error:
-            if _QUEUE_IS_FULL.search(str(error)):
-                return Wait(f"Slurm takes no job just now: {error}")
-            raise WrongRequest(f"options: Slurm refused the job: {error}", details={"cause": Cause.REQUEST}) from None
+            raise refused_job(str(error)) from None
         self.memory = self.memory.but(job=submission.as_record(job_id, utcnow()))
         return None
 
@@ -214,19 +223,28 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         unknown = status.record.state == UNKNOWN and not memory.stop_asked
         return Fail(self.failure(status)) if unknown and memory.inherited is Restart.RETRY else None
 
+    def _hold_back(self, now: datetime) -> Step | None:
+        """Wait between submissions. Each one needs a worker, and the wait does not."""
+        if not (away := self.memory.turned_away):
+            return None
+        if away.give_up_at and now >= away.give_up_at:
+            return Fail(away.error(now))
+        left = (min(away.resend_at, away.give_up_at or away.resend_at) - now).total_seconds()
+        return Wait(f"Slurm takes no job just now: {away.text}", seconds=left) if left > 0 else None
+
     def _judge_live(self, status: JobStatus, now: datetime) -> Step:
         memory = self.memory
         problem = status.obstacle
         # Storing costs a deferred task a trip through a worker, so it is done only where it will matter.
         if not memory.began and status.has_begun and (self.queue_timeout or status.stocked_out):
             return Remember(f"{self.label} has begun", memory.but(began=True))
-        waited = (now - (memory.started_at or now)).total_seconds()
+        waited = (now - (memory.turned_away.since if memory.turned_away else memory.started_at or now)).total_seconds()
         if self.queue_timeout and not memory.began and waited >= self.queue_timeout:
             text = f"did not begin within {self.queue_timeout:g} s: it was {status.progress}"
             problem = problem or Problem(cause=Cause.CAPACITY, text=text)
         if problem:
             return Remember(f"{self.label} {problem.text}", memory.but(given_up=problem))
-        if self.detached:
+        if self.detached and not status.fits_no_nodes:
             return Done(f"{self.label} is {status.progress}; not waiting for it", status.result())
         return Wait(f"{self.label} is {status.progress}")
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
 import re
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -17,11 +19,13 @@ _ENDED = frozenset(
 )
 #: Two states of our own, for a job that Slurm has forgotten: SIGTERM ended it, or nothing says how it ended.
 TERMINATED, UNKNOWN = "TERMINATED", "UNKNOWN"
+#: What a federation's origin shows for a job that a sibling has taken, even after it has ended there.
+REVOKED = "REVOKED"
 #: Slurm's own ceiling on MaxArraySize.
 MAX_ARRAY_INDEX = 4_000_000
 
 TOKEN = re.compile(r"mlfleet-[0-9a-f]{16}-[0-9]+")
-_LABEL = re.compile(rf"(?:^| )({TOKEN.pattern}) elements=([0-9]+) (\{{.*\}})\Z")
+_LABEL = re.compile(rf"({TOKEN.pattern}) elements=([0-9]{{1,9}}) (?=\{{)")
 _INDICES = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?")
 _PATTERN_LETTER = re.compile(r"%([0-9]{0,2})(.)")
 
@@ -36,6 +40,24 @@ def label(job_token: str, elements: int, owner_tags: OwnerTags) -> str:
     return f"{job_token} elements={elements} {owner_tags.model_dump_json(exclude_defaults=True)}"
 
 
+class _Label(NamedTuple):
+    token: str = ""
+    elements: int = 0
+    tags: Any = None
+
+
+def _read_label(comment: str) -> _Label:
+    """Return the last label. The user's own comment comes before it, and a submit plugin may add text after it."""
+    label, position = _Label(), 0
+    while found := _LABEL.search(comment, position):
+        try:
+            tags, position = json.JSONDecoder().raw_decode(comment, found.end())
+        except (ValueError, RecursionError):
+            tags, position = None, found.end()
+        label = _Label(found[1], int(found[2]), tags)
+    return label
+
+
 def index_ranges(text: str) -> list[range] | None:
     """Read an array's indices, such as ``0-15:4,20%2``. None if they are not written so."""
     parts = [_INDICES.fullmatch(part) for part in text.strip("[]").partition("%")[0].split(",")]
@@ -46,11 +68,14 @@ def index_ranges(text: str) -> list[range] | None:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobRecord:
-    """One job, one element of an array, or the elements that are still waiting together."""
+    """One job, one element of an array, or the elements that are still waiting together.
+
+    The components of a heterogeneous job count as elements, so that it too succeeds only if all of them do.
+    """
 
     #: For an element, the array's id.
     job_id: int
-    #: An element's index, or several, such as ``3-9%2``. Empty if the job is no array.
+    #: An element's index, or several, such as ``3-9%2``; a component's offset, such as ``+1``. Otherwise empty.
     index: str = ""
     #: The id that Slurm gives an element of its own.
     element_id: int = 0
@@ -92,17 +117,17 @@ class JobRecord:
 
     @property
     def token(self) -> str:
-        return found[1] if (found := _LABEL.search(self.comment)) else ""
+        return _read_label(self.comment).token
 
     @property
     def array_size(self) -> int:
         """How many elements our label says that the array has. 0 if it is no array, or is not ours."""
-        return int(found[2]) if (found := _LABEL.search(self.comment)) else 0
+        return _read_label(self.comment).elements
 
     @property
     def owner_tags(self) -> OwnerTags | None:
         try:
-            return OwnerTags.model_validate_json(found[3]) if (found := _LABEL.search(self.comment)) else None
+            return OwnerTags.model_validate(_read_label(self.comment).tags)
         except ValidationError:
             return None
 
@@ -113,7 +138,8 @@ class JobRecord:
 
     @property
     def output_path(self) -> str:
-        return self._path(self.output or ("slurm-%A_%a.out" if self.index else "slurm-%j.out"))
+        in_array = self.index and not self.index.startswith("+")
+        return self._path(self.output or ("slurm-%A_%a.out" if in_array else "slurm-%j.out"))
 
     @property
     def log_paths(self) -> list[str]:

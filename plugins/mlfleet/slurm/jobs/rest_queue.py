@@ -8,18 +8,22 @@ from typing import Any
 
 import httpx
 
+from mlfleet.core.clients.http import json_object
 from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.slurm.controller import Unsupported, replies
 from mlfleet.slurm.controller.rest_api import RestApi, is_slurms
 from mlfleet.slurm.jobs.model import JobRecord
+from mlfleet.slurm.jobs.refusals import submission_error
 from mlfleet.slurm.jobs.rest_options import job_description
-from mlfleet.slurm.jobs.submission import Submission
+from mlfleet.slurm.jobs.submission import PRIVATE_UMASK, Submission, umask_variables
 
 _FIRST_WITH_JOBS = "v0.0.40"
 #: slurmrestd cannot make a folder or say where the user's home is, and every node has this one.
 _DEFAULT_JOBS_DIR = "/tmp"  # noqa: S108
 #: Slurm refuses a job with no environment.
 _ENVIRONMENT = ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"]
+#: slurmd's own, which a job over REST would otherwise get.
+_USUAL_UMASK = "0022"
 
 
 class RestQueue:
@@ -34,8 +38,16 @@ class RestQueue:
         return self._jobs_dir
 
     async def submit_held(self, submission: Submission) -> int:
-        job = job_description(submission.options) | {"script": submission.script, "environment": _ENVIRONMENT}
-        reply = await self._change("SubmitJob", "POST", "job/submit", json={"job": job | {"hold": True}})
+        await self._version()
+        # In /tmp, what the script itself writes would be open to every user of the node.
+        environment = [*_ENVIRONMENT, *umask_variables(_USUAL_UMASK if self._api.settings.jobs_dir else PRIVATE_UMASK)]
+        job = job_description(submission.options) | {"script": submission.script, "environment": environment}
+        # Only a federation reads this. A sibling could take the job, and this connection would not see its end.
+        job |= {"clusters": self._api.cluster} if self._api.cluster else {}
+        response = await self._api.exchange("SubmitJob", "POST", "job/submit", json={"job": job | {"hold": True}})
+        reply = json_object(response) or {}
+        if verdict := "; ".join(dict.fromkeys(str(each.get("error") or "") for each in reply.get("errors") or ())):
+            raise submission_error(verdict, _remarks(reply), self._api.where)
         if not (job_id := replies.number(reply.get("job_id"))):
             raise TryAgain(f"{self._api.where} gave no job id")
         return job_id
@@ -81,10 +93,18 @@ class RestQueue:
         return version
 
 
+def _remarks(reply: Mapping[str, Any]) -> str:
+    """Return what a refusal says besides Slurm's verdict, such as a submit plugin's words or a limit's name."""
+    described = (each.get("description") for each in reply["errors"])
+    texts = dict.fromkeys(filter(None, (reply.get("job_submit_user_msg"), *described)))
+    return "; ".join(text for text in texts if text != "Batch job submission failed")
+
+
 def _from_controller(entry: Mapping[str, Any]) -> JobRecord:
     reason = entry.get("state_description") or entry.get("state_reason") or ""
     return JobRecord(
-        **_common(entry, entry.get("array_job_id"), entry.get("array_task_id"), entry.get("array_task_string")),
+        **_common(entry, entry.get("array_job_id"), entry.get("array_task_id"), entry.get("array_task_string"))
+        | _component(entry.get("het_job_id"), entry.get("het_job_offset")),
         user=entry.get("user_name") or "",
         comment=entry.get("comment") or "",
         state=replies.job_state(replies.words(entry["job_state"])),
@@ -100,9 +120,10 @@ def _from_controller(entry: Mapping[str, Any]) -> JobRecord:
 
 
 def _from_accounting(entry: Mapping[str, Any]) -> JobRecord:
-    array, times = entry["array"], entry["time"]
+    array, het, times = entry["array"], entry.get("het") or {}, entry["time"]
     return JobRecord(
-        **_common(entry, array.get("job_id"), array.get("task_id"), array.get("task")),
+        **_common(entry, array.get("job_id"), array.get("task_id"), array.get("task"))
+        | _component(het.get("job_id"), het.get("job_offset")),
         user=entry.get("user") or "",
         state=replies.words(entry["state"]["current"])[0],
         admin_comment=entry.get("comment", {}).get("administrator") or "",
@@ -112,6 +133,10 @@ def _from_accounting(entry: Mapping[str, Any]) -> JobRecord:
         work_dir=entry.get("working_directory") or "",
         output=entry.get("stdout") or "",
     )
+
+
+def _component(leader: Any, offset: Any) -> dict[str, Any]:
+    return {"job_id": job_id, "index": f"+{replies.number(offset)}"} if (job_id := replies.number(leader)) else {}
 
 
 def _common(entry: Mapping[str, Any], array_id: Any, index: Any, indices: str | None) -> dict[str, Any]:

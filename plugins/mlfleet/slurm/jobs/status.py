@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from mlfleet.core.errors import FleetError, NoCapacity, WorkFailed
 from mlfleet.core.jobs.goal import JobState
-from mlfleet.slurm.jobs.model import TERMINATED, UNKNOWN, JobRecord
+from mlfleet.slurm.jobs.model import REVOKED, TERMINATED, UNKNOWN, JobRecord
 
 
 class Cause(StrEnum):
@@ -49,8 +49,10 @@ _ENDINGS = {
 #: Slurm puts its own error numbers where a signal goes. This one is "could not connect IO".
 _OUTPUT_NOT_OPENED = 53
 _LAST_SIGNAL = 31
+#: These judge a job by the nodes that its partition has now. Where dynamic nodes come and go, they can pass.
+_FITS_NO_NODES = ("PartitionConfig", "PartitionNodeLimit", "BadConstraints")
 _NEVER_FITS = re.compile(
-    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|MaxMemPerLimit|InvalidQOS|(QOS|Account)NotAllowed"
+    r"PartitionTimeLimit|MaxMemPerLimit|InvalidQOS|(QOS|Account)NotAllowed"
     r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
 )
 _NEVER_COMES = ("DependencyNeverSatisfied", "ReservationDeleted", "ReservationInvalid")
@@ -75,6 +77,8 @@ class JobStatus(BaseModel):
     failed_elements: list[str] = []
     #: Where the ending was read, if the controller had forgotten it.
     recovered_from: str = ""
+    #: It has fitted no nodes for so long that none are expected any more.
+    out_of_grace: bool = False
 
     @property
     def label(self) -> str:
@@ -102,13 +106,21 @@ class JobStatus(BaseModel):
         return text + self._tally() + (self.remark if record.waiting else "")
 
     @property
+    def fits_no_nodes(self) -> bool:
+        record = self.record
+        return record.state == "PENDING" and record.reason in _FITS_NO_NODES and "," not in record.partition
+
+    @property
     def obstacle(self) -> Problem | None:
-        """Why a pending job will never start, if that is certain."""
+        """Why waiting for a live job is of no use, if that is certain."""
         reason = self.record.reason
+        if self.record.state == REVOKED:
+            text = "has moved to another cluster of the federation; use a connection to that cluster"
+            return Problem(cause=Cause.REQUEST, text=text)
         if self.record.state != "PENDING":
             return None
         # With several partitions the reason is that of the last one tried, and another may only be busy.
-        if _NEVER_FITS.fullmatch(reason) and "," not in self.record.partition:
+        if self.out_of_grace or (_NEVER_FITS.fullmatch(reason) and "," not in self.record.partition):
             limits = f"the limits of partition {self.record.partition}, its account and its QOS"
             return Problem(cause=Cause.REQUEST, text=f"can never start ({reason}); compare its options with {limits}")
         if reason in _NEVER_COMES:

@@ -14,12 +14,15 @@ from mlfleet.slurm.jobs.model import TERMINATED, UNKNOWN, JobRecord, label
 from mlfleet.slurm.jobs.request import JobRequest, Options
 
 _MAX_COMMENT_BYTES = 1024
+PRIVATE_UMASK = "0077"
 
 # The braces make a script that was cut short on its way a syntax error, where it would otherwise exit with 0.
 # The user's script is a child, so the signals that --signal=B: and scancel --batch send are passed on to it.
 # A shell starts such a child with SIGINT ignored, which env undoes.
+# Only the user's script gets the user's umask; see ``umask_variables``.
 _BATCH_SCRIPT = """#!/bin/sh
 {{
+umask 077
 mlfleet_began=$(date +%s) mlfleet_term=0
 mlfleet_note() {{
   echo "{token} ${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}} ${{SLURM_ARRAY_TASK_ID:--}} ${{SLURM_ARRAY_TASK_COUNT:-0}}" \\
@@ -30,6 +33,7 @@ mlfleet_note running
 mlfleet_script=$(mktemp) && printf %s {script} >"$mlfleet_script" || exit
 exec 9<&0
 (
+umask "${{SLURM_MLFLEET_UMASK:-077}}"
 set --
 mlfleet_env=$(command -v env) && $mlfleet_env --default-signal true 2>/dev/null && set -- $mlfleet_env --default-signal
 {exports}
@@ -105,6 +109,14 @@ def prepare(request: JobRequest, token: str, owner_tags: OwnerTags, jobs_dir: st
         interpreter=shlex.join(interpreter),
     )
     return Submission(script, options)
+
+
+def umask_variables(scripts_umask: str) -> list[str]:
+    """Have Slurm make a job's output for its user alone, and leave the script a umask of its own.
+
+    Slurm opens the output before the script starts. Variables named ``SLURM_*`` arrive even with ``--export=NONE``.
+    """
+    return [f"SLURM_UMASK={PRIVATE_UMASK}", f"SLURM_MLFLEET_UMASK={scripts_umask}"]
 
 
 def _quoted(text: str) -> str:
