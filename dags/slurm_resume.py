@@ -17,9 +17,9 @@ from mlfleet.slurm import ResumeNodesOperator
 
 
 @task
-def check_all_started(result: Any, params: Any = None) -> None:
+def check_all_started(result: Any) -> None:
     """Fail the run if only some of the nodes started."""
-    if result["failed"] and not params["dry_run"]:
+    if result["failed"]:
         raise AirflowFailException("\n".join(f"{nodes}: {reason}" for reason, nodes in result["failed"].items()))
 
 

@@ -4,6 +4,7 @@ pools:
   cpu:
     labels: [cpu, linux]
     launch_template: cpu-agent
+    role: jenkins-agent
     max_agents: 10
     executors: 2
     warm_agents: 1
@@ -15,6 +16,7 @@ pools:
   gpu:
     labels: [gpu, linux]
     launch_template: gpu-agent
+    role: jenkins-agent
     max_agents: 4
     min_queue_age: 10
     idle_timeout: 120
@@ -22,6 +24,7 @@ pools:
   windows:
     labels: [windows]
     launch_template: windows-agent
+    role: jenkins-agent
     max_agents: 2
     os: windows
     startup_timeout: 1800

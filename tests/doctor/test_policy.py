@@ -118,6 +118,33 @@ def test_it_names_only_the_files_own_buckets_roles_and_keys_in_their_partition(p
     ]
 
 
+def test_agents_are_passed_only_the_roles_that_their_pools_name(include, capsys):
+    pool = {"labels": ["a"], "launch_template": "agent", "max_agents": 1}
+    (include / "jenkins").mkdir()
+    pools = {"named": pool | {"role": samples.ROLE}, "bare": pool}
+    (include / "jenkins/pools.yaml").write_text(json.dumps({"pools": pools}))
+    with patch.dict(os.environ):
+        assert main(["policy", "aws", "--include", str(include)]) == 0
+    output = capsys.readouterr()
+    assert resources(json.loads(output.out[output.out.index("{\n") :]), "iam:PassRole") == [samples.ROLE]
+    assert ("pools.bare has no role" in output.err, "pools.named" in output.err) == (True, False)
+
+
+def test_a_pools_role_is_never_a_pattern(printed):
+    pools = {"a": {"labels": ["a"], "launch_template": "agent", "max_agents": 1, "role": "*"}}
+    assert "give one IAM role's name or ARN" in printed(files={"jenkins/pools.yaml": {"pools": pools}})
+
+
+def test_a_job_may_start_on_its_training_plan(printed):
+    training = samples.config()
+    training["ResourceConfig"]["TrainingPlanArn"] = "arn:aws:sagemaker:us-east-1:123456789012:training-plan/p5"
+    statements = printed(files={"training/a.json": training})["Statement"]
+    open_ones = {"Statement": [each for each in statements if "Condition" not in each]}
+    assert resources(open_ones, "sagemaker:CreateTrainingJob") == [
+        f"arn:aws:sagemaker:*:*:{kind}/*" for kind in ("reserved-capacity", "training-plan")
+    ]
+
+
 def test_with_no_arn_the_partition_is_the_connections(printed, connect):
     connect(
         {"aws_default": {"conn_type": "aws", "login": "a", "password": "b", "extra": {"region_name": "us-gov-west-1"}}}

@@ -71,6 +71,19 @@ def test_minio_conforms(verify, tmp_path, connect):
     assert code == 0, output
 
 
+def test_its_vm_and_its_instance_would_end_by_themselves(sandbox, verify):
+    assert verify("compute", "jenkins", "--yes")[0] == 0
+    inserts = ("compute.instances.bulkInsert", "compute.regionInstances.bulkInsert")
+    limits = [
+        body["instanceProperties"]["scheduling"] for each in inserts for _, body in sandbox.compute.requests(each)
+    ]
+    assert {(each["maxRunDuration"]["seconds"], each["instanceTerminationAction"]) for each in limits} == {
+        ("3600", "DELETE")
+    }
+    instance = list(sandbox.ec2.launched.values())[-1]
+    assert (instance.user_data.splitlines()[1], instance.on_shutdown) == ("shutdown -h +60", "terminate")
+
+
 def test_a_store_that_ignores_conditions_fails(sandbox, verify, monkeypatch):
     moto = sandbox.aws.moto
 

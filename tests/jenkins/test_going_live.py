@@ -16,7 +16,7 @@ from mlfleet.jenkins.pools import Pools
 from mlfleet.jenkins.system import POOLS_FILE
 from tests.jenkins.test_operator import agents, pools, skip_ahead, submit
 
-POOLS = pools(idle_timeout=0, market="spot-then-on-demand")
+POOLS = pools(idle_timeout=0, market="spot-then-on-demand", role="jenkins-agent")
 LOADED = {POOLS_FILE: load(Pools, POOLS, "pools")}
 
 

@@ -402,6 +402,7 @@ def test_the_page_says_what_no_pool_serves_what_is_paused_and_what_changed_first
     ec2.refuse = lambda _: "VcpuLimitExceeded"
     submit(jenkins, 1, "a")
     scale(config).start().wait("failed")
-    assert "1 pool paused, 1 build that no pool serves, 1 build waiting" in (text := shown(config))
+    assert "1 pool refused by EC2, 1 build that no pool serves, 1 build waiting" in (text := shown(config))
     assert "Last change launched 0, retired 4" in text
-    assert re.search(r"a is paused until \d\d:\d\d UTC, for .* more. EC2 refused it: .*VcpuLimitExceeded", text)
+    assert re.search(r"EC2 refused the last launch of a\. .*VcpuLimitExceeded.* Each round tries again", text)
+    assert "paused" not in text

@@ -102,3 +102,12 @@ def test_a_tpus_workers_follow_from_its_type(node_type, vms):
 @pytest.mark.parametrize(("version", "topology", "vms"), [("V4", "2x2x4", 4), ("V6E", "2x4", 1), ("V5P", "2x2x2", 2)])
 def test_or_from_its_topology(version, topology, vms):
     assert with_tpu(accelerator_config={"version": version, "topology": topology}).nodeset_tpu["t"].vm_count == vms
+
+
+@pytest.mark.parametrize(
+    "key", ["slurm_cluster_name", "project", "universe_domain", "nodeset_name", "instance_template"]
+)
+@pytest.mark.parametrize("blank", ["  ", "\t", "\u00a0"])
+def test_a_name_that_is_only_spaces_is_refused(key, blank):
+    with pytest.raises(WrongRequest, match=f"{key}: it is only spaces"):
+        Cluster.load(file(**{key: blank}) if key in ("nodeset_name", "instance_template") else file() | {key: blank})

@@ -305,3 +305,16 @@ def test_it_can_be_mapped():
     with DAG("mapped") as dag:
         SuspendNodesOperator.partial(task_id="suspend", dry_run=True).expand(nodes=["a-0", "a-1"])
     assert dag.task_dict["suspend"].unmap({"nodes": "a-1"}).plan_only is True
+
+
+def test_a_dry_run_of_a_list_with_an_unknown_node_plans_nothing(lab, caplog):
+    caplog.set_level(logging.INFO)
+    lab.vms("lab-cpu-0", GOING)
+    assert "has no lab-cpu-99" in failure(lab.suspend("lab-cpu-[0,99]", dry_run=True, requested_at=None))["message"]
+    assert "would" not in caplog.text
+
+
+def test_a_busy_node_is_said_to_be_kept_and_not_suspended(lab):
+    lab.vms("lab-cpu-0", "ALLOCATED+CLOUD")
+    (task := lab.suspend("lab-cpu-0", requested_at=None)).run()
+    assert task.xcom["status"] == "Kept lab-cpu-0, as Slurm is using it or waiting for it"

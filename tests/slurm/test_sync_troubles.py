@@ -11,7 +11,7 @@ from mlfleet.sandbox.compute.cloud import timestamp
 from mlfleet.sandbox.faults import Fault
 from mlfleet.slurm import ResumeNodesOperator, inventory, panel
 from mlfleet.slurm.cluster import Cluster
-from mlfleet.slurm.cooldown import CoolDown
+from mlfleet.slurm.cooldown import CoolDown, FailedStart
 from tests.slurm.sync_lab import HOUR, OFF, UP, ZONE, ago, simulated_lab
 
 OTHER_ZONE = "us-central1-b"
@@ -186,6 +186,33 @@ def test_the_page_shows_a_failed_resume_at_once_and_after_sync_has_erased_the_re
     assert shown() == ("Nodes failed to start", [], failed)
     clock.advance(days=1)
     assert shown() == ("None out of service", [], [])
+
+
+@pytest.mark.parametrize("state", [f"{UP}+NOT_RESPONDING", "DOWN+CLOUD+NOT_RESPONDING"])
+def test_nodes_that_came_back_show_as_recovered_and_a_later_preemption_gives_its_own_reason(lab, state):
+    def shown():
+        rows = lab.airflow.in_triggerer(inventory.nodes(cluster := Cluster.load(lab.cluster)))
+        nodes = panel.Nodes("lab", rows, *lab.airflow.in_triggerer(inventory.troubles(cluster, rows)))
+        reasons = [row.reason for row in panel.troubled_nodes(nodes)]
+        return panel.headline(nodes, utcnow())[0], [each.recovered for each in nodes.failures], reasons
+
+    def still_blamed(state):
+        lab.slurm.set_state("lab-cpu-0", state, f"mlfleet: {failure.cause}")
+        lab.slurm.nodes["lab-cpu-0"].reason_at = failure.at.timestamp()
+
+    failure = FailedStart(at=ago(600), nodes="lab-cpu-0", cause="STOCKOUT: no room", event="e")
+    lab.airflow.variables[REST] = CoolDown(recent=(failure,)).model_dump_json()
+    assert shown() == ("Nodes failed to start", [False], [])
+    lab.vms("lab-cpu-0", UP, scheduling={"provisioningModel": "SPOT"})
+    lab.slurm.register("lab-cpu-0")
+    still_blamed(UP)
+    assert shown() == ("None out of service", [True], [])
+    actions(lab)
+    lab.gce.preempt("lab-cpu-0")
+    still_blamed(state)
+    assert shown() == ("1 out of service", [True], [""])
+    actions(lab)
+    assert shown()[1:] == ([True], ["mlfleet: its VM was preempted"])
 
 
 def test_deleting_a_rests_variable_brings_its_nodes_back(lab):

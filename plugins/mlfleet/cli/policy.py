@@ -31,6 +31,9 @@ def run(args: argparse.Namespace) -> int:
         airflow_setup.open_database()
         partition = run_sync(_partition_of_the_connection())
     print(text := json.dumps(policy.iam_policy(grants, partition), indent=2))
+    for grant in grants:
+        if grant.missing:
+            print(grant.missing, file=sys.stderr)
     if len("".join(text.split())) > policy.MAX_POLICY_CHARACTERS:
         print("This is too long for one managed policy; share its statements out among several", file=sys.stderr)
     return 0

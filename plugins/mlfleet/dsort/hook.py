@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 import httpx
 from airflow.sdk import BaseHook
 
-from mlfleet.core.clients.http import HttpService, json_object
-from mlfleet.core.clients.shared import run_sync
-from mlfleet.core.errors import FleetError, Throttled, TryAgain, WrongRequest
+from mlfleet.core.clients.http import HttpService, connection_test, json_object
+from mlfleet.core.errors import Throttled, TryAgain, WrongRequest
 from mlfleet.dsort.connection import build_client
 from mlfleet.dsort.model import DsortJob, JobInfo
 from mlfleet.dsort.prefetch import PrefetchShare
@@ -57,11 +56,11 @@ class AIStoreHook(BaseHook):
         self._send = HttpService("dsort", aistore_conn_id, build_client, is_outage=lambda _: False).request
 
     def test_connection(self) -> tuple[bool, str]:
-        try:
-            run_sync(self.check())
-        except FleetError as error:
-            return False, str(error)
-        return True, "The cluster has dSort, every target answers, and the credentials are accepted"
+        async def describe() -> str:
+            await self.check()
+            return "The cluster has dSort, every target answers, and the credentials are accepted"
+
+        return connection_test(self.aistore_conn_id, describe())
 
     async def check(self) -> None:
         """Raise unless the cluster has dSort and every target answers. A read by id shows that; the list cannot."""

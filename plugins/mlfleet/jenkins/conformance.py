@@ -17,6 +17,10 @@ from mlfleet.jenkins.model import RETIRING, Fleet, Instance, Node
 from mlfleet.jenkins.pools import LaunchOption, Pools
 from mlfleet.jenkins.scaler import agent_script
 from mlfleet.jenkins.system import CONN_ID, POOLS_FILE
+from mlfleet.jenkins.user_data import with_lifetime
+
+#: Should this process be killed outright, the instance ends itself after this long.
+_LIFETIME_MINUTES = 60
 
 
 class JenkinsSuite(ConformanceSuite):
@@ -62,6 +66,7 @@ class JenkinsSuite(ConformanceSuite):
 
     async def _check_launch(self, run: Verification) -> None:
         script = await agent_script(self._controller, self._config, self._pool, self._name)
+        script = with_lifetime(script, self._pool, _LIFETIME_MINUTES)
         for option in self._pool.options:
             try:
                 await self._launch(option, script)
@@ -96,7 +101,8 @@ class JenkinsSuite(ConformanceSuite):
     async def _launch(self, option: LaunchOption, script: str) -> None:
         self._may_have_launched = True
         token = f"{self._name}-{self._pool.options.index(option)}"
-        await self._machines.launch(self._pool, option, token, script, self._fleet.tags(self._pool_name, self._name))
+        tags = self._fleet.tags(self._pool_name, self._name)
+        await self._machines.launch(self._pool, option, token, script, tags, ends_itself=True)
 
     async def _instances(self) -> list[Instance]:
         return await self._machines.instances(self._fleet)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from types import MappingProxyType
 from typing import NamedTuple
 
 from mlfleet.core.airflow import settings
@@ -32,6 +33,8 @@ class FleetView(NamedTuple):
     pauses: Sequence[PauseView]
     #: The Variable whose deletion ends every pause.
     variable: str
+    #: By pool, EC2's last answer. Such a pool is not paused: every round tries it again.
+    refusals: Mapping[str, str] = MappingProxyType({})
 
 
 async def fleet(
@@ -42,7 +45,8 @@ async def fleet(
     scaler = await Scaler.connect(loaded, settings.deployment(), jenkins_conn_id, aws or Aws())
     snapshot, now = await scaler.look(), utcnow()
     plan = plan_round(loaded, snapshot, now.timestamp())
-    return FleetView(scaler.fleet.controller, plan, list(_pauses(plan, now)), scaler.store.key)
+    refusals = {name: each.refusals.cause for name, each in plan.ledger.health.items() if each.refusals.paused(now)}
+    return FleetView(scaler.fleet.controller, plan, list(_pauses(plan, now)), scaler.store.key, refusals)
 
 
 def _pauses(plan: RoundPlan, now: datetime) -> Iterator[PauseView]:
@@ -51,5 +55,3 @@ def _pauses(plan: RoundPlan, now: datetime) -> Iterator[PauseView]:
         if pool.pause:
             until = health.starts.until if health.starts.paused(now) else None
             yield PauseView(pool.name, until, failed_starts(health.starts))
-        if health.refusals.paused(now):
-            yield PauseView(pool.name, health.refusals.until, f"EC2 refused it: {health.refusals.cause}")

@@ -65,13 +65,26 @@ class Machines:
                     found.append(_instance(instance["InstanceId"], instance["State"]["Name"], tags))
         return found
 
-    async def launch(self, pool: Pool, option: LaunchOption, token: str, script: str, tags: Mapping[str, str]) -> None:
-        """Start one instance, unless ``token`` has already started one."""
+    async def launch(
+        self,
+        pool: Pool,
+        option: LaunchOption,
+        token: str,
+        script: str,
+        tags: Mapping[str, str],
+        *,
+        ends_itself: bool = False,
+    ) -> None:
+        """Start one instance, unless ``token`` has already started one.
+
+        :param ends_itself: its script will power it off, and EC2 must then terminate it rather than keep it stopped.
+        """
         template = "LaunchTemplateId" if pool.launch_template.startswith("lt-") else "LaunchTemplateName"
         choices = {
             "InstanceType": option.instance_type,
             "SubnetId": option.subnet,
             "InstanceMarketOptions": _SPOT if option.spot else None,
+            "InstanceInitiatedShutdownBehavior": "terminate" if ends_itself else None,
         }
         params = {
             "LaunchTemplate": {template: pool.launch_template, "Version": pool.launch_template_version},

@@ -42,11 +42,15 @@ def headline(fleet: FleetView | None) -> tuple[str, str]:
     paused, waiting = len({pause.pool for pause in fleet.pauses}), sum(pool.queued for pool in fleet.plan.pools)
     facts = [
         (paused, "pool", "paused"),
+        (len(fleet.refusals), "pool", "refused by EC2"),
         (fleet.plan.unserved, "build", "that no pool serves"),
         (waiting, "build", "waiting"),
     ]
     line = ", ".join(f"{count:,} {noun}{'s' * (count != 1)} {state}" for count, noun, state in facts if count)
-    return line or "No build waiting", "bad" if paused or fleet.plan.unserved else "warn" if waiting else ""
+    return (
+        line or "No build waiting",
+        "bad" if paused or fleet.refusals or fleet.plan.unserved else "warn" if waiting else "",
+    )
 
 
 def agent_bar(pools: Sequence[PoolPlan]) -> list[Part]:

@@ -41,6 +41,9 @@ Lines = Annotated[tuple[Line, ...], BeforeValidator(_words), Field(max_length=20
 TemplateVersion = Annotated[
     str, shaped(r"[1-9][0-9]*|\$Default|\$Latest", "give a version number, $Default or $Latest")
 ]
+Role = Annotated[
+    str, shaped(r"(arn:[a-z-]+:iam::\d{12}:role/([\w+=,.@-]+/)*)?[\w+=,.@-]+", "give one IAM role's name or ARN")
+]
 Tunnel = Annotated[Line, shaped(r"(\[[0-9A-Fa-f:]+\]|[\w.-]*)(:\d*)?", "give host:port, such as agents.example:50000")]
 
 
@@ -75,6 +78,8 @@ class Pool(UserModel):
     unlabelled_jobs: bool = False
 
     launch_template_version: TemplateVersion = "$Default"
+    #: The role of the template's instance profile. Only ``mlfleet policy`` reads it.
+    role: Role | None = None
     subnets: Lines = ()
     instance_types: Lines = ()
     market: Annotated[Literal["on-demand", "spot", "spot-then-on-demand"], ANY_CASE] = "on-demand"

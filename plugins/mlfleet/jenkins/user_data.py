@@ -21,6 +21,13 @@ def user_data(pool: Pool, *, url: str, name: str, secret: str, tunnel: str | Non
     return write(pool, url, name, secret, transport)
 
 
+def with_lifetime(script: str, pool: Pool, minutes: int) -> str:
+    """Have the machine power itself off after a time. It comes first, since any later line may fail."""
+    first, _, rest = script.partition("\n")
+    timer = f"shutdown.exe /s /f /t {minutes * 60}" if pool.os == "windows" else f"shutdown -h +{minutes}"
+    return f"{first}\n{timer}\n{rest}"
+
+
 def _linux(pool: Pool, url: str, name: str, secret: str, transport: list[str]) -> str:
     setup, root = pool.setup.replace("\r\n", "\n"), shlex.quote(pool.root)
     end = f"END_OF_SETUP_{fingerprint(setup, 8)}"

@@ -51,6 +51,8 @@ def job_grants(api: Api, request: Mapping[str, Any]) -> Iterator[Grant]:
     for key in find(request, f"{api.resources}.VolumeKmsKeyId").values():
         yield use_key("Encrypt a job's volume", ("kms:CreateGrant", "kms:DescribeKey"), key)
     if plan := first(request, "ResourceConfig.TrainingPlanArn"):
+        reserved = tuple(f"arn:aws:sagemaker:*:*:{kind}/*" for kind in ("training-plan", "reserved-capacity"))
+        yield Grant("Start jobs on a training plan", (f"sagemaker:Create{api.name}Job",), reserved)
         yield Grant("Read when a training plan ends", ("sagemaker:DescribeTrainingPlan",), (plan,))
     if api is TRANSFORM:
         models = ("arn:aws:sagemaker:*:*:model/*",)

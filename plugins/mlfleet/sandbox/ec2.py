@@ -30,6 +30,8 @@ class Launched:
     spot: bool
     at: float
     terminated: bool = False
+    #: What EC2 does when the machine powers itself off.
+    on_shutdown: str = "stop"
 
 
 class Ec2Layer:
@@ -76,6 +78,7 @@ class Ec2Layer:
             return error(request, "IdempotentParameterMismatch", "The client token was used with other parameters.")
         spot = form.get("InstanceMarketOptions.MarketType") == "spot"
         wanted = Launched("", script.decode(errors="replace"), form.get("InstanceType"), subnet, spot, time.time())
+        wanted.on_shutdown = form.get("InstanceInitiatedShutdownBehavior", "stop")
         if code := self.refuse(wanted):
             status = 500 if code in _SERVER_ERRORS else 400
             return error(request, code, "The requested instance cannot be launched now.", status)

@@ -120,10 +120,14 @@ class Enforcer:
         for kind in ("instance", "volume", "network-interface", "subnet", "security-group", "launch-template"):
             yield Need("ec2:RunInstances", f"{prefix}:{kind}/x", tagged.get(kind, {}))
         yield Need("ec2:RunInstances", f"{prefix.rpartition(':')[0]}::image/x")
+        # A launch template can also name these.
+        yield from (Need("ec2:RunInstances", f"{prefix}:secondary-{kind}/x") for kind in ("interface", "subnet"))
+        yield Need("ec2:RunInstances", f"arn:aws:license-manager:{self._scope}:license-configuration:x")
+        yield Need("ec2:RunInstances", f"arn:aws:resource-groups:{self._scope}:group/x")
         for kind, tags in tagged.items():
             yield Need("ec2:CreateTags", f"{prefix}:{kind}/x", tags | {"ec2:CreateAction": "RunInstances"})
         # A launch template for agents is taken to name an instance profile.
-        role = f"arn:aws:iam::{self._scope.partition(':')[2]}:role/agent"
+        role = f"arn:aws:iam::{self._scope.partition(':')[2]}:role/jenkins-agent"
         yield Need("iam:PassRole", role, {"iam:PassedToService": "ec2.amazonaws.com"})
 
 

@@ -34,6 +34,11 @@ class FailedStart(BaseModel):
     cause: str
     #: Names the event, so that a task that runs again does not count it twice.
     event: str
+    #: A node of the nodeset has joined since.
+    recovered: bool = False
+
+    def given(self, joined_at: datetime | None) -> Self:
+        return self.model_copy(update={"recovered": True}) if joined_at and joined_at > self.at else self
 
 
 class CoolDown(Breaker):
@@ -66,7 +71,7 @@ class CoolDown(Breaker):
         """Forget old failures, and stop counting once a node has joined since the latest."""
         if self.paused(now):
             return self
-        if not (recent := tuple(each for each in self.recent if now - each.at < MEMORY)):
+        if not (recent := tuple(each.given(joined_at) for each in self.recent if now - each.at < MEMORY)):
             return type(self)()
         kept = self.but(recent=recent)
         return kept._forgiven() if joined_at and joined_at > max(recent[-1].at, self.until or recent[-1].at) else kept

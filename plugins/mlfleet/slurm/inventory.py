@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from pydantic import BaseModel
@@ -11,6 +12,7 @@ from mlfleet.slurm import controller, hostlist
 from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.controller import Node
 from mlfleet.slurm.cooldown import MEMORY, FailedStart, read_cool_downs, resting_until, variable_name
+from mlfleet.slurm.sync.boots import last_joined
 
 #: The phases of a node, those that need attention first.
 PHASES = ("unlisted", "down", "resting", "drained", "silent", "powering up", "busy", "idle", "powering down", "off")
@@ -24,11 +26,13 @@ class NodeRow(BaseModel):
     phase: str
     #: As Slurm writes it, such as ``IDLE+CLOUD+POWERED_DOWN``.
     state: str
-    #: Anyone with a Slurm operator's rights can write this text. It outlives the failure that it explains.
+    #: Anyone with a Slurm operator's rights can write this text.
     reason: str
     reason_changed_at: datetime | None
     nodes: str
     count: int
+    #: When the latest of those that are in service booted.
+    joined_at: datetime | None = None
 
 
 class RestRow(BaseModel):
@@ -41,17 +45,21 @@ class RestRow(BaseModel):
     variable: str
 
 
-async def troubles(cluster: Cluster) -> tuple[list[RestRow], list[FailedStart]]:
-    """Return the rests, and the last day's failures by cause, the latest first. Slurm itself soon forgets them."""
-    now, rests, failures = utcnow(), [], dict[tuple[str, str], FailedStart]()
+async def troubles(cluster: Cluster, rows: Sequence[NodeRow] = ()) -> tuple[list[RestRow], list[FailedStart]]:
+    """Return the rests, and the last day's failures by cause, the latest first. Slurm itself soon forgets them.
+
+    ``rows`` show which nodesets have recovered since sync last looked.
+    """
+    now, rests, failures = utcnow(), [], dict[tuple[str, str, bool], FailedStart]()
     for nodeset, record in (await read_cool_downs(cluster)).items():
         if record.until and record.paused(now):
             variable = variable_name(cluster.name, nodeset)
             rests.append(
                 RestRow(nodeset=nodeset, until=record.until.astimezone(UTC), cause=record.cause, variable=variable)
             )
-        for each in (each for each in record.recent if now - each.at < MEMORY):
-            earlier = failures.get(key := (nodeset, each.cause.partition(":")[0]))
+        joined_at = max((row.joined_at for row in rows if row.nodeset == nodeset and row.joined_at), default=None)
+        for each in (each.given(joined_at) for each in record.recent if now - each.at < MEMORY):
+            earlier = failures.get(key := (nodeset, each.cause.partition(":")[0], each.recovered))
             nodes = hostlist.compress(set(hostlist.expand([each.nodes, earlier.nodes if earlier else ""])))
             failures[key] = each.model_copy(update={"nodes": nodes})
     return rests, sorted(failures.values(), key=lambda row: row.at, reverse=True)
@@ -63,16 +71,17 @@ async def nodes(cluster: Cluster, slurm_conn_id: str = controller.DEFAULT_CONN_I
     alike: dict[tuple[str, frozenset[str], str], list[Node]] = {}
     for name, nodeset in cluster.nodesets.items():
         for node in (listed.get(each) or Node(each, frozenset()) for each in cluster.nodes(nodeset)):
-            alike.setdefault((name, node.state, node.reason), []).append(node)
+            alike.setdefault((name, node.state, node.present_reason), []).append(node)
     rows = [
         NodeRow(
             nodeset=nodeset,
             phase=phase_of(found[0]),
             state=found[0].state_text,
             reason=reason,
-            reason_changed_at=max((node.reason_changed_at for node in found if node.reason_changed_at), default=None),
+            reason_changed_at=max((at for node in found if reason and (at := node.reason_changed_at)), default=None),
             nodes=hostlist.compress(node.name for node in found),
             count=len(found),
+            joined_at=last_joined(found),
         )
         for (nodeset, _, reason), found in alike.items()
     ]

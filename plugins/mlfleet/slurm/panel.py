@@ -45,7 +45,8 @@ async def read() -> Nodes | None:
         return None
     inventory = await import_aside("mlfleet.slurm.inventory")
     cluster = await asyncio.to_thread(inventory.Cluster.load, CLUSTER_FILE)
-    return Nodes(cluster.name, await inventory.nodes(cluster), *await inventory.troubles(cluster))
+    rows = await inventory.nodes(cluster)
+    return Nodes(cluster.name, rows, *await inventory.troubles(cluster, rows))
 
 
 def node_bar(rows: Iterable[NodeRow]) -> list[Part]:
@@ -59,7 +60,7 @@ def headline(nodes: Nodes | None, now: datetime) -> tuple[str, str | None]:
         return (f"{len(nodes.rests):,} nodesets are resting" if others else f"{first.nodeset} is resting"), "bad"
     if out := sum(row.count for row in (nodes.rows if nodes else ()) if NODE_TONES.get(row.phase) in ("bad", "warn")):
         return f"{out:,} out of service", "bad"
-    if nodes and nodes.failures and now - nodes.failures[0].at < _ON_THE_TILE:
+    if nodes and any(now - each.at < _ON_THE_TILE and not each.recovered for each in nodes.failures):
         return "Nodes failed to start", "warn"
     return "None out of service", None
 

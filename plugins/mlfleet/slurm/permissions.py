@@ -62,7 +62,7 @@ def _needs(cluster: Cluster) -> list[tuple[str, object, str]]:
             "Queue for flex capacity",
             grouped,
             "compute.instanceGroupManagers.create compute.instanceGroupManagers.list compute.instanceGroupManagers.get "
-            "compute.instanceGroupManagers.update compute.instanceGroupManagers.delete",
+            "compute.instanceGroupManagers.update compute.instanceGroupManagers.delete compute.instanceGroups.delete",
         ),
         ("Run TPUs", tpus, "tpu.nodes.create tpu.nodes.list tpu.nodes.delete tpu.operations.get"),
         ("Preserve TPUs", any(each.preserve_tpu for each in tpus), "tpu.nodes.start tpu.nodes.stop"),

@@ -50,7 +50,7 @@ class NodesReady(Goal[Nodes]):
 
 
 def _by_cause(nodes: Iterable[Node]) -> dict[str, str]:
-    names = grouped((node.state_text + (f": {node.reason}" if node.reason else ""), node.name) for node in nodes)
+    names = grouped((": ".join(filter(None, (node.state_text, node.present_reason))), node.name) for node in nodes)
     return {cause: hostlist.compress(set(names[cause])) for cause in sorted(names)}
 
 

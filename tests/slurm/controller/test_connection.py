@@ -204,3 +204,12 @@ async def test_a_wrong_ssh_key_is_not_tried_again(scontrol, ssh, connect, wrong,
     scontrol(ssh_conn_id="controller")
     with pytest.raises(WrongRequest, match=message):
         await (await connect_to_slurm()).version()
+
+
+def test_a_dead_connection_is_named_by_its_address_and_not_by_airflows_random_id(connect, tmp_path):
+    with SshServer(tmp_path) as server:
+        login, port = server.connection(), server.port
+    rest = {"conn_type": "slurm", "host": "127.0.0.1", "port": port, "password": "token"}
+    connect({"x7k2": rest, "y7k2": {"conn_type": "slurm", "extra": {"ssh_conn_id": "login"}}, "login": login})
+    for works, said in (SlurmHook(conn_id).test_connection() for conn_id in ("x7k2", "y7k2")):
+        assert (works, f"127.0.0.1:{port}" in said, "7k2" in said) == (False, True, False), said

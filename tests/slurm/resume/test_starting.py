@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from mlfleet.core.clients.shared import run_sync
+from mlfleet.core.clock import utcnow
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.slurm import ResumeNodesOperator
@@ -96,6 +97,16 @@ def test_a_run_started_by_hand_can_power_the_nodes_up(rig, caplog):
     assert "tick power_up" in failure(rig.airflow.task(rig.operator("lab-one-0")))["message"]
     assert "Handing" not in caplog.text
     assert rig.airflow.task(rig.operator("lab-one-0", power_up="True")).run()["started"] == "lab-one-0"
+
+
+@pytest.mark.parametrize("state", ["IDLE+CLOUD+POWERING_DOWN", "IDLE+CLOUD+POWER_DOWN"])
+def test_power_up_just_after_a_suspend_waits_for_that_node_alone(anywhere, state):
+    rig = anywhere
+    rig.slurm.set_state("lab-one-0", state)
+    task = rig.waiting(rig.airflow.task(rig.operator("lab-one-[0-1]", power_up=True)), "SuspendTimeout")
+    wait_until(lambda: rig.running() == "lab-one-1", "the other node")
+    rig.slurm.advance(rig.slurm.suspend_timeout)
+    assert task.wait("success").result["started"] == "lab-one-[0-1]"
 
 
 def test_a_running_vm_is_adopted(rig):
@@ -335,7 +346,7 @@ class TestDryRun:
         hostlists = ("lab-gpu-[0-23]", "lab-flex-0", "lab-pod-[0-4]")
         jobs = [*(rig.slurm.submit(nodes, "excl") for nodes in hostlists), rig.slurm.submit("lab-cpu-[0-1]")]
         planned = rig.for_jobs(*jobs, dry_run="True").run()
-        assert (rig.changes(), rig.slurmrestd.faults.count(), rig.airflow.variables) == ([], 0, {})
+        assert (rig.changes(), rig.airflow.variables) == ([], {})
         assert planned["started"] == "lab-cpu-0"
         real = rig.for_jobs(*jobs, dry_run="False").run()
         assert (planned["requests"], planned["failed"]) == (real["requests"], real["failed"])
@@ -345,8 +356,8 @@ class TestDryRun:
         rig.stock_out(A)
         failure(rig.task("lab-one-0"))
         rig.cluster["nodeset"]["any"]["instance_template"] = "deleted"
-        outcome = failure(rig.task("lab-any-0,lab-cpu-[0-1],lab-one-1,typo-0", dry_run=True))
-        assert outcome["message"].startswith("nodes: the cluster has no typo-0;")
+        outcome = failure(rig.task("lab-any-0,lab-cpu-[0-1],lab-one-1,typo-0", dry_run=True, requested_at=utcnow()))
+        assert outcome["message"].startswith("Dry run: a real run would fail.")
         table = caplog.messages[caplog.messages.index("A real run would:") + 1 :]
         assert [" ".join(line.split()).partition(":")[0] for line in table[:5]] == [
             "do nodes details",
@@ -355,15 +366,34 @@ class TestDryRun:
             "fail lab-one-1 NODESET_RESTING",
             "fail typo-0 NOT_IN_CLUSTER",
         ]
-        assert "tick power_up" in table[5]
+
+    @pytest.mark.parametrize(
+        ("nodes", "options", "state"),
+        [
+            ("lab-one-0,typo-0", {"power_up": True}, "failed"),
+            ("lab-one-0", {}, "failed"),
+            ("lab-one-[0-1]", {}, "success"),
+            ("lab-one-[0-1]", {"power_up": True}, "success"),
+        ],
+    )
+    def test_it_ends_as_the_real_run_does(self, rig, nodes, options, state):
+        rig.slurm.power_up("lab-one-1")
+        seen = []
+        for dry_run in (True, False):
+            task = rig.airflow.task(rig.operator(nodes, dry_run=dry_run, **options)).start().wait(state)
+            plan = task.result or task.xcom.get("outcome", {}).get("details", {})
+            message = str(task.error).removeprefix("Dry run: a real run would fail. ")
+            seen.append((plan.get("requests"), plan.get("failed"), message))
+        assert seen[0] == seen[1]
 
     def test_it_needs_no_service(self, airflow):
         data = {"jobs": [{"job_id": 7, "nodes": "demo-gpu-[0-1]"}]}
-        options = {"nodes": "demo-gpu-[0-1],other-0", "resume_data": data, "dry_run": True}
-        result = failure(airflow.task(lambda: ResumeNodesOperator(task_id="plan", **options)))["details"]
+        options = {"nodes": "demo-gpu-[0-1]", "resume_data": data, "dry_run": True}
+        task = airflow.task(lambda: ResumeNodesOperator(task_id="plan", **options))
+        result = task.run()
         placement = "demo-slurmgcp-managed-gpu-7-0"
         assert result["requests"] == [{"kind": "bulk", "nodes": "demo-gpu-[0-1]", "job_id": 7, "placement": placement}]
-        assert (result["started"], codes(result)) == ("", {"NOT_IN_CLUSTER": "other-0"})
+        assert task.xcom["status"].endswith("assuming what could not be read")
 
 
 def test_a_zone_that_cannot_be_listed_is_not_taken_for_empty(rig):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +14,8 @@ import httpx
 from mlfleet.core.airflow import runtime
 from mlfleet.core.clients.cache import ClientHolder
 from mlfleet.core.clients.pacing import Pacer
-from mlfleet.core.clients.shared import shared
-from mlfleet.core.errors import Throttled, TryAgain, WrongRequest
+from mlfleet.core.clients.shared import run_sync, shared
+from mlfleet.core.errors import FleetError, Throttled, TryAgain, WrongRequest
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection
@@ -92,9 +92,22 @@ class HttpService:
                     f"{where}: the server's certificate is not trusted ({cause.verify_message}); "
                     "name its CA in the connection"
                 ) from None
-            raise NotSent(f"Could not connect for {where}: {type(error).__name__}") from None
+            raise NotSent(f"Could not connect to {_address(client, url)} for {where}: {type(error).__name__}") from None
         except (httpx.RequestError, ssl.SSLError) as error:
-            raise TryAgain(f"No reply to {where}: {type(error).__name__}") from None
+            raise TryAgain(f"No reply from {_address(client, url)} to {where}: {type(error).__name__}") from None
+
+
+def _address(client: httpx.AsyncClient, url: str) -> str:
+    target = client.base_url.join(url)
+    return f"{target.host}:{target.port or (443 if target.scheme == 'https' else 80)}"
+
+
+def connection_test(conn_id: str, check: Coroutine[Any, Any, str]) -> tuple[bool, str]:
+    """Answer a connection's Test button. Airflow tests a copy under a random id, which tells the user nothing."""
+    try:
+        return True, run_sync(check)
+    except FleetError as error:
+        return False, str(error).replace(f" on connection {conn_id!r}", "").replace(f" {conn_id!r}", "")
 
 
 def _certificate_error(error: BaseException | None) -> ssl.SSLCertVerificationError | None:

@@ -16,6 +16,7 @@ class Grant:
     :param why: the reason, in a few words, for the manual's table.
     :param resources: ARNs. Write ``arn:aws:`` whatever the partition; Google's permissions have none.
     :param condition: as in an IAM statement.
+    :param missing: for a grant with no resources, what the files must say before it can have any.
     """
 
     why: str
@@ -23,6 +24,7 @@ class Grant:
     resources: tuple[str, ...] = ("*",)
     condition: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     cloud: Literal["aws", "gcp"] = "aws"
+    missing: str = ""
 
 
 def bucket_arn(uri: str) -> str:
@@ -36,10 +38,14 @@ def objects_arn(uri: str, *, exact: bool = False) -> str:
     return f"arn:aws:s3:::{bucket}/{literal if exact else literal.rstrip('/') + '/' * bool(key) + '*'}"
 
 
+def role_arns(role: str) -> tuple[str, ...]:
+    # A role's ARN has its path between "role/" and its name.
+    return (role,) if role.startswith("arn:") else (f"arn:aws:iam::*:role/{role}", f"arn:aws:iam::*:role/*/{role}")
+
+
 def pass_role(role: str, service: str) -> Iterator[Grant]:
     """Allow handing a role, given by ARN or by name, to a service."""
-    # A role's ARN has its path between "role/" and its name.
-    arns = (role,) if role.startswith("arn:") else (f"arn:aws:iam::*:role/{role}", f"arn:aws:iam::*:role/*/{role}")
+    arns = role_arns(role)
     yield Grant("Give jobs their role", ("iam:PassRole",), arns, {"StringEquals": {"iam:PassedToService": service}})
     if not role.startswith("arn:"):
         yield Grant("Look up a role that is given by name", ("iam:GetRole",), arns)

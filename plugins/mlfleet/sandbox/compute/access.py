@@ -51,6 +51,8 @@ def _needs(cloud: Cloud, call: ApiCall) -> Iterator[str]:
     if kind.endswith("ResizeRequests"):  # They have no permissions of their own.
         verb = "get" if verb in ("get", "list") else "update"
     yield f"{service}.{_KINDS.get(kind, kind)}.{_VERBS.get(verb, verb)}"
+    if kind == "regionInstanceGroupManagers" and verb == "delete":  # The group goes with its manager.
+        yield "compute.instanceGroups.delete"
     if call.name == "tpu.nodes.create":
         yield "iam.serviceAccounts.actAs"
     link = call.body.get("sourceInstanceTemplate") or (call.body.get("versions") or [{}])[0].get("instanceTemplate")

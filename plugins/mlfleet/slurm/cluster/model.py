@@ -13,7 +13,7 @@ from mlfleet.core.grouping import grouped
 from mlfleet.core.inputs import config
 from mlfleet.core.inputs.config import Source
 from mlfleet.slurm.cluster.keys import unread_keys
-from mlfleet.slurm.cluster.nodesets import PROJECT, Flex, Nodeset, Section, TpuNodeset, Words, like
+from mlfleet.slurm.cluster.nodesets import NOT_BLANK, PROJECT, Flex, Nodeset, Section, TpuNodeset, Words, like
 from mlfleet.slurm.cluster.source import read_cluster
 
 DEFAULT_CLUSTER_FILE = "slurm/config.yaml"
@@ -36,8 +36,8 @@ class Partition(Section):
 class Cluster(Section):
     """A node is named ``<cluster>-<nodeset>-<index>``, from 0 with the static ones first, and so is its VM."""
 
-    slurm_cluster_name: ClusterName
-    project: Annotated[str, like(PROJECT, "my-project")]
+    slurm_cluster_name: Annotated[ClusterName, NOT_BLANK]
+    project: Annotated[str, NOT_BLANK, like(PROJECT, "my-project")]
     nodeset: dict[str, Nodeset] = Field(default_factory=dict)
     nodeset_tpu: dict[str, TpuNodeset] = Field(default_factory=dict)
     partitions: dict[str, Partition] = Field(default_factory=dict)
@@ -45,7 +45,7 @@ class Cluster(Section):
     bucket_path: str = ""
     #: Seconds that a VM's startup script may take.
     compute_startup_scripts_timeout: int = Field(default=300, ge=0)
-    universe_domain: Annotated[str, like(r"[-a-z0-9.]+", "googleapis.com")] = "googleapis.com"
+    universe_domain: Annotated[str, NOT_BLANK, like(r"[-a-z0-9.]+", "googleapis.com")] = "googleapis.com"
     #: What the source asks for that mlfleet does not do.
     warnings: tuple[str, ...] = ()
 

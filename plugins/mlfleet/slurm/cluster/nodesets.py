@@ -31,7 +31,15 @@ def like(pattern: str, example: str) -> AfterValidator:
     return shaped(f"(?:{pattern})?", f"write it like {example}")
 
 
-NodesetName = Annotated[str, like(_PART, "gpu or a3-large: lower-case letters, digits and hyphens")]
+def _not_blank(text: str) -> str:
+    if not text:
+        raise ValueError("it is only spaces; give it a value")
+    return text
+
+
+#: For a value that is never optional. A section strips its text, and ``like`` lets empty text pass as unset.
+NOT_BLANK = AfterValidator(_not_blank)
+NodesetName = Annotated[str, NOT_BLANK, like(_PART, "gpu or a3-large: lower-case letters, digits and hyphens")]
 Zone = Annotated[str, Field(min_length=1), like(_ZONE, "us-central1-a")]
 Zones = Annotated[tuple[Zone, ...], BeforeValidator(listed)]
 Words = Annotated[tuple[str, ...], BeforeValidator(listed)]
@@ -85,7 +93,7 @@ class Flex(Section):
 class Nodeset(_Nodes):
     """Nodes that are Compute Engine VMs."""
 
-    instance_template: TemplateLink
+    instance_template: Annotated[TemplateLink, NOT_BLANK]
     subnetwork: str = ""
     zone_policy_allow: Zones = ()
     zone_policy_deny: Zones = ()
@@ -193,7 +201,7 @@ class TpuNodeset(_Nodes):
     """Nodes that are the workers of TPUs."""
 
     zone: Zone
-    tf_version: str
+    tf_version: Annotated[str, NOT_BLANK]
     node_type: Annotated[str, like(_TPU_TYPE.pattern, "v4-8 or v5litepod-16")] = ""
     accelerator_config: Accelerator = Accelerator()
     preemptible: bool = False

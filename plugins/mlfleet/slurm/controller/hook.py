@@ -11,9 +11,9 @@ from airflow.sdk import BaseHook, Connection
 
 from mlfleet.core.airflow import runtime
 from mlfleet.core.clients.cache import ClientHolder
-from mlfleet.core.clients.shared import run_sync, shared
+from mlfleet.core.clients.http import connection_test
+from mlfleet.core.clients.shared import shared
 from mlfleet.core.clients.watch import shared_listing
-from mlfleet.core.errors import FleetError
 from mlfleet.slurm.controller.commands import Commands, Runner, run_here
 from mlfleet.slurm.controller.model import Node
 from mlfleet.slurm.controller.protocol import Controller
@@ -84,7 +84,4 @@ class SlurmHook(BaseHook):
             controller = await self.controller()
             return f"Slurm {await controller.version()} with {len(await controller.nodes())} nodes"
 
-        try:
-            return True, run_sync(describe())
-        except FleetError as error:
-            return False, str(error)
+        return connection_test(self.slurm_conn_id, describe())

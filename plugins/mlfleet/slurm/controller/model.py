@@ -53,6 +53,17 @@ class Node:
         return self.has("POWERING_UP", "POWER_UP") or (self.busy and self.has("POWERED_DOWN"))
 
     @property
+    def going_down(self) -> bool:
+        """Slurm is powering the node down, and ignores a request to power it up until SuspendTimeout has passed."""
+        return self.has("POWERING_DOWN") or (self.has("POWER_DOWN") and not self.busy)
+
+    @property
+    def present_reason(self) -> str:
+        """Slurm keeps a reason until a node is resumed. One of ours says nothing of a node that has booted since."""
+        booted_since = self.boot_time and self.reason_changed_at and self.boot_time > self.reason_changed_at
+        return "" if booted_since and self.reason.startswith("mlfleet: ") and not self.has("DRAIN") else self.reason
+
+    @property
     def ready(self) -> bool:
         """The node's slurmd has registered, and the node can run work."""
         unfit = self.has("DRAIN", "FAIL", "NOT_RESPONDING", "INVALID_REG", "REBOOT_ISSUED", *POWER_FLAGS)

@@ -100,7 +100,7 @@ class Decision:
         failed = {node: verdict for node, verdict in self.verdicts.items() if isinstance(verdict, Failed)}
         if not failed:
             return None
-        new = _failures(failed)
+        new = failures_of(failed)
         reason = "; ".join(f"Failed {brief(hostlist.expand(each.nodes))}: {each.cause}" for each in new)
         # Stored first: once Slurm has taken a node down, why it did so could not be worked out again.
         return Remember(reason, self.memory.but(failures=(*self.memory.failures, *new)))
@@ -156,7 +156,7 @@ class Decision:
         failed = grouped((str(each.cause), node) for each in memory.failures for node in hostlist.expand(each.nodes))
         sent = [request for request in self.snapshot.requests if not self.snapshot.progress(request).void]
         outcome = result(sent, started := hostlist.expand(memory.started), failed)
-        if error := _error(memory, failed, outcome):
+        if error := error_of(memory, failed, outcome):
             return Fail(error)
         return Done(f"Started {len(started)} of {len(started) + sum(map(len, failed.values()))} nodes", outcome)
 
@@ -216,7 +216,7 @@ def _where(wave: Wave) -> str:
     return f" in {wave.zone}, beside their placement policy's VMs" if wave.zone else ""
 
 
-def _failures(failed: Mapping[str, Failed]) -> list[Failure]:
+def failures_of(failed: Mapping[str, Failed]) -> list[Failure]:
     """Make one failure for each code and nodeset. Google's messages differ from VM to VM; the first stands for all."""
     alike = grouped(((v.cause.code, None if v.quiet else node.rpartition("-")[0]), node) for node, v in failed.items())
     firsts = ((failed[nodes[0]], hostlist.compress(nodes, sort=True)) for nodes in alike.values())
@@ -224,7 +224,7 @@ def _failures(failed: Mapping[str, Failed]) -> list[Failure]:
     return sorted(failures, key=lambda failure: failure.cause.code == RELEASED)
 
 
-def _error(memory: ResumeMemory, failed: Mapping[str, list[str]], outcome: dict[str, Any]) -> FleetError | None:
+def error_of(memory: ResumeMemory, failed: Mapping[str, list[str]], outcome: dict[str, Any]) -> FleetError | None:
     causes = [failure.cause for failure in memory.failures]
     kind: type[FleetError] = WorkFailed
     if TIMED_OUT in causes:

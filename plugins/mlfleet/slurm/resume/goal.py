@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -16,6 +16,7 @@ from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Step
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import ClusterGoal
+from mlfleet.slurm.changes import with_names
 from mlfleet.slurm.claims import node_claims
 from mlfleet.slurm.cluster import Nodeset, is_flex
 from mlfleet.slurm.controller import NodeChange, Refused, ResumeData, connect
@@ -40,6 +41,8 @@ class WithdrawOutdated:
 @dataclass(frozen=True)
 class PowerUp:
     nodes: tuple[str, ...]
+    #: No other node is still on its way down.
+    last: bool
 
 
 class ResumeRequest(ClusterGoal[ResumeSnapshot | None]):
@@ -92,9 +95,14 @@ class ResumeGoal(ResumeRequest):
             assert chore
             return chore
         if self.power_up and not memory.powered_up:
-            states = (snapshot.slurm.get(node) for node in snapshot.pending if self.cluster.nodeset_of(node))
-            if off := tuple(each.name for each in states if each and each.has("POWERED_DOWN") and not each.wanted):
-                return Act(f"Asking Slurm to power up {brief(off)}", PowerUp(off))
+            # Each node is asked for once. If Slurm gives it up after that, it has failed.
+            asked = memory.planned().union(hostlist.expand(memory.asked_up))
+            ours = (node for node in snapshot.pending if node not in asked and self.cluster.nodeset_of(node))
+            states = [state for node in ours if (state := snapshot.slurm.get(node)) and not state.wanted]
+            going = {each.name for each in states if each.going_down}
+            if off := tuple(each.name for each in states if each.has("POWERED_DOWN") and not each.going_down):
+                return Act(f"Asking Slurm to power up {brief(off)}", PowerUp(off, last=not going))
+            snapshot = replace(snapshot, going_down=going)
         bodies, overdue = self.reader.sender.bodies, self.terms.overdue(now)
         inspection = Inspection(self.cluster, bodies.resume, memory.begun_at or now, self.requested_at)
         machines = inspection.machines(snapshot.vms, snapshot.tpus, snapshot.groups)
@@ -109,7 +117,8 @@ class ResumeGoal(ResumeRequest):
                 self.memory = self.memory.but(outdated=None)
             case PowerUp():
                 await (await connect(self.slurm_conn_id)).update_nodes(action.nodes, NodeChange.POWER_UP)
-                self.memory = self.memory.but(powered_up=True)
+                asked = with_names(self.memory.asked_up, action.nodes)
+                self.memory = self.memory.but(powered_up=action.last, asked_up=asked)
             case TellSlurm():
                 await self._tell_slurm()
             case Accept():

@@ -31,7 +31,7 @@ class ResumeNodesOperator(ClusterOperator):
 
     A retry or a clear adopts the requests that are running. A mark or the deadline withdraws those that are still
     queued, and never deletes a machine that works. The task fails if a node is unknown, or if none could be
-    started. Otherwise it returns ``requests``, ``started`` and ``failed``. A dry run needs neither Slurm nor Google.
+    started. Otherwise it returns ``requests``, ``started`` and ``failed``. A dry run fails where a real one would.
 
     :param nodes: a hostlist, or a list of them.
     :param resume_data: the content of Slurm's resume file. Without it, Slurm is asked for the jobs.
@@ -81,13 +81,14 @@ class ResumeNodesOperator(ClusterOperator):
             "requested_at": optional_time("requested_at", self.requested_at),
             "power_up": flag("power_up", self.power_up),
         }
-        if request["dry_run"]:
-            return PreviewGoal(**request)
         # Slurm's own list may mix ours with others. Then ours are started, and the task fails afterwards.
         if not request["requested_at"] and (problem := unknown_nodes(cluster, nodes)):
             raise WrongRequest(problem)
         has_tpus = any(isinstance(cluster.nodeset_of(node), TpuNodeset) for node in nodes)
-        return ResumeGoal(**request, cool_down=cool_down, tpu_startup_script=self._startup_script() if has_tpus else "")
+        script = self._startup_script() if has_tpus else ""
+        if request["dry_run"]:
+            return PreviewGoal(**request)
+        return ResumeGoal(**request, cool_down=cool_down, tpu_startup_script=script)
 
     def leftover(self, terms: Terms) -> Goal[Any]:
         # Its ``cancel`` reads only the memory.

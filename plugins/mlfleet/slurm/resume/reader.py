@@ -12,7 +12,7 @@ from mlfleet.core.errors import NoCapacity, TryAgain, WrongRequest
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.claims import node_claims
-from mlfleet.slurm.cluster import Nodeset, TpuNodeset, is_flex
+from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset, is_flex
 from mlfleet.slurm.controller import ResumeData, connect, shared_nodes
 from mlfleet.slurm.cooldown import read_cool_down
 from mlfleet.slurm.google import GoogleHook
@@ -38,6 +38,13 @@ async def read_facts(google: GoogleHook, nodeset: Nodeset | TpuNodeset) -> Nodes
             raise NoCapacity(cause.message, details={"code": cause.code}) from None
         raise
     return facts
+
+
+def needs_slurms_jobs(cluster: Cluster, nodes: Collection[str], data: ResumeData) -> bool:
+    partitions = [each for each in cluster.partitions.values() if each.enable_job_exclusive]
+    names = [name for name in cluster.by_nodeset(nodes) if any(each.holds(name) for each in partitions)]
+    vague = not data.jobs or any(job.partition is None for job in data.jobs)
+    return any(vague or is_flex(cluster.nodesets[name]) for name in names)
 
 
 class ResumeReader:
@@ -111,18 +118,13 @@ class ResumeReader:
 
     async def _get_planner(self, slurm_conn_id: str) -> Planner:
         if self.known.jobs is None:
-            in_slurm = await (await connect(slurm_conn_id)).jobs() if self._needs_slurms_jobs() else {}
+            needed = needs_slurms_jobs(self._cluster, self.nodes, self._data)
+            in_slurm = await (await connect(slurm_conn_id)).jobs() if needed else {}
             ours = set(self.nodes)
             jobs = exclusive_jobs(self._cluster, self._data, in_slurm)
             self.known.jobs = [job for job in jobs if not ours.isdisjoint(hostlist.expand(job.nodes))]
         self._planner = self._planner or Planner(self._cluster, self.known.jobs, self.known.facts)
         return self._planner
-
-    def _needs_slurms_jobs(self) -> bool:
-        partitions = [each for each in self._cluster.partitions.values() if each.enable_job_exclusive]
-        names = [name for name in self._cluster.by_nodeset(self.nodes) if any(each.holds(name) for each in partitions)]
-        vague = not self._data.jobs or any(job.partition is None for job in self._data.jobs)
-        return any(vague or is_flex(self._cluster.nodesets[name]) for name in names)
 
     def _requests(self, wave: Wave, planner: Planner) -> list[Request]:
         if (key := (wave, len(planner.facts))) not in self._plans:

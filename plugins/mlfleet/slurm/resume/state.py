@@ -52,7 +52,9 @@ class ResumeMemory(Memory):
     begun_at: datetime | None = None
     #: Where an earlier, different request of this task may still be queued.
     outdated: ResumeScope | None = None
+    #: Slurm has been asked for every node that was off. Until then, ``asked_up`` has those that it was asked for.
     powered_up: bool = False
+    asked_up: str = ""
     waves: tuple[Wave, ...] = ()
     next_wave: int = 0
     started: str = ""
@@ -127,6 +129,8 @@ class ResumeSnapshot:
     slurm: Mapping[str, Node] = field(default_factory=dict)
     #: Nodes that an earlier resume is still working on.
     taken: Collection[str] = ()
+    #: Nodes that are to be powered up, once Slurm has finished powering them down.
+    going_down: Collection[str] = ()
     #: Nodesets that could not be read, and so of which nothing may be concluded.
     unreadable: dict[str, FleetError] = field(default_factory=dict)
     #: Nodesets for which machines have been asked.

@@ -122,6 +122,9 @@ class Judge:
         snapshot = self._snapshot
         if (nodeset := self._cluster.nodeset_of(node)) is None:
             return Failed(NOT_IN_CLUSTER, quiet=True)
+        if node in snapshot.going_down:
+            waiting = Waiting("Slurm's SuspendTimeout to pass", blocked=True)
+            return Failed(TIMED_OUT, quiet=True) if self._overdue else waiting
         if snapshot.given_up(node):
             return Failed(self._why_unwanted(node), quiet=True)
         if node in snapshot.taken:

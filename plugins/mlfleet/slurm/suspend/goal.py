@@ -196,7 +196,8 @@ class SuspendGoal(ClusterGoal[SuspendSnapshot]):
         said = {key: f"would {verb}" if self.dry_run else key for key, verb in verbs.items()}
         parts = [f"{said[key]} {result[key]}" for key in ("deleted", "stopped", "withdrawn") if result[key]]
         parts += [f"{said['kept']} {nodes}, as {reason}" for reason, nodes in result["kept"].items()]
-        return Done(f"{'Dry run' if self.dry_run else 'Suspended'}: {'; '.join(parts) or 'no machines'}", result)
+        text = "; ".join(parts) or "there is no machine to remove"
+        return Done(f"Dry run: {text}" if self.dry_run else text[0].upper() + text[1:], result)
 
     def _result(self, plan: SuspendPlan, progress: SuspendProgress) -> dict[str, Any]:
         failed = progress.failed | {cause: hostlist.compress(nodes) for cause, nodes in plan.problems.items()}

@@ -50,8 +50,6 @@ class SuspendNodesOperator(ClusterOperator):
             **self._goal_fields(),
         )
         # Slurm's own list may mix ours with others. Then ours are removed, and the task fails afterwards.
-        if not (goal.requested_at or goal.dry_run) and (
-            problem := unknown_nodes(goal.cluster, hostlist.expand(goal.nodes))
-        ):
+        if not goal.requested_at and (problem := unknown_nodes(goal.cluster, hostlist.expand(goal.nodes))):
             raise WrongRequest(problem)
         return goal

@@ -134,7 +134,8 @@ def _without_machine(facts: NodeFacts, now: datetime) -> Remedy | None:
 
 def _with_machine(facts: NodeFacts) -> Remedy | None:
     node, machine = facts.node, facts.machine
-    down = None if node.has("DOWN") else NodeChange.DOWN
+    # Slurm may have taken the node down first, and it keeps the reason of an earlier failure when it does.
+    down = None if node.has("DOWN") and node.present_reason == node.reason else NodeChange.DOWN
     # The whole reason must be the word, as for Cluster Toolkit. Slurm's own text adds "[user@time]".
     if (
         facts.status == "RUNNING"
