@@ -88,6 +88,9 @@ class Enforcer:
             yield Need("iam:PassRole", role, {"iam:PassedToService": "sagemaker.amazonaws.com"})
         resources = body.get("ResourceConfig") or body.get("TransformResources") or {}
         resources = resources or body.get("ProcessingResources", {}).get("ClusterConfig", {})
+        if plan := resources.get("TrainingPlanArn"):  # Neither of these is given the request's tags.
+            yield Need(f"sagemaker:{name}", plan)
+            yield Need(f"sagemaker:{name}", f"arn:aws:sagemaker:{self._scope}:reserved-capacity/x")
         if key := resources.get("VolumeKmsKeyId") or body.get("KmsKeyId"):
             arn = key if ":key/" in key else f"arn:aws:kms:{self._scope}:key/{key}"
             alias = {"kms:ResourceAliases": key[key.find("alias/") :]}

@@ -123,8 +123,8 @@ class Slurmrestd(StandIn):
     def _serve_jobs(self, operation: str, version: int, target: str, request: Request) -> Response:
         if operation == "SubmitJob":
             outcome = self.batch.submit(request.json()["job"], request.headers.get("X-SLURM-USER-NAME", USER))
-            said = {"job_submit_user_msg": self.batch.remark}
-            return self._reply(said | {"job_id": outcome}) if isinstance(outcome, int) else self._reply(said, outcome)
+            # A refusal comes without a submit plugin's words, and without the name of a limit.
+            return self._reply({"job_id": outcome}) if isinstance(outcome, int) else self._reply({}, outcome)
         jobs = [job for job in self.cluster.jobs.values() if not (isinstance(job, BatchJob) and job.forgotten)]
         if operation != "GetJobs":
             jobs = [job for job in jobs if int(target) in (job.ids if isinstance(job, BatchJob) else [job.job_id])]

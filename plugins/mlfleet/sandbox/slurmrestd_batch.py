@@ -75,9 +75,8 @@ class BatchQueue:
         self.slots = 4
         #: Seconds after its end at which a job is forgotten.
         self.min_job_age = 300.0
-        #: The error with which every submission is refused, and what a submit plugin tells the user.
+        #: The error with which every submission is refused.
         self.refusal: Error | None = None
-        self.remark = ""
         #: The id of each job that has been started, once for each start.
         self.starts: list[int] = []
 

@@ -81,7 +81,7 @@ def mode(path):
 def test_a_submit_plugins_refusal_fails_at_once_in_the_sites_words(site):
     task = site.job("true", options={"job-name": "unwelcome"}, retries=3).start().wait("failed")
     assert (cause_of(task), site.jobs()) == ("request", [])
-    assert REASON in str(task.error)
+    assert ("submit plugin" if site.rest else REASON) in str(task.error)  # slurmrestd drops the words.
 
 
 @over_ssh

@@ -14,6 +14,8 @@ from mlfleet.slurm import SlurmJobSensor
 from mlfleet.slurm.controller import Refused
 from mlfleet.slurm.jobs.model import JobRecord, label
 from mlfleet.slurm.jobs.refusals import NotNow, submission_error
+from mlfleet.slurm.jobs.request import load_request
+from mlfleet.slurm.jobs.submission import prepare
 from tests.slurm.jobs.test_contract import finish, job, outcome, running, says, states
 
 POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
@@ -56,11 +58,11 @@ def test_a_job_is_ours_whatever_surrounds_its_label(comment):
     assert (record.token, record.array_size, record.owner_tags) == (TOKEN, 4, tags)
 
 
-def test_a_plugins_refusal_fails_at_once_in_its_words(slurm, airflow):
-    slurm.batch.refusal, slurm.batch.remark = (-1, "Unspecified error"), "Give a time limit"
-    task = airflow.task(job(retries=3)).start().wait("failed")
-    assert (outcome(task), slurm.faults.count("SubmitJob")) == (("wrong_request", "request"), 1)
-    assert "Give a time limit" in str(task.error)
+def test_slurm_sees_the_burst_buffer_lines_at_the_top_of_a_script():
+    script = "#!/bin/sh\n#DW jobdw capacity=1GB\n\n#SBATCH -N1\n#BB_LUA pool=a {x}\ntrue\n#BB late\n"
+    tags = OwnerTags(owner=Owner(deployment="tests", dag_id="d", task_id="t", run_id="r"))
+    sent = prepare(load_request(script, None, None), TOKEN, tags, "/jobs").script
+    assert sent.startswith("#!/bin/sh\n#DW jobdw capacity=1GB\n#BB_LUA pool=a {x}\n{\n")
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ class _ExistingSlurmJob(ExistingJob[Any]):
     async def _records(self) -> list[JobRecord]:
         records = await watch(self.conn_id, Sought(self.job_id))
         if records and (array_id := records[0].job_id) != self.job_id:
-            raise WrongRequest(f"job_id: {self.job_id} is one element of the array {array_id}; give the array's id")
+            raise WrongRequest(f"job_id: {self.job_id} is one part of the job {array_id}; give that id")
         return records
 
 

@@ -22,7 +22,7 @@ _POLICY = "violates accounting/QOS policy"
 _UNSPECIFIED = "Unspecified error"
 _DENIED = "permission denied"
 
-#: slurmrestd need not name the limit. One on the number of jobs passes, and one on a job's size never does.
+#: slurmrestd does not name the limit. One on the number of jobs passes, and one on a job's size never does.
 _UNNAMED_LIMIT_SECONDS = 1800.0
 _UNEXPLAINED_SECONDS = 15.0
 _MAX_PAUSE_SECONDS = 300.0
@@ -48,7 +48,8 @@ def submission_error(verdict: str, remarks: str, where: str) -> FleetError:
     if _POLICY in verdict and not _LIMIT_NAME.search(f"{remarks} {verdict}"):
         return NotNow(message, _UNNAMED_LIMIT_SECONDS)
     if _UNSPECIFIED in verdict and not remarks.strip():
-        return NotNow(f"{message}, as a submit plugin says when it refuses a job", _UNEXPLAINED_SECONDS, Cause.REQUEST)
+        hint = "which is how a site's submit plugin refuses a job. Only sbatch shows its reason, if it gives one"
+        return NotNow(f"{message}, {hint}", _UNEXPLAINED_SECONDS, Cause.REQUEST)
     if _UNSPECIFIED in verdict or _DENIED in verdict:
         return Refused(message)
     error = replies.error_for(verdict, where)

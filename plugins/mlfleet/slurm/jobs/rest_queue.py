@@ -94,7 +94,7 @@ class RestQueue:
 
 
 def _remarks(reply: Mapping[str, Any]) -> str:
-    """Return what a refusal says besides Slurm's verdict, such as a submit plugin's words or a limit's name."""
+    """Return what a refusal says besides Slurm's verdict. slurmrestd 24.11 drops a submit plugin's words."""
     described = (each.get("description") for each in reply["errors"])
     texts = dict.fromkeys(filter(None, (reply.get("job_submit_user_msg"), *described)))
     return "; ".join(text for text in texts if text != "Batch job submission failed")

@@ -7,6 +7,7 @@ import re
 import shlex
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import takewhile
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import OwnerTags
@@ -21,7 +22,7 @@ PRIVATE_UMASK = "0077"
 # A shell starts such a child with SIGINT ignored, which env undoes.
 # Only the user's script gets the user's umask; see ``umask_variables``.
 _BATCH_SCRIPT = """#!/bin/sh
-{{
+{burst_buffer}{{
 umask 077
 mlfleet_began=$(date +%s) mlfleet_term=0
 mlfleet_note() {{
@@ -102,6 +103,7 @@ def prepare(request: JobRequest, token: str, owner_tags: OwnerTags, jobs_dir: st
     # The interpreter is named rather than the file run, since a node's temporary folder may be mounted noexec.
     interpreter = request.script.partition("\n")[0].removeprefix("#!").strip().split(maxsplit=1)
     script = _BATCH_SCRIPT.format(
+        burst_buffer=_burst_buffer_lines(request.script),
         token=token,
         stem=_quoted(stem),
         script=_quoted(request.script.removesuffix("\n") + "\n"),
@@ -117,6 +119,12 @@ def umask_variables(scripts_umask: str) -> list[str]:
     Slurm opens the output before the script starts. Variables named ``SLURM_*`` arrive even with ``--export=NONE``.
     """
     return [f"SLURM_UMASK={PRIVATE_UMASK}", f"SLURM_MLFLEET_UMASK={scripts_umask}"]
+
+
+def _burst_buffer_lines(script: str) -> str:
+    """The controller reads these itself, and only before the first command of what it is sent."""
+    header = takewhile(lambda line: line.lstrip()[:1] in ("", "#"), script.split("\n"))
+    return "".join(f"{line}\n" for line in header if re.match(r"#(BB|DW)\w*\s", line))
 
 
 def _quoted(text: str) -> str:
