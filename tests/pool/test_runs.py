@@ -79,7 +79,7 @@ def test_it_is_held_for_work_that_follows_its_job(scene, jobs):
 def test_no_other_airflow_frees_it_however_long_the_work_takes(scene, jobs, work):
     ticket, _ = at_work(scene, by_hand=work == "by hand")
     if work == "after a job":
-        scene.claim(ticket)
+        scene.record_job(ticket)
         jobs.live["job"] = False
     with Simulator(identity="f" * 12):
         for minutes in (31, 60 * 24 * 7):

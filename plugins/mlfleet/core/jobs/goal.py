@@ -14,15 +14,16 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, ClassVar, Generic
 
-from pydantic import Field, PrivateAttr
+from pydantic import PrivateAttr
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, Throttled, TimedOut, TryAgain, WorkFailed
 from mlfleet.core.identity import OwnerTags, fingerprint
-from mlfleet.core.jobs.lease import JobRef, LeaseLost, hold
-from mlfleet.core.jobs.state import JobAction, JobMemory, JobNotes, JobState, JobT, OwnTicket, Sighting
-from mlfleet.core.reconcile.goal import Goal, Restart
-from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
+from mlfleet.core.jobs.lease import LeaseLost
+from mlfleet.core.jobs.state import JobAction, JobMemory, JobNotes, JobState, JobT, Sighting
+from mlfleet.core.jobs.ticketed import TicketedGoal
+from mlfleet.core.reconcile.goal import Restart
+from mlfleet.core.reconcile.steps import Act, Fail, Remember, Step, Wait
 from mlfleet.core.registry.systems import tickets
 
 __all__ = ["JobAction", "JobGoal", "JobMemory", "JobNotes", "JobState", "Sighting"]
@@ -30,28 +31,19 @@ __all__ = ["JobAction", "JobGoal", "JobMemory", "JobNotes", "JobState", "Sightin
 _RESEND_STOP_AFTER = timedelta(seconds=30)
 
 
-class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
+class JobGoal(TicketedGoal[JobT], Generic[JobT]):
     """Run one job to its end. A subclass looks, starts, stops and judges; the rules are here."""
 
     #: Whether the service refuses a second job of the same name. If not, each start is recorded first.
     unique_names: ClassVar[bool]
     #: How long a job may stay out of sight after it was started.
     settle_time: ClassVar[timedelta]
-    noun: ClassVar[str]
 
-    memory: JobMemory = JobMemory()
-    notes: JobNotes = Field(default_factory=JobNotes)
     request_hash: str
     detached: bool = False
-    #: The job starts and runs only while this holds. A kind that takes one defines ``size`` and ``job_ref``.
-    ticket: dict[str, Any] | None = None
-    #: Or the task takes a ticket for each of its jobs here, and gives it back when the job ends.
-    ticket_pool: dict[str, Any] | None = None
 
     _unsure_since: datetime | None = PrivateAttr(default=None)
     _withdrawn: bool = PrivateAttr(default=False)
-    #: Whether this process last saw the task's own ticket granted.
-    _granted: bool = PrivateAttr(default=False)
 
     @abstractmethod
     def fresh_memory(self, generation: int) -> JobMemory:
@@ -76,14 +68,6 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
     def judge(self, sighting: Sighting[JobT], now: datetime) -> Step:
         """Decide about this try's own job: running within the deadline, stopping, succeeded or failed."""
 
-    def size(self) -> tuple[str, int]:
-        """Return the type and the number of instances that the job would start with now."""
-        raise NotImplementedError(f"A {self.noun} cannot run on a ticket")
-
-    async def job_ref(self) -> JobRef:
-        """Return what the pool needs in order to ask the job's ``JobKind`` about it."""
-        raise NotImplementedError(f"A {self.noun} cannot run on a ticket")
-
     def turn_to_start(self) -> AbstractAsyncContextManager[Any]:
         """Return what is held from the last checks until the start has been sent."""
         return nullcontext()
@@ -95,10 +79,6 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
     def timed_out(self, sighting: Sighting[JobT]) -> FleetError:
         ending = "was never started" if sighting.state is JobState.ABSENT else "was stopped"
         return TimedOut(f"The deadline passed, so {self.label} {ending}")
-
-    @property
-    def label(self) -> str:
-        return f"{self.noun} {self.memory.name}"
 
     @property
     def place_conn_id(self) -> str:
@@ -113,11 +93,6 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
             detached=self.detached or self.terms.throwaway,
             deadline=self.terms.deadline,
         )
-
-    @property
-    def held_ticket(self) -> dict[str, Any] | None:
-        """The ticket that the task was handed, or the one that it took and has not given back."""
-        return self.ticket or self._own_ticket
 
     @property
     def has_work(self) -> bool:
@@ -222,77 +197,6 @@ class JobGoal(Goal[Sighting[JobT]], Generic[JobT]):
                 return pause
             self.notes.start_sent, self._unsure_since = self.memory.name, utcnow()
             return await self.start()
-
-    async def _record_on_ticket(self) -> Wait | None:
-        if not (ticket := self.held_ticket):
-            return None
-        pool = await asyncio.to_thread(tickets)
-        try:
-            self.notes.queued = await pool.record_job(ticket, await self.job_ref(), *self.size()) or ""
-        except LeaseLost as lost:
-            self.notes.ticket_lost = str(lost)
-            return Wait(str(lost), seconds=0)
-        if self.notes.queued:
-            return Wait(self.notes.queued)
-        self.memory = self.memory.but(recorded_on=fingerprint(ticket))
-        return None
-
-    async def _hold(self) -> None:
-        def held() -> dict[str, Any] | None:
-            # An earlier try's ticket is not renewed until this try has adopted its job: it may have been given back.
-            return self.ticket or (self._own_ticket if self.memory.recorded_on and not self.memory.inherited else None)
-
-        self.notes.ticket_lost = await hold(await asyncio.to_thread(tickets), held, self.terms.poll_interval)
-
-    @property
-    def _own_ticket(self) -> dict[str, Any] | None:
-        own = self.memory.own_ticket
-        return own.ticket if own and not own.given_back else None
-
-    def _mind_own_ticket(self, step: Step, seen: Sighting[JobT]) -> Step:
-        """Put taking the ticket before a start, and giving it back before whatever follows its job."""
-        own = self.memory.own_ticket
-        needs_one = isinstance(step, Act) and step.action in (JobAction.START, JobAction.RECORD_ON_TICKET)
-        if own and not own.given_back:
-            ended = seen.state in (JobState.SUCCEEDED, JobState.FAILED)
-            left = isinstance(step, Fail) or (isinstance(step, Remember) and not getattr(step.memory, "own_ticket", 1))
-            unfit = needs_one and seen.state is JobState.ABSENT and own.wanted != self._wanted()
-            if ended or left or unfit:
-                return Act(f"Giving back ticket {own.ticket['name']}", seen.state)
-            if needs_one and self.ticket_pool and not self._granted:
-                return Act(f"Queueing as ticket {own.ticket['name']}", JobAction.QUEUE)
-        elif needs_one and self.ticket_pool:
-            return Act(f"Taking a ticket for {self.label}", JobAction.TAKE_TICKET)
-        if own and isinstance(step, Done):
-            return replace(step, result=step.result | {"ticket": own.ticket})
-        if own and isinstance(step, Fail):
-            return Fail(step.error.with_details(ticket=own.ticket))
-        return step
-
-    async def _act_on_own_ticket(self, action: JobAction | JobState) -> Wait | None:
-        """Take the ticket, queue with it or, for the state in which its job was left, give it back."""
-        pool, own, wish = await asyncio.to_thread(tickets), self.memory.own_ticket, self.ticket_pool or {}
-        granted, pause = False, None
-        if own is None or action is JobAction.TAKE_TICKET:
-            own = OwnTicket(ticket=pool.new_ticket(wish, self.terms, *self.size()), wanted=self._wanted())
-        elif action is JobAction.QUEUE:
-            try:
-                pause = await pool.wait_for_grant(own.ticket, wish, self.terms)
-                granted, self.notes.queued = pause is None, pause.reason if pause else ""
-            except LeaseLost as lost:
-                own, pause = own.but(given_back=True), Wait(str(lost), seconds=0)
-                self.notes.ticket_lost = "" if lost.retryable else str(lost)
-        else:
-            ended = self.memory.name if action in (JobState.SUCCEEDED, JobState.FAILED) else ""
-            # Renewals stop first, or one would report the returned ticket as lost.
-            self.memory = self.memory.but(recorded_on="")
-            ticket = await pool.give_back(own.ticket, ended=ended, succeeded=action is JobState.SUCCEEDED)
-            own = own.but(ticket=ticket, given_back=True)
-        self.memory, self._granted = self.memory.but(own_ticket=own), granted
-        return pause
-
-    def _wanted(self) -> str:
-        return fingerprint([self.ticket_pool, self.size()])
 
     def _keep_to_ticket(self, state: JobState, now: datetime) -> Step | None:
         lost = self.memory.ticket_lost or self.notes.ticket_lost

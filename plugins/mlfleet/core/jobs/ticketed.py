@@ -1,0 +1,120 @@
+"""A job's side of its ticket: taking one, being recorded on it, keeping it held and giving it back."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import replace
+from typing import Any, ClassVar, Generic
+
+from pydantic import Field, PrivateAttr
+
+from mlfleet.core.identity import fingerprint
+from mlfleet.core.jobs.lease import JobRef, LeaseLost, hold
+from mlfleet.core.jobs.state import JobAction, JobMemory, JobNotes, JobState, JobT, OwnTicket, Sighting
+from mlfleet.core.reconcile.goal import Goal
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
+from mlfleet.core.registry.systems import tickets
+
+
+class TicketedGoal(Goal[Sighting[JobT]], Generic[JobT]):
+    """The part of ``JobGoal`` that talks to the pool. A job with neither kind of ticket passes straight through it."""
+
+    noun: ClassVar[str]
+
+    memory: JobMemory = JobMemory()
+    notes: JobNotes = Field(default_factory=JobNotes)
+    #: The job starts and runs only while this holds. A kind that takes one defines ``size`` and ``job_ref``.
+    ticket: dict[str, Any] | None = None
+    #: Or the task takes a ticket for each of its jobs here, and gives it back when the job ends.
+    ticket_pool: dict[str, Any] | None = None
+
+    #: Whether this process last saw the task's own ticket granted.
+    _granted: bool = PrivateAttr(default=False)
+
+    def size(self) -> tuple[str, int]:
+        """Return the type and the number of instances that the job would start with now."""
+        raise NotImplementedError(f"A {self.noun} cannot run on a ticket")
+
+    async def job_ref(self) -> JobRef:
+        """Return what the pool needs in order to ask the job's ``JobKind`` about it."""
+        raise NotImplementedError(f"A {self.noun} cannot run on a ticket")
+
+    @property
+    def label(self) -> str:
+        return f"{self.noun} {self.memory.name}"
+
+    @property
+    def held_ticket(self) -> dict[str, Any] | None:
+        """The ticket that the task was handed, or the one that it took and has not given back."""
+        return self.ticket or self._own_ticket
+
+    @property
+    def _own_ticket(self) -> dict[str, Any] | None:
+        own = self.memory.own_ticket
+        return own.ticket if own and not own.given_back else None
+
+    async def _record_on_ticket(self) -> Wait | None:
+        if not (ticket := self.held_ticket):
+            return None
+        pool = await asyncio.to_thread(tickets)
+        try:
+            self.notes.queued = await pool.record_job(ticket, await self.job_ref(), *self.size()) or ""
+        except LeaseLost as lost:
+            self.notes.ticket_lost = str(lost)
+            return Wait(str(lost), seconds=0)
+        if self.notes.queued:
+            return Wait(self.notes.queued)
+        self.memory = self.memory.but(recorded_on=fingerprint(ticket))
+        return None
+
+    async def _hold(self) -> None:
+        def held() -> dict[str, Any] | None:
+            # An earlier try's ticket is not renewed until this try has adopted its job: it may have been given back.
+            return self.ticket or (self._own_ticket if self.memory.recorded_on and not self.memory.inherited else None)
+
+        self.notes.ticket_lost = await hold(await asyncio.to_thread(tickets), held, self.terms.poll_interval)
+
+    def _mind_own_ticket(self, step: Step, seen: Sighting[JobT]) -> Step:
+        """Put taking the ticket before a start, and giving it back before whatever follows its job."""
+        own = self.memory.own_ticket
+        needs_one = isinstance(step, Act) and step.action in (JobAction.START, JobAction.RECORD_ON_TICKET)
+        if own and not own.given_back:
+            ended = seen.state in (JobState.SUCCEEDED, JobState.FAILED)
+            left = isinstance(step, Fail) or (isinstance(step, Remember) and not getattr(step.memory, "own_ticket", 1))
+            unfit = needs_one and seen.state is JobState.ABSENT and own.wanted != self._wanted()
+            if ended or left or unfit:
+                return Act(f"Giving back ticket {own.ticket['name']}", seen.state)
+            if needs_one and self.ticket_pool and not self._granted:
+                return Act(f"Queueing as ticket {own.ticket['name']}", JobAction.QUEUE)
+        elif needs_one and self.ticket_pool:
+            return Act(f"Taking a ticket for {self.label}", JobAction.TAKE_TICKET)
+        if own and isinstance(step, Done):
+            return replace(step, result=step.result | {"ticket": own.ticket})
+        if own and isinstance(step, Fail):
+            return Fail(step.error.with_details(ticket=own.ticket))
+        return step
+
+    async def _act_on_own_ticket(self, action: JobAction | JobState) -> Wait | None:
+        """Take the ticket, queue with it or, for the state in which its job was left, give it back."""
+        pool, own, wish = await asyncio.to_thread(tickets), self.memory.own_ticket, self.ticket_pool or {}
+        granted, pause = False, None
+        if own is None or action is JobAction.TAKE_TICKET:
+            own = OwnTicket(ticket=pool.new_ticket(wish, self.terms, *self.size()), wanted=self._wanted())
+        elif action is JobAction.QUEUE:
+            try:
+                pause = await pool.wait_for_grant(own.ticket, wish, self.terms)
+                granted, self.notes.queued = pause is None, pause.reason if pause else ""
+            except LeaseLost as lost:
+                own, pause = own.but(given_back=True), Wait(str(lost), seconds=0)
+                self.notes.ticket_lost = "" if lost.retryable else str(lost)
+        else:
+            ended = self.memory.name if action in (JobState.SUCCEEDED, JobState.FAILED) else ""
+            # Renewals stop first, or one would report the returned ticket as lost.
+            self.memory = self.memory.but(recorded_on="")
+            ticket = await pool.give_back(own.ticket, ended=ended, succeeded=action is JobState.SUCCEEDED)
+            own = own.but(ticket=ticket, given_back=True)
+        self.memory, self._granted = self.memory.but(own_ticket=own), granted
+        return pause
+
+    def _wanted(self) -> str:
+        return fingerprint([self.ticket_pool, self.size()])
