@@ -1,24 +1,25 @@
 """Our rule for regressions beside Apache Otava, on the same seeded series. The rates do not depend on load.
 
-Otava pins its own dependencies, so it is installed into a scratch environment.
+Otava pins its own dependencies, so it is installed into a scratch environment. To replay a real series instead,
+give ``higher`` or ``lower`` and a file with a JSON list of its values.
 """
 
 import json
-import random
 import statistics
 import subprocess
 import sys
 import tempfile
+from itertools import groupby
 from pathlib import Path
 
-from mlfleet.testjobs.history.rule import MetricStatus, Trend, compare
+from mlfleet.testjobs.history.rule import MetricStatus
 from mlfleet.testjobs.matrix.fields import Threshold
 from tests.bench._setup import table
+from tests.testjobs.nights import NOISES, Nights, replay
 
 OTAVA = "apache-otava==0.8.0"
-NOISE, SLOW_SHARE, SLOWDOWN = 0.02, 0.03, 0.2
-HIGHER = Threshold(better="higher")
 ALARMS = (MetricStatus.REGRESSED, MetricStatus.DRIFTING)
+BELL, BELL_AND_SLOW_HOSTS, _, TWO_LEVELS, *_ = NOISES
 #: Reads series as JSON, and prints for each the nights at which Otava, with its defaults, sees a fall begin.
 OTAVA_SCRIPT = """
 import json, sys
@@ -28,38 +29,6 @@ def falls(values):
     return [int(each.index) for each in series.analyze().change_points["m"] if each.forward_change_percent() < 0]
 print(json.dumps([falls(values) for values in json.load(sys.stdin)]))
 """
-
-
-class Nights:
-    """One test, run night after night as the DAG would run it."""
-
-    def __init__(self, seed, slow_hosts):
-        self._first_jobs, self._reruns = random.Random(f"first {seed}"), random.Random(f"reruns {seed}")
-        self._slow_hosts = slow_hosts
-        self._earlier = []
-        #: All that a tool which cannot run a test again would see.
-        self.first_values = []
-        self.extra_jobs = 0
-
-    def _job(self, source, level):
-        value, slow = source.gauss(level, NOISE * level), source.random() < SLOW_SHARE
-        return value * (1 - SLOWDOWN) if slow and self._slow_hosts else value
-
-    def night(self, level=100.0):
-        values, trend = [self._job(self._first_jobs, level)], Trend.of(self._earlier)
-        while (found := compare(trend, values, HIGHER)).open:
-            values.append(self._job(self._reruns, level))
-        self._earlier.append((found.value, found.status))
-        self.first_values.append(values[0])
-        self.extra_jobs += len(values) - 1
-        return found.status
-
-    @classmethod
-    def after(cls, count, seed, slow_hosts):
-        nights = cls(seed, slow_hosts)
-        for _ in range(count):
-            nights.night()
-        return nights
 
 
 def otava_in(folder):
@@ -80,43 +49,71 @@ def share(flags):
     return f"{statistics.fmean(flags):.1%}"
 
 
+def flagged(otava, noise, series, since):
+    """Return whether Otava sees each series get worse at one of the nights from ``since`` on."""
+    if NOISES[noise][1].better == "lower":
+        series = [[10 - value for value in values] for values in series]
+    return [any(at >= since for at in falls) for falls in otava(series)]
+
+
+def steady(otava, trials):
+    for noise in NOISES:
+        tests = [Nights(noise, seed) for seed in range(trials)]
+        statuses = [test.night() for test in tests for _ in range(100)]
+        alarms = [f"{1000 * statuses.count(status) / len(statuses):.1f}" for status in ALARMS]
+        extra = f"{sum(test.extra_jobs for test in tests) / len(statuses):.1%}"
+        theirs = flagged(otava, noise, [test.first_values[:31] for test in tests], 28)
+        yield noise, *alarms, extra, f"{1000 * statistics.fmean(theirs):.0f}"
+
+
 def drops(otava, trials):
-    for history, drop in ((30, 0), (30, 0.05), (30, 0.1), (30, 0.15), (5, 0), (5, 0.1)):
-        for slow in (False, True):
-            tests = [Nights.after(history, seed, slow) for seed in range(trials)]
-            ours = [test.night(100 * (1 - drop)) in ALARMS for test in tests]
-            theirs = [any(at >= history - 2 for at in falls) for falls in otava([each.first_values for each in tests])]
-            yield history, f"{drop:.0%}", "yes" if slow else "no", share(ours), share(theirs)
-
-
-def steady_years(years):
-    for slow in (False, True):
-        tests = [Nights(seed, slow) for seed in range(years)]
-        statuses = [test.night() for test in tests for _ in range(365)]
-        alarms = [f"{1000 * statuses.count(status) / len(statuses):.2f}" for status in ALARMS]
+    cases = [(noise, 30, drop) for noise in (BELL, BELL_AND_SLOW_HOSTS, TWO_LEVELS) for drop in (5, 10)]
+    for noise, earlier, drop in (*cases, (BELL, 5, 10)):
+        tests = [Nights(noise, seed, earlier) for seed in range(trials)]
+        ours = [[test.is_red(100 - drop) for _ in range(3)] for test in tests]
+        first = flagged(otava, noise, [test.first_values[:-2] for test in tests], earlier - 2)
+        third = flagged(otava, noise, [test.first_values for test in tests], earlier - 2)
         yield (
-            "yes" if slow else "no",
-            f"{len(statuses):,}",
-            *alarms,
-            f"{sum(t.extra_jobs for t in tests) / len(statuses):.1%}",
+            noise,
+            earlier,
+            f"{drop}%",
+            share(red[0] for red in ours),
+            share(map(any, ours)),
+            share(first),
+            share(third),
         )
 
 
 def drift(otava, trials):
-    for slow in (False, True):
-        tests = [Nights.after(30, seed, slow) for seed in range(trials)]
+    for noise in (BELL, BELL_AND_SLOW_HOSTS):
+        tests = [Nights(noise, seed, 30) for seed in range(trials)]
         months = [[test.night(100 * 0.995**night) in ALARMS for night in range(1, 31)] for test in tests]
         first = statistics.median(month.index(True) + 1 for month in months if any(month))
-        theirs = [any(at >= 28 for at in falls) for falls in otava([each.first_values for each in tests])]
-        yield "yes" if slow else "no", share(map(any, months)), first, share(theirs)
+        theirs = flagged(otava, noise, [test.first_values for test in tests], 28)
+        yield noise, share(map(any, months)), first, share(theirs)
+
+
+def replays(better, values):
+    reruns = {"The next nights' values": lambda night, number: min(night + number, len(values) - 1)}
+    reruns["The night's own value"] = lambda night, number: night
+    for name, rerun in reruns.items():
+        red = [found.status is MetricStatus.REGRESSED for found in replay(values, Threshold(better=better), rerun)]
+        spans = [list(nights) for is_red, nights in groupby(range(len(red)), red.__getitem__) if is_red]
+        yield name, f"{sum(red)} of {len(red)}", ", ".join(f"{span[0]}-{span[-1]}" for span in spans)
+
+
+def main(trials):
+    with tempfile.TemporaryDirectory(prefix="mlfleet-otava-") as scratch:
+        otava = otava_in(scratch)
+        header = ("No change", "Regressed, in 1,000", "Drifting, in 1,000", "Extra jobs", "Otava, in 1,000")
+        table(header, steady(otava, trials))
+        header = ("Noise", "Earlier nights", "Drop", "First night", "Within three", "Otava, first", "Otava, third")
+        table(header, drops(otava, trials))
+        table(("Noise", "Drift reported in 30 nights", "Median night", "By Otava, on night 30"), drift(otava, trials))
 
 
 if __name__ == "__main__":
-    trials = int(sys.argv[1]) if sys.argv[1:] else 500
-    with tempfile.TemporaryDirectory(prefix="mlfleet-otava-") as scratch:
-        otava = otava_in(scratch)
-        table(("Earlier nights", "Drop", "Slow hosts", "Flagged by ours", "By Otava"), list(drops(otava, trials)))
-        header = ("Slow hosts", "Steady nights", "Regressed, in 1,000", "Drifting, in 1,000", "Extra jobs")
-        table(header, list(steady_years(max(trials // 2, 1))))
-        header = ("Slow hosts", "Drift reported in 30 nights", "Median night", "By Otava, on night 30")
-        table(header, list(drift(otava, trials)))
+    if len(sys.argv) == 3:
+        table(("Reruns give", "Red nights", "Which"), replays(sys.argv[1], json.loads(Path(sys.argv[2]).read_text())))
+    else:
+        main(int(sys.argv[1]) if sys.argv[1:] else 500)

@@ -2,13 +2,18 @@
 
 import json
 import re
+from itertools import count
 
 import pytest
+from tenacity import wait_none
 
 from mlfleet import cli
 from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients import retry
 from mlfleet.core.clients.shared import run_sync
+from mlfleet.core.errors import TryAgain
 from mlfleet.testjobs.history import store
+from mlfleet.testjobs.run import conclusion
 from tests.testjobs.samples import failure, matrix
 
 STEADY = [100, 101, 99, 100, 102, 100]
@@ -46,7 +51,7 @@ def history(suite, aws, monkeypatch, capsys):
 def test_a_drop_is_confirmed_and_stays_red_until_it_is_accepted(suite, history):
     suite.seed(STEADY)
     assert night(suite, 100)["verdict"] == "passed"
-    one_off = night(suite, 80, 101)
+    one_off = night(suite, 70, 101)
     assert (one_off["verdict"], one_off["metrics"]) == ("passed", {"speed": 101})
     good_run = suite.run_id
 
@@ -58,7 +63,7 @@ def test_a_drop_is_confirmed_and_stays_red_until_it_is_accepted(suite, history):
     assert drop["html"].count('class="now bad"') == 3
     assert '<failure message="regressed: speed is 85' in drop["junit"]
 
-    assert "still 15.0% below" in night(suite, 85)["reason"]
+    assert "still 15.0% below" in night(suite, 85, document=one(image="newer"))["reason"]
     assert "the baseline of speed is now 85" in history("accept", "one").out
     assert suite.report().result["summary"] == "1 passed"
     assert night(suite, 84)["verdict"] == "passed"
@@ -72,7 +77,7 @@ def test_a_drop_is_confirmed_and_stays_red_until_it_is_accepted(suite, history):
 def test_a_mended_regression_is_confirmed_too(suite):
     suite.seed(STEADY)
     night(suite, 85, 85, 85)
-    assert night(suite, 100, 85)["verdict"] == "regressed"
+    assert night(suite, 100, 85, 85, 86)["verdict"] == "regressed"
     mended = night(suite, 100, 99, 101)
     assert (mended["verdict"], mended["notes"]) == (
         "passed",
@@ -88,12 +93,44 @@ def test_a_pull_requests_run_is_compared_and_feeds_nothing(suite, asked):
     assert night(suite, 100, **asked | {"record": True})["run"]["recorded"]
 
 
-def test_a_suspect_that_could_not_be_run_again_does_not_pass_and_is_left_out(suite):
+@pytest.mark.parametrize(
+    ("rerun", "verdict", "status"),
+    [
+        (NO_CAPACITY, "no capacity", "no verdict"),
+        ("nan", "test failed", "failed"),
+        ({"log": []}, "test failed", "failed"),
+    ],
+)
+def test_a_suspect_that_could_not_be_confirmed_does_not_pass_and_is_left_out(suite, rerun, verdict, status):
     suite.seed(STEADY)
-    result = night(suite, 85, NO_CAPACITY)
-    assert (result["verdict"], result["run"]["status"]) == ("no capacity", "no verdict")
+    result = night(suite, 50, rerun)
+    assert (result["verdict"], result["run"]["status"]) == (verdict, status)
+    assert result["reason"].startswith("speed is 50, 50.0% below its baseline of 100, and reruns could neither")
     (series,) = run_sync(store.History(Aws(), "s3://artifacts/runs").read()).series.values()
-    assert series.trend("speed").good == STEADY
+    assert series.trend("speed", {}).good == STEADY
+
+
+def test_an_outage_of_s3_is_waited_out_before_a_rerun_and_at_the_record(suite, aws, monkeypatch):
+    def away(method, times):
+        real, calls = getattr(store.History, method), count()
+
+        async def call(*arguments):
+            if next(calls) < times:
+                raise TryAgain("503")
+            return await real(*arguments)
+
+        monkeypatch.setattr(store.History, method, call)
+
+    monkeypatch.setattr(retry, "wait_random_exponential", lambda *_: wait_none())
+    suite.seed(STEADY)
+    away("read", 8)
+    away("write", 8)
+    result = night(suite, 50, 50, 50)
+    assert (result["verdict"], result["run"]["recorded"]) == ("regressed", True)
+    assert len(suite.keys("runs/history/runs/")) == len(STEADY) + 1
+    monkeypatch.setattr(conclusion, "_HISTORY_PATIENCE_SECONDS", 0)
+    away("write", 1)
+    assert night(suite, 50)["run"]["recorded"] is False
 
 
 def test_a_failed_test_is_retried_and_says_so(suite):
@@ -177,7 +214,7 @@ def test_a_baseline_costs_two_requests_and_outlives_the_listing(suite, aws, monk
     stale = suite.read("runs/history/summary-1.json")
     night(suite, 101)
     suite.s3.put_object(Bucket="artifacts", Key="runs/history/summary-1.json", Body=stale)
-    assert [each.trend("speed").good for each in read().series.values()] == [[*STEADY, 100, 101]]
+    assert [each.trend("speed", {}).good for each in read().series.values()] == [[*STEADY, 100, 101]]
 
 
 @pytest.mark.parametrize(

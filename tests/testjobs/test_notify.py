@@ -41,6 +41,23 @@ def test_only_a_change_is_news(verdicts, messages):
     assert sent == messages
 
 
+def test_a_regression_that_deepens_or_spreads_is_news_again():
+    told, sent = news.Told(), []
+    losses = [{"speed": 2}, {"speed": 2}, {"speed": 27}, {"speed": 27}, {"speed": 27, "memory": 1}, {"memory": 1}]
+    for day, regressions in enumerate(losses, 1):
+        changes, told = news.compare(told, [judged("r", regressions=regressions)], night(day))
+        sent.append("".join(change for change, _ in changes))
+    assert sent == ["regressed", "", "regressed further", "", "regressed further", ""]
+
+
+def test_another_matrixs_test_of_the_same_name_is_no_recovery():
+    told, sent = news.Told(), []
+    for day, (letter, matrix) in enumerate(("ra", "pb", "ra", "pb", "pa"), 1):
+        changes, told = news.compare(told, [judged(letter)], night(day), matrix)
+        sent += [(day, change) for change, _ in changes]
+    assert sent == [(1, "regressed"), (5, "recovered")]
+
+
 def test_neither_an_old_run_nor_a_test_in_quarantine_is_news():
     told = news.compare(news.Told(), [judged("p")], night(5))[1]
     assert news.compare(told, [judged("f"), judged("f", "known", quarantine=True)], night(4)) == ([], told)
@@ -71,9 +88,9 @@ def finish(aws, inbox, airflow, monkeypatch):
     aws.client("s3").create_bucket(Bucket="artifacts")
 
     def finish(day, *tests, recorded=True, owners=None):
-        result = {"recorded": recorded, "html_uri": "s3://a/b", "tests": [test.model_dump() for test in tests]}
+        result = {"html_uri": "s3://a/b", "tests": [test.model_dump() for test in tests]}
         settings = {"folder": "", "artifacts": "s3://artifacts/suite", "started_at": night(day).isoformat()}
-        plan = {"run": settings, "owners": (owners or {}) | {"vision": {"notify": "vision"}}}
+        plan = {"run": settings | {"record": recorded}, "owners": (owners or {}) | {"vision": {"notify": "vision"}}}
         for task_id, published in (("plan", plan), ("report", {"return_value": result})):
             airflow.task(lambda name=task_id: BaseOperator(task_id=name), run_id=f"night {day}").xcom.update(published)
         return airflow.task(lambda: NotifyOperator(task_id="notify", retries=1), run_id=f"night {day}")

@@ -5,7 +5,7 @@ import pytest
 from mlfleet.testjobs.history.store import Past
 from mlfleet.testjobs.model import JobSummary, Order, Outcome, Result
 from mlfleet.testjobs.run.policy import next_step
-from tests.testjobs.samples import NOON, expectation
+from tests.testjobs.samples import expectation, settings
 
 JOBS = {
     "pass": ("passed", False),
@@ -33,18 +33,19 @@ JOBS = {
 def test_a_test_gets_the_jobs_that_it_needs_and_no_more(retries, jobs, purposes, verdict):
     test, outcomes, orders = expectation(retries=retries), [], []
     for job in jobs.split():
-        (order,) = next_step(test, outcomes, Past(), NOON)
+        (order,) = next_step(test, outcomes, Past(), settings())
         orders.append(order)
         result = Result(test=test, verdict=JOBS[job][0], reason=job, completed=job == "pass")
         outcomes.append(Outcome(order=order, result=result, may_relaunch=JOBS[job][1]))
-    result = next_step(test, outcomes, Past(), NOON)
+    result = next_step(test, outcomes, Past(), settings())
     assert [order.purpose.split()[0] for order in orders] == purposes.split()
     assert result.verdict + " on retry" * result.passed_on_retry == verdict
     assert len(result.notes) == len(outcomes) - 1
 
 
-def test_a_retry_keeps_the_type_that_failed():
+def test_a_retry_keeps_the_type_that_failed_and_avoids_its_hosts():
     test = expectation(retries=1, instance_type="ml.m5.large")
-    job = JobSummary(job_name="a", status="Failed", instance_type="ml.c5.xlarge")
+    job = JobSummary(job_name="a", status="Failed", instance_type="ml.c5.xlarge", hosts=["a", "b"])
     failed = Outcome(order=Order(), result=Result(test=test, verdict="test failed", reason="", jobs=[job]))
-    assert [order.instance_type for order in next_step(test, [failed], Past(), NOON)] == ["ml.c5.xlarge"]
+    (order,) = next_step(test, [failed], Past(), settings())
+    assert (order.instance_type, order.avoid) == ("ml.c5.xlarge", (("a", "b"),))

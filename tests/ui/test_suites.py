@@ -5,6 +5,7 @@ import math
 import re
 from datetime import UTC, date, datetime, timedelta
 from html import unescape
+from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
@@ -18,9 +19,11 @@ from mlfleet.sandbox.history import NIGHTS, simulated_runs
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.testjobs.history.store import History
 from mlfleet.testjobs.matrix.catalogue import matrices
+from mlfleet.testjobs.run.plan import make_plan
 from mlfleet.ui import app
 from mlfleet.ui.suites import grid, reader
 from tests.programs import ROOT
+from tests.testjobs.samples import OWNER
 from tests.ui.nights import record
 from tests.ui.site import served
 
@@ -92,6 +95,27 @@ def test_a_cell_leads_to_its_reason_its_charts_and_its_report(site):
     ]
     assert re.findall(r'class="band".*? y="([\d.]+)%" height="([\d.]+)%"', page) == [("37.5", "25.0")] * 2
     assert rows(site.get(re.search(r'href="([^"]+)">‹ Earlier', site.get())[1])) == [("resnet", "p" + "." * 10)]
+
+
+def test_a_stopped_run_hides_no_regression_and_an_acceptance_shows(site):
+    a, b = ({"name": name, "verdict": "regressed"} for name in "ab")
+    stopped = {"verdict": "stopped"}
+    site.store(record(1, b), record(0, a), record(0, a | stopped, b | stopped, run_id="later", started_at=utcnow()))
+    page = site.get()
+    assert rows(page) == [("a", "r"), ("b", "rs")]
+    assert ("Failing 2 tests 2 regressed" in words(page), words(page).count("0/1")) == (True, 2)
+    accepted = {"name": "a", "verdict": None, "metrics": [{"name": "speed", "value": 85, "status": "accepted"}]}
+    site.store(record(0, accepted, run_id="accept a", kind="acceptance", started_at=utcnow()))
+    assert "2 regressed (1 since accepted)" in words(site.get(showing="accepted"))
+    assert "accepted. The baseline became 85 for speed." in words(site.get("tests?test=a"))
+
+
+def test_each_definition_has_its_chart_and_older_runs_lead_into_the_first(site):
+    def measured(**definition):
+        return {"definition": definition, "metrics": [{"name": "speed", "value": 1}]}
+
+    site.store(record(3, measured()), record(2, measured(batch="a")), record(1, measured(batch="b")))
+    assert re.findall(r"speed over (\d) run", site.get("tests?test=resnet")) == ["2", "1"]
 
 
 def test_cost_counts_pull_requests_and_says_what_it_lacks(site):
@@ -170,11 +194,18 @@ def test_a_missed_night_is_an_alert(site):
     assert re.search(r'role="alert"><b>A night has been missed', site.get())
 
 
-def test_the_sandboxs_history_is_labelled_and_is_only_for_the_examples(site, tmp_path):
-    runs = list(simulated_runs("frameworks.yaml", matrices(ROOT / "include")["frameworks.yaml"], utcnow()))
+def test_the_sandboxs_history_is_labelled_and_is_only_for_the_examples(site, tmp_path, monkeypatch):
+    path = ROOT / "include/frameworks.yaml"
+    with monkeypatch.context() as patch:
+        patch.setenv("AIRFLOW__MLFLEET__INCLUDE_FOLDER", str(path.parent))
+        runs = list(simulated_runs(path, matrices(path.parent)[path.name], utcnow()))
+        real = [each.test for each in make_plan(path, None, OWNER).tests]
+    # Or the first real regression would be blamed on a difference that was made up.
+    compared = attrgetter("name", "image", "script", "variables", "definition")
+    assert list(map(compared, runs[-1].tests)) == list(map(compared, real))
     assert len(runs) == NIGHTS
     assert timedelta() < utcnow() - runs[-1].started_at < timedelta(hours=28)
     assert {test.verdict for run in runs for test in run.tests} == {"passed", "test failed", "regressed", "no capacity"}
     site.store(*runs[-2:])
     assert "Simulated history. The sandbox made up 2 runs" in words(site.get())
-    assert list(simulated_runs("suite.json", matrices(tmp_path)["suite.json"], utcnow())) == []
+    assert list(simulated_runs(tmp_path / "suite.json", matrices(tmp_path)["suite.json"], utcnow())) == []

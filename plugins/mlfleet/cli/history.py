@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mlfleet.core.airflow import settings
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clients.shared import run_sync
@@ -16,13 +17,16 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.text import printable, table
 from mlfleet.testjobs.history.records import MetricRecord
+from mlfleet.testjobs.history.rule import WINDOW
 from mlfleet.testjobs.history.series import Point, Series
-from mlfleet.testjobs.history.store import History, Past
+from mlfleet.testjobs.history.store import History
+from mlfleet.testjobs.matrix.catalogue import matrices
 from mlfleet.testjobs.matrix.fields import normal_name
-from mlfleet.testjobs.matrix.model import load_matrix
+from mlfleet.testjobs.matrix.model import Matrix, load_matrix
 from mlfleet.testjobs.publish.report import number
 
 _PATIENCE_SECONDS = 60
+_MATRIX = "training_tests.yaml"
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -31,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("test", nargs="?", metavar="TEST", help="show this test's runs; by default, a line for each test's metrics")
     add("accepted", nargs="?", metavar="accept TEST", help="make the present level of its metrics the baseline")
-    add("--matrix", default="training_tests.yaml", metavar="PATH", help="the matrix whose artifacts hold the history")
+    add("--matrix", metavar="PATH", help=f"default: {_MATRIX}, or else the one in the include folder that has TEST")
     add("--artifacts", metavar="S3_URI", help="that folder itself, in place of a matrix")
     add("--region", help="default: the AWS SDK's")
     add("--json", action="store_true", help="print JSON instead of a table")
@@ -42,17 +46,18 @@ def run(args: argparse.Namespace) -> int:
         raise WrongRequest("name one test: 'mlfleet history TEST' or 'mlfleet history accept TEST'")
     if args.artifacts and not args.artifacts.startswith("s3://"):
         raise WrongRequest("--artifacts: give s3://bucket/prefix, as in the matrix")
-    artifacts = args.artifacts or load_matrix(args.matrix)[0].artifacts
+    name = normal_name(args.accepted or args.test)
+    matrix = None if args.artifacts else load_matrix(args.matrix or _matrix_with(name))[0]
+    artifacts = matrix.artifacts if matrix else args.artifacts
     history = History(Aws(conn_id=None, region_name=args.region), artifacts)
     past = run_sync(patiently(history.read, _PATIENCE_SECONDS))
     for line in past.skipped:
         print(f"mlfleet history: {line}", file=sys.stderr)
-    name = args.accepted or args.test
-    series = _series_of(past, name) if name else [past.series[key] for key in sorted(past.series)]
-    series = [each for each in series if each.runs]
+    series = [past.series[key] for key in sorted(past.series) if past.series[key].runs]
+    series = _series_of(name, series, matrix) if name else series
     if args.accepted:
         now = utcnow()
-        record = run_sync(patiently(lambda: history.accept(series, now), _PATIENCE_SECONDS))
+        record = run_sync(patiently(lambda: history.accept(name, series, now), _PATIENCE_SECONDS))
         value: Any = record.model_dump(mode="json")
         text = "\n".join(
             f"{test.name} on {test.series.machines}: the baseline of {metric.name} is now {number(metric.value)}"
@@ -66,19 +71,42 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _series_of(past: Past, name: str) -> list[Series]:
-    if found := past.of_test(normal_name(name)):
-        return found
-    nearest = difflib.get_close_matches(name[:100], {key.name for key in past.series}, n=1, cutoff=0.4)
+def _matrix_with(name: str | None) -> str:
+    """Return the path of the matrix that has this test. The default one comes first, and stands for an unknown test."""
+    found = [
+        path
+        for path, matrix in (matrices(settings.include_folder()) if name else {}).items()
+        if isinstance(matrix, Matrix) and any(name in (test.name, test.family) for test in matrix.tests)
+    ]
+    if len(found) > 1 and _MATRIX not in found:
+        raise WrongRequest(f"{' and '.join(found)} each have a test {name!r}; choose one with --matrix")
+    return found[0] if len(found) == 1 else _MATRIX
+
+
+def _series_of(name: str, series: Sequence[Series], matrix: Matrix | None) -> list[Series]:
+    """Return the series of a test, or of all its cells. Another matrix's test of the same name is left out."""
+    cells = {test.name: test.definition for test in matrix.tests if name in (test.name, test.family)} if matrix else {}
+    named = [each for each in series if each.key.name in (name, *cells) or each.runs[-1].family == name]
+    current = [each for each in named if not cells or each.runs[-1].definition in ({}, cells.get(each.key.name))]
+    if current:
+        return current
+    if named:
+        raise WrongRequest(f"{name!r} has not run as its matrix now defines it; give --artifacts for its other series")
+    nearest = difflib.get_close_matches(name[:100], {each.key.name for each in series}, n=1, cutoff=0.4)
     hint = f"did you mean {nearest[0]!r}?" if nearest else "'mlfleet history' lists those that it has"
     raise WrongRequest(f"the history has no test {name[:100]!r}; {hint}")
 
 
 def _as_json(series: Series) -> dict[str, Any]:
-    left_out = {"file_name", "reason", *series.key._fields}
+    left_out: dict[str, Any] = dict.fromkeys(("file_name", "reason", *series.key._fields), True)
+    left_out["metrics"] = {"__all__": {"sketch"}}
     passed, judged = series.pass_rate
     runs = [point.model_dump(mode="json", exclude=left_out) for point in series.runs]
-    return series.key._asdict() | {"passed": passed, "judged": judged, "runs": runs}
+    return series.points[-1].model_dump(include={*series.key._fields}) | {
+        "passed": passed,
+        "judged": judged,
+        "runs": runs,
+    }
 
 
 def _overview(series: Sequence[Series], artifacts: str) -> str:
@@ -92,7 +120,8 @@ def _overview_rows(series: Series) -> Iterator[Sequence[str]]:
     last = series.runs[-1]
     test = [last.name, series.key.machines, _day(last), _verdict(last), "{} of {}".format(*series.pass_rate)]
     for name in series.metric_names:
-        values = [metric for point in series.judged if (metric := point.metric(name))]
+        measured = series.measured(name, series.how_read(name))
+        values = [metric for point, metric in measured if point.verdict][-WINDOW:]
         latest = values[-1]
         accepted = series.points[-1].metric(name) if not series.points[-1].verdict else None
         baseline, status = (accepted.value, accepted.status) if accepted else (latest.baseline, latest.status)

@@ -9,14 +9,17 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from pathlib import Path
 
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
+from mlfleet.core.identity import Owner
 from mlfleet.testjobs.history.records import MetricRecord, ResultRecord, RunRecord
-from mlfleet.testjobs.history.rule import MetricStatus, Trend, compare
+from mlfleet.testjobs.history.rule import MOST_JOBS, MetricStatus, Trend, compare
 from mlfleet.testjobs.history.store import History
-from mlfleet.testjobs.matrix.model import Cell, Matrix
-from mlfleet.testjobs.model import Verdict
+from mlfleet.testjobs.matrix.model import Matrix
+from mlfleet.testjobs.model import Expectation, Verdict
+from mlfleet.testjobs.run.plan import make_plan
 
 NIGHTS = 28
 
@@ -43,44 +46,43 @@ _STORIES = {
 }
 _NIGHT_WITHOUT_GPUS = 17
 _SLUMP = 0.87
+_PLANNER = Owner(deployment="sandbox", dag_id="training_tests", task_id="plan", run_id="simulated")
 
 
-async def simulate(aws: Aws, name: str, matrix: Matrix) -> None:
+async def simulate(aws: Aws, path: Path, matrix: Matrix) -> None:
     history = History(aws, matrix.artifacts)
-    for record in simulated_runs(name, matrix, utcnow()):
+    for record in simulated_runs(path, matrix, utcnow()):
         await history.write(record)
 
 
-def simulated_runs(name: str, matrix: Matrix, now: datetime) -> Iterator[RunRecord]:
+def simulated_runs(path: Path, matrix: Matrix, now: datetime) -> Iterator[RunRecord]:
     """Yield a record for each night up to the last one before ``now``, the oldest first."""
-    stories = [(test, story) for test in matrix.tests if (story := _STORIES.get((test.family, test.script or "")))]
+    told = {test.name: story for test in matrix.tests if (story := _STORIES.get((test.family, test.script or "")))}
+    # From a real plan, so that the first real run differs from these only in what has really changed.
+    planned = make_plan(path, list(told), _PLANNER).tests if told else []
+    stories = [(each.test, told[each.test.name]) for each in planned]
     last = (now - timedelta(hours=3)).replace(hour=2, minute=0, second=0, microsecond=0)
     last -= timedelta(days=last > now)
     nights = zip(*(_results(test, story, matrix) for test, story in stories), strict=True)
     for back, tests in zip(reversed(range(NIGHTS)), nights, strict=False):
         at = last - timedelta(days=back)
         run = {"deployment": "sandbox", "dag_id": "training_tests", "run_id": f"simulated__{at:%Y-%m-%d}"}
-        yield RunRecord.model_validate(run | {"started_at": at, "matrix": name, "simulated": True, "tests": tests})
+        yield RunRecord.model_validate(run | {"started_at": at, "matrix": path.name, "simulated": True, "tests": tests})
 
 
-def _results(test: Cell, story: _Story, matrix: Matrix) -> Iterator[ResultRecord]:
+def _results(test: Expectation, story: _Story, matrix: Matrix) -> Iterator[ResultRecord]:
     chance, on_gpu = random.Random(test.name), test.instance_type.startswith("ml.g")
-    earlier: dict[str, list[tuple[float, MetricStatus]]] = {name: [] for name in story.metrics if name in test.metrics}
+    trends = {name: Trend() for name in story.metrics if name in test.thresholds}
     for back in reversed(range(NIGHTS)):
-        result = ResultRecord(
-            **test.model_dump(include={"name", "owner", "instance_type", "instances", "quarantine", "image"}),
-            verdict=Verdict.PASSED,
-            variables=matrix.variables,
-            instance_hours=0,
-        )
+        result = ResultRecord.about(test, verdict=Verdict.PASSED, instance_hours=0)
         if back == _NIGHT_WITHOUT_GPUS and on_gpu:
             result.verdict, result.reason = Verdict.NO_CAPACITY, f"no {test.instance_type} could be had"
             yield result
             continue
-        for name, values in earlier.items():
+        for name, trend in trends.items():
             level, noise = story.metrics[name]
             level *= _SLUMP if back in story.slump and on_gpu else 1
-            result.metrics.append(_metric(name, [chance.gauss(level, noise) for _ in range(3)], values, test))
+            result.metrics.append(_metric(name, [chance.gauss(level, noise) for _ in range(MOST_JOBS)], trend, test))
         if failure := story.always_fails or ("the script exited with 1" if chance.random() < story.flakiness else ""):
             result.passed_on_retry = bool(test.retries and not story.always_fails and chance.random() < 0.8)
             if not result.passed_on_retry:
@@ -94,10 +96,13 @@ def _results(test: Cell, story: _Story, matrix: Matrix) -> Iterator[ResultRecord
         yield result
 
 
-def _metric(name: str, jobs: list[float], earlier: list[tuple[float, MetricStatus]], test: Cell) -> MetricRecord:
-    """Judge a night's value by the real rule, and add it to ``earlier``."""
-    if not test.metrics[name].better or test.quarantine:
-        return MetricRecord(name=name, value=jobs[0])
-    found = compare(Trend.of(earlier), jobs, test.metrics[name])
-    earlier.append((found.value, found.status))
-    return MetricRecord(name=name, **found.model_dump(include={"value", "status", "baseline", "margin"}))
+def _metric(name: str, jobs: list[float], trend: Trend, test: Expectation) -> MetricRecord:
+    """Judge a night by the real rule, on as many of its jobs as that asks for, and add it to the trend."""
+    threshold = test.thresholds[name]
+    if not threshold.better or test.quarantine:
+        return MetricRecord(name=name, how_read=threshold.how_read, value=jobs[0])
+    count = 1
+    while (found := compare(trend, jobs[:count], threshold)).open:
+        count += 1
+    trend.add(found)
+    return MetricRecord(name=name, how_read=threshold.how_read, **found.model_dump())

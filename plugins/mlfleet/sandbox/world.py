@@ -90,7 +90,7 @@ class Sandbox:
     def simulate_history(self) -> None:
         """Give the shipped examples a few weeks of earlier runs, which say that they are made up."""
         for name, matrix in self.matrices.items():
-            self._run(history.simulate(Aws(conn_id=None), name, matrix))
+            self._run(history.simulate(Aws(conn_id=None), self.include / name, matrix))
 
     def _start(self, stand_in: StandInT) -> StandInT:
         self._stand_ins.append(self._stack.enter_context(stand_in))

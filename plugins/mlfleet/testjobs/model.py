@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from mlfleet.core.frozen import Frozen
 from mlfleet.testjobs.history.rule import Comparison, MetricStatus
+from mlfleet.testjobs.judge.metrics.sketch import Sketch
 from mlfleet.testjobs.matrix.fields import Threshold
 
 
@@ -31,6 +32,10 @@ class Expectation(BaseModel):
     """What the verdict and the report need to know of one test."""
 
     name: str
+    #: The name that the cells of a test with axes share.
+    family: str = ""
+    #: A digest of each part that decides what the test measures. Its history is kept apart from other definitions'.
+    definition: dict[str, str] = {}
     owner: str = ""
     tags: list[str] = []
     quarantine: bool = False
@@ -108,6 +113,8 @@ class Order(Frozen):
     why: str = ""
     #: The type that an earlier job had, so that their values compare. None leaves the choice to the test.
     instance_type: str | None = None
+    #: The hosts of each earlier job, which this one stays off if it can: one of them may be slow.
+    avoid: tuple[tuple[str, ...], ...] = ()
     #: How many jobs for the same order have been lost to infrastructure or capacity.
     relaunches: int = 0
 
@@ -124,6 +131,8 @@ class JobSummary(BaseModel):
     failure_reason: str | None = None
     instance_type: str | None = None
     instances: int | None = None
+    #: The machines' names, where they mean something after the job.
+    hosts: list[str] = []
     #: Of all its instances together. None while it is not known.
     billable_seconds: float | None = 0
     created_at: datetime | None = None
@@ -173,7 +182,12 @@ class MetricReading(BaseModel):
     max: float | None = None
     #: Why there is no value, although the log names the metric.
     unreadable: str | None = None
-    #: Against earlier runs. The report adds it.
+    #: Empty if none was printed, and None if that is not known.
+    unit: str | None = None
+    #: The step of the last printed digit, or 0 if that is not known.
+    resolution: float = 0
+    sketch: Sketch | None = None
+    #: Against earlier runs.
     comparison: Comparison | None = None
 
     @property

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import UTC
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict
+from pydantic import AwareDatetime, BaseModel
 
 from mlfleet.core.identity import Owner, fingerprint
-from mlfleet.testjobs.history.rule import MetricStatus
-from mlfleet.testjobs.model import Result, RunSettings, Verdict
+from mlfleet.testjobs.history.rule import Finding
+from mlfleet.testjobs.judge.metrics.sketch import Sketch
+from mlfleet.testjobs.model import Expectation, Result, RunSettings, Verdict
 
 _REASON_LENGTH = 300
 #: In the year 2286. S3 lists keys upwards, so counting down to it puts the newest record first.
@@ -24,31 +25,36 @@ class SeriesKey(NamedTuple):
     runs_on: str
     instance_type: str
     instances: int
+    #: The test's ``definition``, in order. Empty for a record of the first release, which kept none.
+    definition: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, result: Result) -> Self:
-        return cls(result.test.name, result.test.runs_on, result.instance_type, result.test.instances)
+        test = result.test
+        return cls(
+            test.name, test.runs_on, result.instance_type, test.instances, tuple(sorted(test.definition.items()))
+        )
 
     @property
     def machines(self) -> str:
         return f"{self.instances} \N{MULTIPLICATION SIGN} {self.instance_type or self.runs_on}"
 
 
-class MetricRecord(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
+class MetricRecord(Finding):
     name: str
-    value: float
-    #: None for a metric with no ``better``, and in a test that failed.
-    status: MetricStatus | None = None
-    baseline: float | None = None
-    margin: float | None = None
+    #: These two are None in a record of the first release.
+    how_read: dict[str, Any] | None = None
+    unit: str | None = None
+    sketch: Sketch | None = None
 
 
 class ResultRecord(BaseModel):
     """One test in one run."""
 
     name: str
+    #: The name that the cells of a test with axes share.
+    family: str = ""
+    definition: dict[str, str] = {}
     owner: str = ""
     runs_on: str = "sagemaker"
     instance_type: str = ""
@@ -66,17 +72,25 @@ class ResultRecord(BaseModel):
     cost: float | None = None
 
     @classmethod
+    def about(cls, test: Expectation, **more: Any) -> Self:
+        return cls(**test.model_dump(include=set(cls.model_fields)) | more)
+
+    @classmethod
     def of(cls, result: Result) -> Self:
         metrics = [
-            MetricRecord(name=reading.name, **reading.comparison.model_dump(include=set(MetricRecord.model_fields)))
-            if reading.comparison
-            else MetricRecord(name=reading.name, value=reading.value)
+            MetricRecord(
+                name=reading.name,
+                how_read=result.test.thresholds[reading.name].how_read,
+                unit=reading.unit,
+                sketch=reading.sketch,
+                **reading.comparison.model_dump() if reading.comparison else {"value": reading.value},
+            )
             for reading in result.readings
             if reading.value is not None
         ]
-        return cls(
-            **SeriesKey.of(result)._asdict(),
-            **result.test.model_dump(include={"owner", "quarantine", "image", "script", "variables"}),
+        return cls.about(
+            result.test,
+            instance_type=result.instance_type,
             verdict=result.verdict,
             reason=result.reason[:_REASON_LENGTH],
             passed_on_retry=result.passed_on_retry,
@@ -87,7 +101,8 @@ class ResultRecord(BaseModel):
 
     @property
     def series(self) -> SeriesKey:
-        return SeriesKey(self.name, self.runs_on, self.instance_type, self.instances)
+        definition = tuple(sorted(self.definition.items()))
+        return SeriesKey(self.name, self.runs_on, self.instance_type, self.instances, definition)
 
 
 class RunRecord(BaseModel):

@@ -1,15 +1,15 @@
-"""The runs of one test on one kind of machine, cut down to those that a baseline and a chart need."""
+"""The runs of one definition of a test on one kind of machine, cut down to what a baseline and a chart need."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
 
 from mlfleet.testjobs.history.records import MetricRecord, ResultRecord, RunRecord, SeriesKey
-from mlfleet.testjobs.history.rule import ORIGIN, RECENT, WINDOW, MetricStatus, Trend
+from mlfleet.testjobs.history.rule import MEMORY, ORIGIN, RECENT, WINDOW, MetricStatus, Trend
 from mlfleet.testjobs.model import Verdict
 
 
@@ -19,6 +19,7 @@ class Point(ResultRecord):
     file_name: str
     run_id: str
     started_at: datetime
+    matrix: str = ""
     simulated: bool = False
 
     @property
@@ -56,8 +57,31 @@ class Series(BaseModel):
     def metric_names(self) -> list[str]:
         return list(dict.fromkeys(metric.name for point in self.judged for metric in point.metrics))
 
-    def trend(self, metric: str) -> Trend:
-        return Trend.of((value, status) for _, value, status in self._values(metric))
+    def how_read(self, metric: str) -> Mapping[str, Any]:
+        """Return how the metric was last read."""
+        return next(reversed(self._readings(metric)), {})
+
+    def measured(self, metric: str, how_read: Mapping[str, Any]) -> list[tuple[Point, MetricRecord]]:
+        """Return the metric's records that were read in this way, each with its run."""
+        # The first release did not record how. It took the last value, perhaps by a regex.
+        inherits = how_read.keys() <= {"regex"} and next(iter(self._readings(metric)), how_read) == how_read
+        return [
+            (point, found)
+            for point in self.points
+            if (found := point.metric(metric)) and (inherits if found.how_read is None else found.how_read == how_read)
+        ]
+
+    def last_good(self, metric: str, how_read: Mapping[str, Any]) -> MetricRecord | None:
+        passed = [found for point, found in self.measured(metric, how_read) if point.verdict is Verdict.PASSED]
+        return passed[-1] if passed else None
+
+    def trend(self, metric: str, how_read: Mapping[str, Any]) -> Trend:
+        return Trend.of(found for _, found in self._findings(metric, how_read))
+
+    def standing(self, metric: str, how_read: Mapping[str, Any]) -> list[Point]:
+        """Return the runs of a regression that has been neither mended nor accepted."""
+        red = [point for point, found in self._findings(metric, how_read) if found.status is MetricStatus.REGRESSED]
+        return red[len(red) - len(self.trend(metric, how_read).regressed) :]
 
     def before(self, started_at: datetime) -> Series:
         """Return what a run is compared with. A later acceptance counts, so that clearing its report turns it green."""
@@ -65,31 +89,46 @@ class Series(BaseModel):
 
     def prune(self) -> None:
         """Drop the points that can no longer change a trend, so that a series does not grow with its age."""
-        needed = self.runs + self.judged + [each for each in self.points if each.verdict is Verdict.PASSED][-1:]
+        # Two, since a run whose report is cleared looks at the one before itself.
+        last_good = [point for point in self.points if point.verdict is Verdict.PASSED][-2:]
+        needed = self.runs + self.judged + last_good
         for metric in {metric.name for point in self.points for metric in point.metrics}:
-            values = list(self._values(metric))
-            start = max((place for place, each in enumerate(values) if each[2] is MetricStatus.ACCEPTED), default=0)
-            needed += [point for point, _, status in values[start:] if status is MetricStatus.ACCEPTED]
-            needed += [point for point, _, status in values[start:] if status.feeds_the_baseline][:ORIGIN]
-            needed += [point for point, _, status in values if status.feeds_the_baseline][-WINDOW - RECENT :]
-            # Of a regression that still stands, the night that confirmed it and the latest ones.
-            standing = [point for point, _, status in values if status is MetricStatus.REGRESSED][::-1]
-            standing = standing[: len(self.trend(metric).regressed)]
-            needed += standing[:RECENT] + standing[-1:]
-        kept = {point.file_name for point in needed}
+            readings = self._readings(metric) or [{}]
+            needed += [point for point, found in self.measured(metric, readings[0]) if found.how_read is not None][:1]
+            for place, how_read in enumerate(readings):
+                if how_read not in readings[:place]:
+                    needed += self._needed_by(metric, how_read)
+        kept, drawn = ({point.file_name for point in points} for points in (needed, last_good))
         self.points = [point for point in self.points if point.file_name in kept]
+        for record in (each for point in self.points if point.file_name not in drawn for each in point.metrics):
+            record.sketch = None
 
-    def _values(self, metric: str) -> Iterator[tuple[Point, float, MetricStatus]]:
-        for point in self.points:
-            found = point.metric(metric)
-            if found and (found.status or point.verdict in (Verdict.PASSED, Verdict.REGRESSED)):
-                yield point, found.value, found.status or MetricStatus.NEW
+    def _needed_by(self, metric: str, how_read: Mapping[str, Any]) -> list[Point]:
+        findings = self._findings(metric, how_read)
+        start = max((at for at, (_, each) in enumerate(findings) if each.status is MetricStatus.ACCEPTED), default=0)
+        good = [point for point, found in findings if found.is_good]
+        origin = [point for point, found in findings[start:] if found.is_good or not point.verdict][: ORIGIN + 1]
+        standing = self.standing(metric, how_read)
+        return origin + good[-MEMORY:] + standing[:1] + standing[-RECENT:]
+
+    def _readings(self, metric: str) -> list[Mapping[str, Any]]:
+        return [
+            found.how_read for point in self.points if (found := point.metric(metric)) and found.how_read is not None
+        ]
+
+    def _findings(self, metric: str, how_read: Mapping[str, Any]) -> list[tuple[Point, MetricRecord]]:
+        """A metric that had no ``better`` counts too, unless its test failed."""
+        return [
+            (point, found)
+            for point, found in self.measured(metric, how_read)
+            if found.status or point.verdict in (Verdict.PASSED, Verdict.REGRESSED)
+        ]
 
 
 def points_of(record: RunRecord, file_name: str) -> list[Point]:
     run: dict[str, Any] = {
         "file_name": file_name,
         "reason": "",
-        **record.model_dump(include={"run_id", "started_at", "simulated"}),
+        **record.model_dump(include={"run_id", "started_at", "matrix", "simulated"}),
     }
     return [Point.model_construct(**dict(test) | run) for test in record.tests]

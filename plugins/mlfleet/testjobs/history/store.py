@@ -20,13 +20,15 @@ from mlfleet.core.aws.account import Aws
 from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WrongRequest
 from mlfleet.testjobs import s3
+from mlfleet.testjobs.history.noise import FEWEST_VALUES
 from mlfleet.testjobs.history.records import MetricRecord, ResultRecord, RunRecord, SeriesKey
-from mlfleet.testjobs.history.rule import FEWEST_VALUES, MetricStatus
+from mlfleet.testjobs.history.rule import MetricStatus
 from mlfleet.testjobs.history.series import Series, points_of
 
 #: With no summary, the series are rebuilt from this many of the newest records.
 MAX_LISTED = 500
-_MAX_RECORD_BYTES = 16 << 20
+#: Above what the largest matrix writes: 500 tests, each with 40 metrics and 100 long variables.
+_MAX_RECORD_BYTES = 256 << 20
 _READS_AT_ONCE = 10
 
 
@@ -65,6 +67,10 @@ class Past:
     #: Why the history could not be read at all. Then there are no series, and that says nothing.
     unreadable: str | None = None
 
+    def series_of(self, key: SeriesKey) -> Series:
+        """Return the series of a test's definition. History that has none belongs to the first definition to run."""
+        return self.series.get(key) or self.series.get(key._replace(definition=())) or Series()
+
     def of_test(self, name: str) -> list[Series]:
         """Return the test's series, the one that ran last at the end."""
         found = [series for key, series in self.series.items() if key.name == name and series.runs]
@@ -85,12 +91,14 @@ class History:
         """Return every series. With a summary that is up to date, this is two requests."""
         summary = self._summary or await self._read_summary()
         listed = await self.list_records(MAX_LISTED)
-        new = [each for each in listed if summary.taken_in.get(each.file_name) != each.etag]
         etags = {each.file_name: each.etag for each in listed}
-        # A record that is missing although an older one is there was deleted on purpose, and not for its age.
-        oldest = max(etags, default="")
-        dropped = {name for name in summary.taken_in if name not in etags and name < oldest}
-        dropped |= {each.file_name for each in new}
+        # A full listing ends before the oldest records, and says nothing of those.
+        oldest = max(etags) if len(listed) == MAX_LISTED else None
+        known = {*summary.taken_in, *(point.file_name for each in summary.series for point in each.points)}
+        deleted = {name for name in known if name not in etags and (oldest is None or name < oldest)}
+        # Runs that were pruned from the summary may be needed in place of the deleted ones.
+        new = [each for each in listed if deleted or summary.taken_in.get(each.file_name) != each.etag]
+        dropped = deleted | {each.file_name for each in new}
         skipped = {name: why for name, why in summary.skipped.items() if name in etags and name not in dropped}
         series = {
             each.key: Series.model_construct(points=[point for point in each.points if point.file_name not in dropped])
@@ -104,10 +112,11 @@ class History:
                     continue
                 for point in points_of(record, each.file_name):
                     series.setdefault(point.series, Series()).points.append(point)
+        series = {key: one for key, one in series.items() if one.points}
+        _inherit(series)
         for one in series.values() if new else ():
             one.points.sort(key=lambda point: (point.started_at, point.file_name))
             one.prune()
-        series = {key: one for key, one in series.items() if one.points}
         self._summary = Summary(taken_in=etags, skipped=skipped, series=list(series.values()))
         return Past(series, [*filter(None, [self._summary_problem]), *skipped.values()])
 
@@ -126,22 +135,11 @@ class History:
             content = self._summary.model_dump_json(exclude_defaults=True).encode()
             await s3.put(self._aws, self._summary_uri, content, "application/json")
 
-    async def accept(self, series: list[Series], now: datetime) -> RunRecord:
+    async def accept(self, name: str, series: list[Series], now: datetime) -> RunRecord:
         """Make the present level of each metric of these series its baseline."""
-        tests = [
-            ResultRecord(
-                **one.key._asdict(),
-                metrics=[
-                    MetricRecord(name=name, value=level, status=MetricStatus.ACCEPTED)
-                    for name in one.metric_names
-                    if len((trend := one.trend(name)).good) >= FEWEST_VALUES and (level := trend.level) is not None
-                ],
-            )
-            for one in series
-        ]
-        if not any(test.metrics for test in tests):
-            raise WrongRequest(f"{tests[0].name} has no baseline to move: no metric has {FEWEST_VALUES} values yet")
-        record = RunRecord(kind="acceptance", run_id=f"accept {tests[0].name}", started_at=now, tests=tests)
+        if not (tests := [test for test in map(_acceptance, series) if test.metrics]):
+            raise WrongRequest(f"{name} has no baseline to move: no metric has {FEWEST_VALUES} values yet")
+        record = RunRecord(kind="acceptance", run_id=f"accept {name}", started_at=now, tests=tests)
         await self.write(record)
         await self.summarise()
         return record
@@ -154,7 +152,9 @@ class History:
 
     async def read_record(self, listed: ListedRecord) -> RunRecord:
         """Raises ``UnusableRecord``, whose message names the file."""
-        content = await s3.get(self._aws, listed.uri) if listed.size <= _MAX_RECORD_BYTES else b""
+        if listed.size > _MAX_RECORD_BYTES:
+            raise UnusableRecord(f"{listed.uri} is larger than the limit of {_MAX_RECORD_BYTES >> 20} MiB")
+        content = await s3.get(self._aws, listed.uri)
         try:
             return RunRecord.model_validate_json(content)
         except ValidationError:
@@ -181,3 +181,23 @@ class History:
                     return summary
             self._summary_problem = f"{self._summary_uri} is damaged, and was skipped; delete it, and it is made again"
         return Summary(taken_in={})
+
+
+def _inherit(series: dict[SeriesKey, Series]) -> None:
+    """Move the runs that were recorded with no definition into the first series of their test that has one."""
+    for old in [key for key in series if not key.definition]:
+        if heirs := [one for key, one in series.items() if key.definition and key._replace(definition=()) == old]:
+            heir = min(heirs, key=lambda one: min(point.started_at for point in one.points))
+            named = {"definition": heir.points[0].definition}
+            heir.points += [point.model_copy(update=named) for point in series.pop(old).points]
+
+
+def _acceptance(series: Series) -> ResultRecord:
+    test = ResultRecord(**series.points[-1].model_dump(include={"family", *SeriesKey._fields}))
+    for name in series.metric_names:
+        trend = series.trend(name, series.how_read(name))
+        if len(trend.good) >= FEWEST_VALUES and (level := trend.level) is not None:
+            how_read = series.measured(name, series.how_read(name))[-1][1].how_read
+            moved = {"value": level, "values": trend.moved_to(level), "status": MetricStatus.ACCEPTED}
+            test.metrics.append(MetricRecord.model_validate({"name": name, "how_read": how_read} | moved))
+    return test

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ConfigDict, Field, field_validator
 
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.identity import fingerprint
 from mlfleet.core.inputs import config
 from mlfleet.core.inputs.config import UserModel
 from mlfleet.testjobs.matrix.axes import Expander, cell_name, kept_as_text
@@ -33,6 +34,8 @@ class Cell(MatrixEntry):
     #: The name that the cells of one test share. It picks them all.
     family: str
     axis_values: dict[str, str]
+    #: A digest of each part that decides what it measures. A variable's value does not change them.
+    definition: dict[str, str]
 
 
 class Matrix(MatrixSettings):
@@ -154,7 +157,17 @@ def _cells(
                 raise WrongRequest(
                     f"{origin}: tests[{number}].axes: a cell's name is over 200 characters; shorten them"
                 )
-            yield number, Cell.model_construct(**fields, family=family, axis_values=cell)
+            definition = _definition(fields, shared, written)
+            yield number, Cell.model_construct(**fields, family=family, axis_values=cell, definition=definition)
+
+
+def _definition(fields: Mapping[str, Any], shared: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, str]:
+    digests = {}
+    for part in ("hyperparameters", "environment", "channels"):
+        typed = (shared.get(part) or {}) | (written.get(part) or {})
+        templates = {name: value for name, value in typed.items() if "${" in str(value)}
+        digests[part] = fingerprint({name: templates.get(name, value) for name, value in fields[part].items()}, 8)
+    return digests
 
 
 def _is_template(value: Any) -> bool:

@@ -21,6 +21,8 @@ class Condition(StrEnum):
     """A test's new condition, in the order of a message."""
 
     REGRESSED = "regressed"
+    #: Told, and never stored: the test is still regressed.
+    WORSE = "regressed further"
     FAILING = "newly failing"
     NO_VERDICT = "without a verdict"
     RECOVERED = "recovered"
@@ -43,12 +45,17 @@ class Judged(BaseModel):
     quarantine: bool
     verdict: str
     reason: str
+    #: How far from its baseline each regressed metric was last confirmed to be.
+    regressions: dict[str, float] = {}
 
 
 class Heard(BaseModel):
     condition: Condition
     #: When the run that last showed it was triggered.
     at: AwareDatetime
+    #: The largest that were told. None if an earlier release did the telling.
+    regressions: dict[str, float] | None = None
+    matrix: str = ""
 
 
 class Told(BaseModel):
@@ -66,20 +73,27 @@ class Message:
     severity: str
 
 
-def compare(told: Told, tests: Iterable[Judged], at: AwareDatetime) -> tuple[list[tuple[Condition, Judged]], Told]:
+def compare(
+    told: Told, tests: Iterable[Judged], at: AwareDatetime, matrix: str = ""
+) -> tuple[list[tuple[Condition, Judged]], Told]:
     """Return the changes in a run that was triggered ``at``, and what will have been told once they are sent."""
     changes, heard = [], dict(told.tests)
     for test in tests:
-        now, last = _BY_VERDICT.get(test.verdict), heard.get(test.name)
+        # Matrices that share their artifacts may each have a test of this name.
+        taken = test.name in heard and heard[test.name].matrix not in ("", matrix)
+        key = f"{test.name} of {matrix}" if taken else test.name
+        now, last = _BY_VERDICT.get(test.verdict), heard.get(key)
         # An old run that is cleared has nothing to say about the present.
         if now is None or test.quarantine or (last and last.at > at):
             continue
         before = last.condition if last else Condition.RECOVERED
         if now is Condition.NO_VERDICT and before is not Condition.RECOVERED:
             now = before  # A night with no machine neither mends a failing test nor makes its next failure new.
-        heard[test.name] = Heard(condition=now, at=at)
-        if now is not before:
-            changes.append((now, test))
+        known = last.regressions if last and last.regressions is not None and now is before else test.regressions
+        worse = {name: loss for name, loss in test.regressions.items() if loss > known.get(name, 0)}
+        heard[key] = Heard(condition=now, at=at, regressions=known | worse, matrix=matrix)
+        if now is not before or worse:
+            changes.append((Condition.WORSE if worse else now, test))
     return sorted(changes, key=lambda each: list(Condition).index(each[0])), Told(tests=heard)
 
 
@@ -99,7 +113,7 @@ def compose(owner: str, changes: Sequence[tuple[Condition, Judged]], run: str, l
         if len(body) <= room or not lines:
             break
         lines.pop()
-    red = counts.keys() & {Condition.REGRESSED, Condition.FAILING}
+    red = counts.keys() & {Condition.REGRESSED, Condition.WORSE, Condition.FAILING}
     return Message(
         title=_inert(f"Training tests of {owner}: {what}"),
         body=body,

@@ -33,6 +33,7 @@ class _Run:
     report: Owner
     triggered_at: datetime
     artifacts: str
+    matrix: str
     link: str
 
 
@@ -47,12 +48,14 @@ class NotifyOperator(QuickOperator):
 
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
         plan, report = sibling(terms.owner, PLAN), sibling(terms.owner, REPORT)
-        if not (result := await runtime.published(report, RESULT_KEY)) or not result.get("recorded"):
+        result, planned = await runtime.published(report, RESULT_KEY), await runtime.published(plan, SETTINGS_KEY)
+        if not result or not (settings := RunSettings.model_validate(planned)).record:
             return Done("This run does not feed the baselines, so nobody is told", {"told": []})
         tests = [news.Judged.model_validate(test) for test in result["tests"]]
-        settings = RunSettings.model_validate(await runtime.published(plan, SETTINGS_KEY))
         _emit_metrics(tests, dag_id=report.dag_id, artifacts=settings.artifacts)
-        run = _Run(report, settings.started_at, settings.artifacts, _link(report) or result["html_uri"])
+        run = _Run(
+            report, settings.started_at, settings.artifacts, settings.matrix, _link(report) or result["html_uri"]
+        )
         told, problems = [], []
         for owner, entry in (await runtime.published(plan, "owners") or {}).items():
             own = [test for test in tests if test.owner == owner]
@@ -90,7 +93,7 @@ async def _tell(aws: Aws, run: _Run, owner: str, tests: Sequence[news.Judged], c
         seen[address] += 1
         uri = s3.join(run.artifacts, "told", f"{fingerprint([owner, conn_id, address, seen[address]])}.json")
         before = await _read_told(aws, uri)
-        changes, after = news.compare(before, tests, run.triggered_at)
+        changes, after = news.compare(before, tests, run.triggered_at, run.matrix)
         if changes:
             message = news.compose(
                 owner, changes, f"{run.report.dag_id} {run.report.run_id}", run.link, destination.body_maxlen

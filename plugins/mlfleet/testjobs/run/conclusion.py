@@ -17,10 +17,9 @@ from mlfleet.core.reconcile.goal import task_log
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import backend_for
 from mlfleet.testjobs.history.records import RunRecord, SeriesKey
-from mlfleet.testjobs.history.series import Series
 from mlfleet.testjobs.history.store import History, Past
 from mlfleet.testjobs.judge import junit
-from mlfleet.testjobs.judge.baseline import with_history
+from mlfleet.testjobs.judge.baseline import regressions, with_history
 from mlfleet.testjobs.model import JobSummary, Result, RunSettings, Verdict, total
 from mlfleet.testjobs.publish import report
 from mlfleet.testjobs.run.results import PLAN, SETTINGS_KEY, SUPERSEDE, TRAIN, gather_results, planned_tests, sibling
@@ -30,7 +29,7 @@ T = TypeVar("T")
 
 #: Above this, the JUnit in XCom leaves out the scripts' cases that passed.
 _MAX_JUNIT_IN_XCOM = 8 << 20
-_HISTORY_TRIES = 6
+_HISTORY_PATIENCE_SECONDS = 120
 
 
 @dataclass
@@ -41,6 +40,8 @@ class Report:
     junit_uri: str
     #: What went wrong with the history.
     problems: list[str] = field(default_factory=list)
+    #: Whether its record is among those that feed the baselines.
+    recorded: bool = False
     html: str = ""
     junit: str = ""
 
@@ -56,7 +57,7 @@ class Report:
             "summary": report.summary(self.results),
             "variables": self.settings.variables,
             "cost": report.Spending.of(self.results).cost,
-            "recorded": self.settings.record,
+            "recorded": self.recorded,
             "history_problems": self.problems,
             "tests": [_brief(result) for result in self.results],
         }
@@ -74,7 +75,7 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
     past = await _read(history)
     results, series = [], {}
     for index, result in enumerate(await gather_results(aws, run, [each.test for each in planned], settings, past)):
-        series[result.test.name] = earlier = past.series.get(SeriesKey.of(result), Series()).before(settings.started_at)
+        series[result.test.name] = earlier = past.series_of(SeriesKey.of(result)).before(settings.started_at)
         noted = result if past.unreadable else with_history(result, earlier, past, settings)
         priced = noted.but(cost=_cost(result.jobs, settings.prices) if result.jobs_known else None)
         results.append(await _with_links(aws, priced, sibling(run, TRAIN, index), base_url))
@@ -83,6 +84,7 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
     written.problems = [f"The history cannot be read: {past.unreadable}"] if past.unreadable else list(past.skipped)
     try:
         await _insisting(lambda: history.write(RunRecord.of(run, settings, results, written.html_uri)))
+        written.recorded = settings.record
         if settings.record and not past.unreadable:
             await _insisting(history.summarise)
     except FleetError as error:
@@ -97,7 +99,7 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
 
 async def _insisting(call: Callable[[], Awaitable[T]]) -> T:
     """Ride out a short outage here. Left to the loop, a long one would cost the run its report."""
-    return await patiently(call, tries=_HISTORY_TRIES, pauses=(0.5, 10))
+    return await patiently(call, _HISTORY_PATIENCE_SECONDS)
 
 
 async def _read(history: History) -> Past:
@@ -155,5 +157,6 @@ def _brief(result: Result) -> dict[str, Any]:
         **result.model_dump(include=said, mode="json"),
         "fails_the_run": result.fails_the_run,
         "metrics": {reading.name: reading.value for reading in result.readings},
+        "regressions": regressions(result),
         "instance_hours": result.instance_hours,
     }

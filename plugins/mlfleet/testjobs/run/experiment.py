@@ -250,12 +250,12 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
         assert self.settings
         journal, test, past = await self._read_journal(), self._test, Past()
         outcomes = journal.counted(self.memory.experiment)
-        if outcomes and test.is_compared:
+        if outcomes and test.thresholds:
             try:
                 past = await patiently(History(self.aws, self.settings.artifacts).read, tries=3, on=WrongRequest)
             except WrongRequest as refusal:
                 past = Past(unreadable=str(refusal))
-        step = next_step(test, outcomes, past, self.settings.started_at)
+        step = next_step(test, outcomes, past, self.settings)
         if isinstance(step, Result):
             return journal.billed(step, self.memory.experiment)
         # A mark reaches a worker only with its next heartbeat, by when another job would have been paid for.

@@ -83,6 +83,8 @@ def _plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
     request = backend_for(test.runs_on, Aws()).request(test, plan.matrix, JobFiles(code, channels, folder))
     expected = Expectation(
         **test.model_dump(include={"name", "owner", "tags", "quarantine", "retries", "runs_on", "junit"}),
+        family=test.family,
+        definition=test.definition,
         image=test.image if request.image is None else request.image,
         instance_type=request.instance_type,
         instances=test.instances,

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import datetime
 
 from mlfleet.testjobs.history.records import SeriesKey
 from mlfleet.testjobs.history.series import Series
 from mlfleet.testjobs.history.store import Past
-from mlfleet.testjobs.judge.baseline import with_comparisons
-from mlfleet.testjobs.model import Expectation, Order, Outcome, Purpose, Result, Verdict
+from mlfleet.testjobs.judge.baseline import with_comparisons, with_known_units
+from mlfleet.testjobs.model import Expectation, Order, Outcome, Purpose, Result, RunSettings, Verdict
 
 #: How often a job that was lost to infrastructure or capacity is started again.
 RELAUNCHES = 2
 
 
-def next_step(test: Expectation, outcomes: Sequence[Outcome], past: Past, started_at: datetime) -> list[Order] | Result:
+def next_step(
+    test: Expectation, outcomes: Sequence[Outcome], past: Past, settings: RunSettings
+) -> list[Order] | Result:
     """Return the jobs to run next, all at once, or else the verdict.
 
     :param outcomes: of the test's jobs so far, in the order that they were asked for.
-    :param started_at: the run's place in the history.
     """
     if not outcomes:
         return [Order()]
@@ -28,26 +28,29 @@ def next_step(test: Expectation, outcomes: Sequence[Outcome], past: Past, starte
         return [last.order.but(relaunches=last.order.relaunches + 1)]
     # A job that was relaunched says nothing about the test: its successor stands for it.
     results = [each.result for each in outcomes[:-1] if each.result.verdict.is_about_the_test] + [last.result]
+    results = [with_known_units(each, _series(each, past, settings)) for each in results]
     decisive = _decisive(results)
     result, wanted = decisive, None
     if decisive.verdict is Verdict.TEST_FAILED and len(results) <= test.retries:
         wanted = Order(purpose=Purpose.RETRY, why="it failed, and has a retry left")
     elif decisive.verdict is Verdict.PASSED and test.is_compared:
-        series = past.series.get(SeriesKey.of(decisive), Series()).before(started_at)
-        result, doubt = with_comparisons(decisive, results[results.index(decisive) :], series, past)
+        rounds, series = results[results.index(decisive) :], _series(decisive, past, settings)
+        result, doubt = with_comparisons(decisive, rounds, series, past, recorded=settings.record)
         wanted = Order(purpose=Purpose.CONFIRM, why=doubt) if doubt else None
     crashes = sum(each.verdict is Verdict.TEST_FAILED and not _is_measured(each) for each in results)
     if wanted and last.result.verdict.is_about_the_test and crashes <= test.retries:
-        return [wanted.but(instance_type=decisive.instance_type)]
-    if wanted and result.verdict is Verdict.PASSED:
-        reason = f"{wanted.why}, and the job that was to confirm that gave no value: {last.result.reason}"
-        result = result.but(verdict=last.result.verdict, reason=reason, log_tail=last.result.log_tail)
+        hosts = (tuple(job.hosts) for each in outcomes for job in each.result.jobs if job.hosts)
+        return [wanted.but(instance_type=decisive.instance_type, avoid=tuple(hosts))]
     return result.but(
         notes=_failed_jobs(outcomes, decisive) + result.notes,
         passed_on_retry=result.verdict is Verdict.PASSED and decisive is not results[0],
         queued_at=outcomes[0].result.queued_at,
         queue_seconds=outcomes[0].result.queue_seconds,
     )
+
+
+def _series(result: Result, past: Past, settings: RunSettings) -> Series:
+    return past.series_of(SeriesKey.of(result)).before(settings.started_at)
 
 
 def _decisive(results: Sequence[Result]) -> Result:

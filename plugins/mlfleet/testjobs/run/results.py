@@ -94,7 +94,7 @@ async def _compared_again(aws: Aws, given: Result, task: Owner, settings: RunSet
         await Journal.read(aws, Journal.uri(given.test, task.map_index)),
         (await _memory(task)).experiment,
     )
-    step = next_step(given.test, journal.counted(experiment), past, settings.started_at)
+    step = next_step(given.test, journal.counted(experiment), past, settings)
     return journal.billed(step, experiment) if isinstance(step, Result) else given
 
 

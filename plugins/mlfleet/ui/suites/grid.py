@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from itertools import pairwise, zip_longest
 
-from mlfleet.ui.suites.reader import ABSENT, Spent, Suite, SuiteRun
+from mlfleet.ui.suites.reader import ABSENT, Acceptance, Spent, Suite, SuiteRun
 
 NIGHTS = 30
 YEAR = 365
@@ -23,6 +23,7 @@ WORDS = {
 }
 #: The letters of the verdicts that say something of the test.
 PASSES, FAILURES = "py", "fr"
+_NO_VERDICTS = "ics"
 _RUNS_TO_KNOW_THE_RHYTHM = 5
 #: A run is recorded when it ends, under the time at which it began.
 _TIME_TO_FINISH = timedelta(hours=12)
@@ -35,10 +36,14 @@ class Row:
     quarantine: bool
     #: One letter a night.
     codes: str
+    #: Whether its level was accepted after its last run.
+    accepted: bool = False
 
     @property
     def last(self) -> str:
-        return self.codes.rstrip(ABSENT)[-1:]
+        """Its last verdict. A run that gave none does not end a failure."""
+        judged = self.codes.rstrip(ABSENT + _NO_VERDICTS)[-1:]
+        return judged if judged and judged in FAILURES else self.codes.rstrip(ABSENT)[-1:]
 
     @property
     def judged(self) -> int:
@@ -73,7 +78,7 @@ class Column:
 
 
 class Grid:
-    """The ``NIGHTS`` nights up to ``until``. A night is a day in UTC, and shows each test's last run of that day."""
+    """The ``NIGHTS`` nights up to ``until``. A night is a day in UTC, and shows each test's last verdict that day."""
 
     def __init__(self, suite: Suite, sees: Callable[[str], bool], until: date) -> None:
         self.suite = suite
@@ -92,11 +97,21 @@ class Grid:
         """Return the tests that ran in these nights, those that need a look first."""
         columns = (self._codes.get(night, "").ljust(len(self.suite.rows)) for night in self.nights)
         latest = self.suite.latest
+        accepted = {
+            each.test
+            for each in self.suite.acceptances
+            if each.test in latest and latest[each.test].at < each.at and each.at.date() <= self.nights[-1]
+        }
         rows = [
-            Row(name, latest[name].owner, latest[name].quarantine, "".join(codes))
+            Row(name, latest[name].owner, latest[name].quarantine, "".join(codes), name in accepted)
             for name, codes in zip(self.suite.rows, zip(*columns, strict=True), strict=True)
         ]
         return sorted((row for row in rows if row.last), key=lambda row: row.urgency)
+
+    def acceptances(self, test: str) -> list[Acceptance]:
+        """Return those of these nights, the newest first."""
+        own = [each for each in self.suite.acceptances if each.test == test]
+        return [each for each in reversed(own) if self.nights[0] <= each.at.date() <= self.nights[-1]]
 
     def year(self, today: date) -> list[Column]:
         columns = []
@@ -129,4 +144,7 @@ def is_overdue(runs: Sequence[SuiteRun], now: datetime) -> bool:
 
 
 def _overlaid(earlier: str, later: str) -> str:
-    return "".join(old if new == ABSENT else new for old, new in zip_longest(earlier, later, fillvalue=ABSENT))
+    return "".join(
+        old if new == ABSENT or (new in _NO_VERDICTS and old in PASSES + FAILURES) else new
+        for old, new in zip_longest(earlier, later, fillvalue=ABSENT)
+    )

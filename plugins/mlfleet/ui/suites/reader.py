@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from mlfleet.core.airflow import settings
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import shared
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.identity import Owner
+from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.testjobs.history.records import ResultRecord, RunRecord
 from mlfleet.testjobs.history.store import History, ListedRecord, UnusableRecord
 from mlfleet.testjobs.matrix.catalogue import matrices
@@ -37,8 +38,13 @@ _CODES = {
     Verdict.STOPPED: "s",
 }
 
-#: A test, its machines and a metric.
-MetricKey = tuple[str, str, str]
+
+class MetricKey(NamedTuple):
+    test: str
+    machines: str
+    metric: str
+    #: A digest of the test's definition and of how the metric is read. Empty if the record has neither.
+    definition: str
 
 
 @dataclass
@@ -93,6 +99,16 @@ class Latest:
 
 
 @dataclass(frozen=True)
+class Acceptance:
+    """What ``mlfleet history accept`` did to one series."""
+
+    at: datetime
+    test: str
+    #: The new baseline of each metric.
+    levels: Mapping[str, float]
+
+
+@dataclass(frozen=True)
 class Suite:
     """One history. Runs are the oldest first."""
 
@@ -102,6 +118,7 @@ class Suite:
     metrics: Mapping[MetricKey, int]
     latest: Mapping[str, Latest]
     skipped: Sequence[str]
+    acceptances: Sequence[Acceptance] = ()
 
 
 class SuiteReader:
@@ -109,8 +126,8 @@ class SuiteReader:
 
     def __init__(self, history: History) -> None:
         self._history = history
-        #: A run, why its record is unusable, or None for an acceptance.
-        self._known: dict[ListedRecord, SuiteRun | str | None] = {}
+        #: A run, why its record is unusable, or its acceptances.
+        self._known: dict[ListedRecord, SuiteRun | str | list[Acceptance]] = {}
         self._rows: dict[str, int] = {}
         self._metrics: dict[MetricKey, int] = {}
         self._latest: dict[str, Latest] = {}
@@ -127,7 +144,8 @@ class SuiteReader:
             for listing in listings
         )
         skipped = [why for why in self._known.values() if isinstance(why, str)]
-        return Suite(runs, unrecorded, dict(self._rows), dict(self._metrics), dict(self._latest), skipped)
+        accepted = [one for each in reversed(self._known.values()) if isinstance(each, list) for one in each]
+        return Suite(runs, unrecorded, dict(self._rows), dict(self._metrics), dict(self._latest), skipped, accepted)
 
     async def _fetch(self, listed: ListedRecord) -> None:
         try:
@@ -135,7 +153,7 @@ class SuiteReader:
         except UnusableRecord as why:
             self._known[listed] = str(why)
         else:
-            self._known[listed] = self._packed(record) if record.kind == "run" else None
+            self._known[listed] = self._packed(record) if record.kind == "run" else _acceptances(record)
 
     def _packed(self, record: RunRecord) -> SuiteRun:
         report = Owner(deployment=record.deployment, dag_id=record.dag_id, run_id=record.run_id, task_id="report")
@@ -149,7 +167,9 @@ class SuiteReader:
             if test.name not in self._latest or self._latest[test.name].at <= record.started_at:
                 self._latest[test.name] = Latest(record.started_at, test.owner, test.quarantine)
             for each in test.metrics:
-                place = self._metrics.setdefault((test.name, test.series.machines, each.name), len(self._metrics))
+                definition = fingerprint([test.definition, each.how_read]) if test.definition else ""
+                key = MetricKey(test.name, test.series.machines, each.name, definition)
+                place = self._metrics.setdefault(key, len(self._metrics))
                 numbers[place] = (each.value, each.baseline, each.margin)
         empty = (None,) * _NUMBERS_PER_METRIC
         flat = (number for place in range(len(self._metrics)) for number in numbers.get(place, empty))
@@ -158,6 +178,11 @@ class SuiteReader:
             {test.name: test.reason for test in record.tests if test.verdict is not Verdict.PASSED},
             array("d", (math.nan if number is None else number for number in flat)),
         )
+
+
+def _acceptances(record: RunRecord) -> list[Acceptance]:
+    at = record.started_at.astimezone(UTC)
+    return [Acceptance(at, test.name, {each.name: each.value for each in test.metrics}) for test in record.tests]
 
 
 def _spent(tests: Sequence[ResultRecord]) -> dict[tuple[str, str], Spent]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 
-from mlfleet.ui.suites.reader import Suite, SuiteRun
+from mlfleet.ui.suites.reader import MetricKey, Suite, SuiteRun
 
 NIGHTS = 90
 
@@ -36,12 +36,20 @@ class MetricChart:
 
 
 def trends(suite: Suite, runs: Sequence[SuiteRun], test: str, until: date) -> Iterator[MetricChart]:
-    """Yield a chart for each metric on each kind of machine, over at most the ``NIGHTS`` nights up to ``until``."""
+    """Yield a chart for each metric of each series, over at most the ``NIGHTS`` nights up to ``until``."""
     row = suite.rows[test]
     runs = [run for run in runs if until - timedelta(days=NIGHTS) < run.night <= until]
-    for (name, machines, metric), place in suite.metrics.items():
-        if name == test and (found := [(run, numbers) for run in runs if (numbers := run.metric(place))]):
-            yield _trend(metric, machines, found, row, until)
+    measured = {
+        key: found
+        for key, place in suite.metrics.items()
+        if key.test == test and (found := [(run, numbers) for run in runs if (numbers := run.metric(place))])
+    }
+    charts: dict[MetricKey, list[tuple[SuiteRun, tuple[float, float, float]]]] = {}
+    for key, found in sorted(measured.items(), key=lambda each: each[1][0][0].started_at):
+        # As in the baselines, runs with no definition lead into the first that has one.
+        charts[key] = charts.pop(key._replace(definition=""), []) + found
+    for key, found in charts.items():
+        yield _trend(key.metric, key.machines, found, row, until)
 
 
 def _trend(

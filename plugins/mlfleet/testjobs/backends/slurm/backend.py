@@ -152,6 +152,7 @@ def _summary(conn_id: str, result: Mapping[str, Any], failure: str | None) -> Jo
         failure_reason=failure,
         instance_type=result["partition"] or None,
         instances=len(nodes),
+        hosts=nodes,
         created_at=result["submitted_at"],
         started_at=result["started_at"],
         ended_at=result["ended_at"],

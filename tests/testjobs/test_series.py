@@ -1,0 +1,90 @@
+"""Which earlier runs a test is compared with: its definition, history from before an upgrade, and deleted records."""
+
+import json
+
+import pytest
+
+from mlfleet import cli
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
+from mlfleet.testjobs.history.store import History
+from mlfleet.testjobs.matrix.model import load_matrix
+from tests.testjobs.samples import matrix
+from tests.testjobs.test_history import SPEED, STEADY, night, one
+
+BIG, SMALL = (one(hyperparameters={"batch": size}) for size in (256, 32))
+WRITTEN = {"hyperparameters": {"batch": 256, "tag": "${tag}"}, "environment": {"A": 1}, "image": "i:${tag}"}
+
+
+def read():
+    return run_sync(History(Aws(), "s3://artifacts/runs").read())
+
+
+def definition(variables=None, **changes):
+    return load_matrix(one(**WRITTEN | changes), variables)[0].tests[0].definition
+
+
+@pytest.mark.parametrize(
+    ("changes", "parts"),
+    [
+        ({"hyperparameters": {"batch": 32, "tag": "${tag}"}}, ["hyperparameters"]),
+        ({"environment": {"A": 1, "B": 2}, "channels": {"train": "s3://data/other"}}, ["environment", "channels"]),
+        ({"hyperparameters": {"tag": "${tag}", "batch": "256"}, "environment": {"A": "1"}}, []),
+        ({"variables": {"tag": "b"}, "image": "other", "script": "digits/train.py", "timeout": 5}, []),
+    ],
+)
+def test_a_definition_is_what_the_matrix_says_of_the_jobs_inputs(changes, parts):
+    before, after = definition(), definition(**changes)
+    assert [part for part in before if before[part] != after[part]] == parts
+
+
+def test_stored_history_goes_to_the_first_definition_and_another_has_its_own_series(suite):
+    suite.seed(STEADY)
+    assert night(suite, 100, document=BIG)["notes"] == []
+    big_run = suite.run_id
+    new = night(suite, 50, document=SMALL)
+    assert new["verdict"] == "passed"
+    assert new["notes"][-1].startswith(f"A new series: the last run of this name, {big_run}")
+    assert new["notes"][-1].endswith("had other values for hyperparameters")
+
+    drop = night(suite, 50, 50, 50, document=BIG)
+    assert (drop["verdict"], drop["notes"][0][:19]) == ("regressed", "A series of its own")
+    assert drop["notes"][1].startswith(f"Last good run: {big_run}")
+    summarised = read().series
+    suite.s3.delete_object(Bucket="artifacts", Key="runs/history/summary-1.json")
+    for series in (summarised, read().series):
+        assert sorted(each.trend("speed", {}).good for each in series.values()) == [[50], [*STEADY, 100]]
+
+
+@pytest.mark.parametrize(("kept", "good"), [(slice(0), []), (slice(2), [[100, 101]]), (slice(1, None), [STEADY])])
+def test_a_deleted_record_leaves_the_baseline(suite, kept, good):
+    suite.seed([*STEADY, 101])
+    run_sync(History(Aws(), "s3://artifacts/runs").summarise())
+    newest_first = suite.keys("runs/history/runs/")
+    for key in set(newest_first) - set(newest_first[kept]):
+        suite.s3.delete_object(Bucket="artifacts", Key=key)
+    assert [each.trend("speed", {}).good for each in read().series.values()] == good
+
+
+def test_a_record_of_twenty_megabytes_is_read(suite):
+    suite.seed([100], reason="x" * (20 << 20))
+    past = read()
+    assert (past.skipped, len(past.series)) == ([], 1)
+
+
+def test_accept_finds_all_the_cells_of_another_matrixs_test(suite, aws, tmp_path, monkeypatch, capsys):
+    for name, value in (aws.environment() | {"AIRFLOW__MLFLEET__INCLUDE_FOLDER": str(tmp_path)}).items():
+        monkeypatch.setenv(name, value)
+    other = matrix({"name": "matmul", "axes": {"size": [1, 2]}, "metrics": SPEED})
+    (tmp_path / "training_tests.yaml").write_text(json.dumps(matrix(artifacts="s3://artifacts/elsewhere")))
+    (tmp_path / "other.json").write_text(json.dumps(other))
+    suite.seed(STEADY, name="matmul-1")
+    suite.seed([50] * 5, name="matmul-2")
+    assert cli.main(["history", "accept", "matmul"]) == 0
+    assert [(line.split()[0], line.split()[-1]) for line in capsys.readouterr().out.splitlines()] == [
+        ("matmul-1", "100"),
+        ("matmul-2", "50"),
+    ]
+    (tmp_path / "third.json").write_text(json.dumps(other))
+    assert cli.main(["history", "accept", "matmul"]) == 1
+    assert "other.json and third.json each have a test 'matmul'; choose one with --matrix" in capsys.readouterr().err
