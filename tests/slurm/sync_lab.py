@@ -106,6 +106,11 @@ class Lab:
         return self.airflow.task(lambda: operator(task_id="task", **usual | arguments))
 
 
+def inherit(airflow, cluster="lab"):
+    """Make the machines that a test adds, which have no stamp, this Airflow's. See test_ownership.py."""
+    airflow.identity_variables[f"mlfleet.installation.cluster.{cluster}.none"] = ""
+
+
 @contextmanager
 def open_lab():
     with ComputeStandIn() as gce, Slurmrestd("lab-cpu-[0-11],lab-big-gpu-[0-11],lab-flex-[0-11]") as slurmrestd:
@@ -120,4 +125,5 @@ def simulated_lab(connect):
 
     with open_lab() as lab, Simulator() as lab.airflow:
         connect(lab.connections())
+        inherit(lab.airflow)
         yield lab

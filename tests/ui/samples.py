@@ -4,7 +4,7 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
-from mlfleet.core.identity import Owner, OwnerTags
+from mlfleet.core.identity import Installation, Owner, OwnerTags
 from mlfleet.core.jobs.lease import JobRef
 from mlfleet.core.registry.systems import LiveJob
 from mlfleet.janitor.report import SweepFinding, SweepReport
@@ -27,7 +27,12 @@ _PHASES = ("busy", "busy", "off", "idle", "busy", "off", "powering up", "down", 
 
 
 def viewer(denied=(), unfolded=()):
-    return Viewer("tests", lambda dag: dag not in denied, lambda dag: dag not in denied, frozenset(unfolded))
+    return Viewer(
+        Installation(deployment="tests"),
+        lambda dag: dag not in denied,
+        lambda dag: dag not in denied,
+        frozenset(unfolded),
+    )
 
 
 def ago(minutes):

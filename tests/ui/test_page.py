@@ -74,7 +74,7 @@ def test_a_fleet_is_shown_to_those_who_may_see_its_dag(dag_id, trace):
 
 def test_another_deployments_task_is_not_named():
     text = render(fleet())
-    assert "research another deployment" in words(text)
+    assert "research another Airflow" in words(text)
     assert "theirs" not in text
 
 

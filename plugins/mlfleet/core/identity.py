@@ -71,6 +71,8 @@ class Installation(Frozen):
     ids: tuple[str, ...] = ()
     #: A user has said that work with no identity, under this name, is this Airflow's.
     owns_unmarked: bool = False
+    #: What a system has found to be this Airflow's although it lacks the identity, in that system's own words.
+    inherited: frozenset[str] = frozenset()
 
     @property
     def id(self) -> str:

@@ -38,12 +38,12 @@ class _FleetGoal(Goal[SnapshotT]):
     aws: Aws = Aws()
 
     async def _scaler(self) -> Scaler:
-        return await Scaler.connect(self.config, self.terms.owner.deployment, self.jenkins_conn_id, self.aws)
+        return await Scaler.connect(self.config, self.jenkins_conn_id, self.aws)
 
 
 def _turns(scaler: Scaler) -> Exclusion:
-    """Return the claims by which a fleet's rounds take turns."""
-    return Exclusion(f"mlfleet.jenkins.round.{scaler.fleet.id}.")
+    """Return the claims by which a fleet's rounds take turns. They are in one database, and need no identity."""
+    return Exclusion(f"mlfleet.jenkins.round.{scaler.fleet.unmarked.id}.")
 
 
 class RoundMemory(Memory):

@@ -8,7 +8,6 @@ from datetime import datetime
 from types import MappingProxyType
 from typing import NamedTuple
 
-from mlfleet.core.airflow import settings
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.inputs import config
@@ -42,7 +41,7 @@ async def fleet(
 ) -> FleetView:
     """Return demand against agents for each pool, from two reads of Jenkins and one listing of EC2."""
     loaded = await asyncio.to_thread(config.load, Pools, pools, "pools")
-    scaler = await Scaler.connect(loaded, settings.deployment(), jenkins_conn_id, aws or Aws())
+    scaler = await Scaler.connect(loaded, jenkins_conn_id, aws or Aws())
     snapshot, now = await scaler.look(), utcnow()
     plan = plan_round(loaded, snapshot, now.timestamp())
     refusals = {name: each.refusals.cause for name, each in plan.ledger.health.items() if each.refusals.paused(now)}

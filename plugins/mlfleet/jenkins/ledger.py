@@ -88,13 +88,27 @@ class Ledger(BaseModel):
         return not self.health
 
 
+def variable_of(fleet_id: str) -> str:
+    return f"mlfleet_jenkins_{fleet_id}"
+
+
 class LedgerStore:
-    def __init__(self, fleet_id: str) -> None:
-        self.key = f"mlfleet_jenkins_{fleet_id}"
+    """:param earlier: the ids of fleets that this one has taken over. It goes on from their clocks."""
+
+    def __init__(self, fleet_id: str, *earlier: str) -> None:
+        self.key = variable_of(fleet_id)
+        self._earlier = [variable_of(each) for each in earlier]
 
     async def load(self) -> Ledger:
-        return await variables.load(self.key, Ledger, "every agent's clock starts again")
+        for key in (self.key, *self._earlier):
+            ledger = await variables.load(key, Ledger, "every agent's clock starts again")
+            if not ledger.blank:
+                break
+        return ledger
 
     async def save(self, ledger: Ledger) -> None:
         about = "The Jenkins autoscaler's clocks and last round. Deleting it ends every pool's pause."
         await variables.write(self.key, ledger.model_dump_json(exclude_defaults=True), about)
+        for key in self._earlier:
+            if await variables.read(key) not in (None, "{}"):
+                await variables.write(key, "{}", "It makes the agents with the fleet tag in its key this Airflow's.")

@@ -56,12 +56,12 @@ class Machines:
         self._aws = aws
 
     async def instances(self, fleet: Fleet) -> list[Instance]:
-        params = {"Filters": [{"Name": f"tag:{FLEET_TAG}", "Values": [fleet.id]}], "MaxResults": 1000}
+        params = {"Filters": [{"Name": f"tag:{FLEET_TAG}", "Values": fleet.ids}], "MaxResults": 1000}
         found = []
         async for page in self._aws.pages("ec2", "DescribeInstances", params):
             for instance in (each for reservation in page["Reservations"] for each in reservation["Instances"]):
                 tags = {tag["Key"]: tag["Value"] for tag in instance.get("Tags", ())}
-                if tags.get(FLEET_TAG) == fleet.id and AGENT_TAG in tags:
+                if tags.get(FLEET_TAG) in fleet.ids and AGENT_TAG in tags:
                     found.append(_instance(instance["InstanceId"], instance["State"]["Name"], tags))
         return found
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from mlfleet.core.identity import TAG_PREFIX, fingerprint
+from mlfleet.core.identity import TAG_PREFIX, fingerprint, home_of
 from mlfleet.jenkins.ledger import Ledger
 from mlfleet.jenkins.pools import Pool
 
@@ -104,18 +104,31 @@ class Instance:
 
 @dataclass(frozen=True)
 class Fleet:
-    """The agents that one deployment runs for one controller."""
+    """The agents that one Airflow runs for one controller."""
 
     deployment: str
     controller: str
+    installation: str = ""
+    #: The fleets that it has taken over: its own from before it had an identity, or a replaced Airflow's.
+    earlier: tuple[Fleet, ...] = ()
 
     @cached_property
     def id(self) -> str:
-        return fingerprint([self.deployment, self.controller])
+        return fingerprint([home_of(self.deployment, self.installation), self.controller])
+
+    @property
+    def ids(self) -> list[str]:
+        return [fleet.id for fleet in (self, *self.earlier)]
+
+    @property
+    def unmarked(self) -> Fleet:
+        """This fleet as a release without identities knew it."""
+        return Fleet(self.deployment, self.controller)
 
     def claim(self, kind: str, pool: str, name: str) -> str:
         """Return the text in a description that makes a node ours. It covers the name, so a copy is not ours."""
-        return f"[mlfleet {kind} {pool} {fingerprint([self.deployment, self.controller, name])}]"
+        digest = fingerprint([home_of(self.deployment, self.installation), self.controller, name])
+        return f"[mlfleet {kind} {pool} {digest}]"
 
     def describe_agent(self, pool: str, name: str, session: str) -> str:
         return self.claim("agent", pool, name) + (f" [session {session}]" if session else "")
@@ -123,7 +136,14 @@ class Fleet:
     def owns(self, node: Node) -> tuple[str, str] | None:
         """Return the kind and the pool of a node of ours."""
         found = _CLAIM.search(node.description)
-        return (found[1], found[2]) if found and found[0] == self.claim(found[1], found[2], node.name) else None
+        if found and any(found[0] == fleet.claim(found[1], found[2], node.name) for fleet in (self, *self.earlier)):
+            return found[1], found[2]
+        return None
+
+    def is_anothers_agent(self, node: Node, pools: Collection[str]) -> bool:
+        """Say whether another Airflow runs this node as an agent of a pool that has the name of one of ours."""
+        found = _CLAIM.search(node.description)
+        return found is not None and found[1] == "agent" and found[2] in pools and not self.owns(node)
 
     def placeholders(self, name: str, pool: Pool) -> list[str]:
         """Name a pool's two placeholders. New labels give new names, so none is ever edited."""
@@ -146,6 +166,7 @@ class Fleet:
             AGENT_TAG: agent,
             POOL_TAG: pool,
             f"{TAG_PREFIX}deployment": self.deployment[:256],
+            f"{TAG_PREFIX}installation": self.installation,
             f"{TAG_PREFIX}controller": self.controller[:256],
         }
 

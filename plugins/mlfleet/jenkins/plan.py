@@ -136,6 +136,8 @@ def plan_round(
     for plan in plans:
         _measure(plan, census.settling, now)
         _apply_pause(plan, census.ledger.health.get(plan.name, Health()).starts, now)
+    if anothers := [node.name for node in snapshot.nodes if snapshot.fleet.is_anothers_agent(node, config.pools)]:
+        warnings.append(f"Another Airflow runs {listing(sorted(anothers))} on this controller, so they are left alone")
     warnings += [plan.pause for plan in plans if plan.pause]
     placeholders = {
         node: name for name, pool in config.pools.items() for node in snapshot.fleet.placeholders(name, pool)

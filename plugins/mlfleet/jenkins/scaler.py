@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
+from mlfleet.core.airflow import installation, variables
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, NoCapacity, WrongRequest
@@ -15,7 +16,7 @@ from mlfleet.core.reconcile.breaker import Breaker
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.jenkins.controller import Controller
 from mlfleet.jenkins.health import moment
-from mlfleet.jenkins.ledger import AgentEntry, Ledger, LedgerStore, State
+from mlfleet.jenkins.ledger import AgentEntry, Ledger, LedgerStore, State, variable_of
 from mlfleet.jenkins.machines import Machines
 from mlfleet.jenkins.model import ADDRESS_TAG, RETIRING, SESSION_TAG, Fleet, FleetSnapshot
 from mlfleet.jenkins.plan import Launch, RoundPlan
@@ -50,6 +51,16 @@ async def agent_script(controller: Controller, config: Pools, pool: Pool, name: 
     return user_data(pool, url=url, name=name, secret=await controller.secret(name), tunnel=config.tunnel)
 
 
+async def _our_fleet(controller: str) -> Fleet:
+    here = await installation.current()
+    fleet = Fleet(here.deployment, controller, here.id)
+    earlier = [Fleet(here.deployment, controller, each) for each in here.ids if each != here.id]
+    # Agents with no identity belong to the Airflow whose database has kept their clocks.
+    if here.owns_unmarked or await variables.keys(variable_of(fleet.unmarked.id)):
+        earlier.append(fleet.unmarked)
+    return replace(fleet, earlier=tuple(earlier))
+
+
 async def _unrivalled() -> None:
     """Outside a round there is no turn to lose."""
 
@@ -66,10 +77,10 @@ class Scaler:
     check_turn: Callable[[], Awaitable[None]] = _unrivalled
 
     @classmethod
-    async def connect(cls, config: Pools, deployment: str, jenkins_conn_id: str, aws: Aws) -> Self:
+    async def connect(cls, config: Pools, jenkins_conn_id: str, aws: Aws) -> Self:
         controller = Controller(jenkins_conn_id)
-        fleet = Fleet(deployment, config.controller or (await controller.url()).partition("://")[2].rstrip("/"))
-        return cls(config, fleet, controller, Machines(aws), LedgerStore(fleet.id))
+        fleet = await _our_fleet(config.controller or (await controller.url()).partition("://")[2].rstrip("/"))
+        return cls(config, fleet, controller, Machines(aws), LedgerStore(*fleet.ids))
 
     async def look(self) -> FleetSnapshot:
         # In this order, an instance is never seen before its node, and a build that an agent takes meanwhile

@@ -21,7 +21,7 @@ CLOCK_SLACK = timedelta(seconds=60)
 
 @dataclass
 class Machines:
-    """Only what is ours: it has the name of a configured node, and the cluster's label or a place in its group."""
+    """What has the name of a configured node, and the cluster's label or a place in its group."""
 
     vms: list[Vm] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
@@ -30,6 +30,8 @@ class Machines:
     strays: set[str] = field(default_factory=set)
     #: Those of ``vms`` that someone else's group holds, with its name. They must be left to that group.
     managed: dict[str, str] = field(default_factory=dict)
+    #: Nodes whose only machines are not this Airflow's. ``ownership.only_ours`` takes those out of the lists.
+    anothers: set[str] = field(default_factory=set)
     #: Nodesets whose groups, TPUs or reservation could not be read. Nothing is decided about their nodes.
     unread: dict[str, FleetError] = field(default_factory=dict)
 

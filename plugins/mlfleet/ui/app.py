@@ -14,7 +14,7 @@ from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.exception_handlers import http_exception_handler
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 
-from mlfleet.core.airflow import settings
+from mlfleet.core.airflow import installation
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError
@@ -81,7 +81,7 @@ def _viewer(request: Request, user: GetUserDep, all_of: Annotated[list[str], Que
         return True
 
     return Viewer(
-        deployment=settings.deployment(),
+        installation=installation.stored(),
         sees_tasks=lambda dag_id: allowed(dag_id, DagAccessEntity.TASK_INSTANCE),
         sees_results=lambda dag_id: allowed(dag_id, DagAccessEntity.XCOM),
         unfolded=frozenset(all_of),

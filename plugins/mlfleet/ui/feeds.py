@@ -8,9 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mlfleet.core.airflow import settings, variables
+from mlfleet.core.airflow import installation, variables
 from mlfleet.core.clients.shared import import_aside
 from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.core.identity import Whose
 from mlfleet.core.inputs import config
 from mlfleet.core.registry import systems
 from mlfleet.core.registry.systems import LiveJob, Panel, Place, System
@@ -57,7 +58,8 @@ async def _read(panel: Panel, *place: Place) -> Any:
 
 
 async def _jobs(system: System, place: Place) -> list[LiveJob]:
-    return [job for job in await system.live_jobs(place) if job.owner_tags.owner.deployment == settings.deployment()]
+    here = await installation.current()
+    return [job for job in await system.live_jobs(place) if here.whose(job.owner_tags.owner) is not Whose.FOREIGN]
 
 
 async def _sweep() -> SweepReport | None:

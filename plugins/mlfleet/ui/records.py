@@ -13,9 +13,9 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import and_, select
 from sqlalchemy.orm import aliased
 
-from mlfleet.core.airflow import settings
+from mlfleet.core.airflow import installation, settings
 from mlfleet.core.aws.account import Aws
-from mlfleet.core.identity import Owner, fingerprint
+from mlfleet.core.identity import Owner
 
 _RECENT_REPORTS = 30
 _MAX_NAMES = 20_000
@@ -43,8 +43,10 @@ class RunReport(BaseModel):
     @property
     def is_the_runs_own(self) -> bool:
         """Users can edit an XCom, so its address is believed only if it has the digest of this very run."""
-        digest = fingerprint([self.owner.deployment, self.owner.dag_id, self.owner.run_id], 8)
-        return self.html_uri.endswith(f"-{digest}/report.html") and ".." not in self.html_uri.split("/")
+        runs = (self.owner.but(installation=each).run_key for each in ("", *installation.stored().ids))
+        return self.html_uri.endswith(tuple(f"-{run}/report.html" for run in runs)) and ".." not in self.html_uri.split(
+            "/"
+        )
 
 
 def recent_reports() -> list[RunReport]:

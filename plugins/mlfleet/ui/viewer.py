@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 from urllib.parse import quote
 
-from mlfleet.core.identity import Owner
+from mlfleet.core.identity import Installation, Owner, Whose
 
 T = TypeVar("T")
 
@@ -27,20 +27,20 @@ class Listing(Generic[T]):
 
 @dataclass(frozen=True)
 class Viewer:
-    deployment: str
+    installation: Installation
     #: Both take a DAG's id.
     sees_tasks: Callable[[str], bool]
     sees_results: Callable[[str], bool]
     unfolded: frozenset[str] = frozenset()
 
     def is_local(self, owner: Owner | None) -> bool:
-        return owner is not None and owner.deployment == self.deployment
+        return owner is not None and self.installation.whose(owner) is not Whose.FOREIGN
 
     def sees(self, owner: Owner) -> bool:
         return self.sees_tasks(owner.dag_id)
 
     def hides(self, owner: Owner) -> bool:
-        """Another deployment's DAGs have no permissions here. Its tickets are shown, without their tasks."""
+        """Another Airflow's DAGs have no permissions here. Its tickets are shown, without their tasks."""
         return self.is_local(owner) and not self.sees(owner)
 
     def listing(self, key: str, rows: Sequence[T], at_first: int) -> Listing[T]:

@@ -115,10 +115,23 @@ def twins(story):
     """Of two VMs, the one that began after the node had booted goes, and the job runs on."""
     job = story.submit()
     story.boot()
-    later = story.gce.add_vm(story.node, "us-central1-b", age=-HOUR)
+    later = story.gce.add_vm(story.node, "us-central1-b", age=-HOUR, labels=story.gce.vms()[story.node]["labels"])
     assert story.sync() == ["delete"]
     wait_until(lambda: story.gce.vms()[story.node] is not later, "the twin to go")
     assert (story.lab.job(job, "RestartCnt"), story.gce.vms()[story.node]["status"]) == ("0", "RUNNING")
+
+
+def toolkit(story):
+    """Slurm keeps the boot time of a node that it has powered down, which shows that a VM with no stamp is ours."""
+    story.update("state=power_up")
+    story.lab.wait_for(story.node, "POWERING_UP")
+    story.gce.add_vm(story.node, "us-central1-a")
+    story.lab.boot(story.node)
+    wait_until(lambda: "POWERING_UP" not in story.lab.state(story.node), "the node to join", 120, 0.25)
+    story.update("state=power_down")
+    story.lab.wait_for(story.node, "POWERING_DOWN")
+    story.suspend()
+    assert story.node not in story.gce.vms()
 
 
 def queued(story):
@@ -131,7 +144,7 @@ def queued(story):
     assert (story.sync(), story.is_back()) == (["resume"], True)
 
 
-STORIES = (gone, silent, faulty, twins, queued)
+STORIES = (gone, silent, faulty, twins, toolkit, queued)
 
 
 @pytest.mark.parametrize("release", ["real", "real-24.11"])

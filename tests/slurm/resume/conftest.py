@@ -4,6 +4,7 @@ from mlfleet.sandbox.compute import ComputeStandIn
 from mlfleet.sandbox.slurmrestd import Slurmrestd
 from mlfleet.slurm.resume import handback
 from tests.slurm.resume.rig import NODES, Rig, cluster_file
+from tests.slurm.sync_lab import inherit
 
 
 @pytest.fixture
@@ -27,6 +28,7 @@ def slurmrestd(connect):
 def rig(gce, slurmrestd, airflow, monkeypatch):
     # The stand-in powers a node down only when a test advances it, so there is nothing to wait for.
     monkeypatch.setattr(handback, "_POWER_DOWN_LOOKS", (0, 0, 0))
+    inherit(airflow)
     return Rig(gce, slurmrestd, airflow)
 
 

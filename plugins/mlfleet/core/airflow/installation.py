@@ -41,6 +41,11 @@ async def current() -> Installation:
         raise TryAgain(f"This Airflow's identity cannot be read, so nothing is started or ended: {error}") from None
 
 
+def stored() -> Installation:
+    """Read the identity in the API server or a command. It has no ``id`` until a task has run."""
+    return _parse(variables.stored_keys(PREFIX))
+
+
 async def wait_for(task: Owner, deadline: datetime | None, poll_interval: float) -> Installation:
     """Return ``current()`` once Airflow answers, and meanwhile show in the task's status why it waits."""
     told = ""
@@ -64,6 +69,11 @@ async def owns(installation: Installation, owner: Owner, work_name: str | None) 
         # A job's name holds its owner's key, which also vouches for the ticket that the task took for that job.
         return holding is not None and (holding.name == work_name or owner.key in holding.name)
     return whose is Whose.OURS
+
+
+async def inherit(what: str, description: str) -> None:
+    """Add to ``Installation.inherited``."""
+    await variables.write(PREFIX + what, settings.deployment(), description)
 
 
 def next_key(keys: Collection[str], fresh: str) -> str:
@@ -94,4 +104,7 @@ async def _agree() -> Installation:
 
 def _parse(keys: Collection[str]) -> Installation:
     ids = tuple(sorted(found[1] for key in keys if (found := _IDENTITY.fullmatch(key))))
-    return Installation(deployment=settings.deployment(), ids=ids, owns_unmarked=UNMARKED_KEY in keys)
+    inherited = frozenset(key.removeprefix(PREFIX) for key in keys if not _DRAFT.fullmatch(key)) - set(ids)
+    return Installation(
+        deployment=settings.deployment(), ids=ids, owns_unmarked=UNMARKED_KEY in keys, inherited=inherited
+    )

@@ -41,11 +41,11 @@ async def delete(key: str) -> None:
 
 async def keys(prefix: str) -> list[str]:
     """List keys. Unlike a value, a key can only come from Airflow's database."""
-    return await runtime.request(lambda: list(Variable.keys(prefix)) if runtime.in_task() else _stored_keys(prefix))
+    return await runtime.request(lambda: list(Variable.keys(prefix)) if runtime.in_task() else stored_keys(prefix))
 
 
-def _stored_keys(prefix: str) -> list[str]:
-    # Only a task can ask the SDK for a listing. The API server and the commands have the database itself.
+def stored_keys(prefix: str) -> list[str]:
+    """List keys in the API server or a command, which have the database and cannot ask the SDK for a listing."""
     from airflow.models.variable import Variable as Row
     from airflow.utils.session import create_session
     from sqlalchemy import select

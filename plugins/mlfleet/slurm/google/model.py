@@ -1,4 +1,4 @@
-"""What we read of Google's resources, and the labels that say which cluster and which resume made them."""
+"""What we read of Google's resources, and the labels that say which cluster, Airflow and resume made them."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ CLUSTER_LABEL = "slurm_cluster_name"
 JOB_LABEL = "slurm_job_id"
 #: Holds ``Owner.key`` of the task that asked for the machine.
 RESUME_LABEL = "mlfleet_resume"
+#: Says which Airflow made it; see ``slurm/ownership.py``.
+STAMP_LABEL = "mlfleet_installation"
 
 
 def last_part(link: str) -> str:
@@ -26,6 +28,14 @@ def last_part(link: str) -> str:
 
 def time_of(text: str | None) -> datetime | None:
     return datetime.fromisoformat(text) if text else None
+
+
+def _described(resource: Json) -> dict[str, str]:
+    """Return what we wrote as the description of a resource that takes no labels."""
+    try:
+        return dict(json.loads(resource.get("description", "")))
+    except (ValueError, TypeError):
+        return {}
 
 
 def _metadata(resource: Json) -> dict[str, str]:
@@ -63,6 +73,10 @@ class Vm:
     @property
     def resume(self) -> str:
         return self.labels.get(RESUME_LABEL, "")
+
+    @property
+    def stamp(self) -> str:
+        return self.labels.get(STAMP_LABEL, "")
 
     @classmethod
     def parse(cls, vm: Json) -> Self:
@@ -123,10 +137,12 @@ class Policy:
     name: str
     path: str
     created_at: datetime | None = None
+    stamp: str = ""
 
     @classmethod
     def parse(cls, policy: Json) -> Self:
-        return cls(policy["name"], path_of(policy["selfLink"]), time_of(policy.get("creationTimestamp")))
+        created_at, stamp = time_of(policy.get("creationTimestamp")), _described(policy).get(STAMP_LABEL, "")
+        return cls(policy["name"], path_of(policy["selfLink"]), created_at, stamp)
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +184,7 @@ class Group:
     id: str = ""
     #: The zone of each member that has one. A VM of the same name in another zone is not the group's.
     zones: Mapping[str, str] = field(default_factory=dict)
+    stamp: str = ""
 
     def holds(self, vm: Vm) -> bool:
         return vm.name in self.members and self.zones.get(vm.name, vm.zone) == vm.zone
@@ -181,17 +198,9 @@ class Group:
         """The nodes that it holds or has asked for."""
         return self.members | self.queued
 
-    @staticmethod
-    def description(cluster: str, resume: str) -> str:
-        """Return the text that says whose a group is, since it has no labels."""
-        return json.dumps({CLUSTER_LABEL: cluster, RESUME_LABEL: resume})
-
     @classmethod
     def parse(cls, group: Json) -> Self:
-        try:
-            labels = dict(json.loads(group.get("description", "")))
-        except (ValueError, TypeError):
-            labels = {}
+        labels = _described(group)
         template = group.get("instanceTemplate") or (group.get("versions") or [{}])[0].get("instanceTemplate", "")
         return cls(
             name=group["name"],
@@ -201,6 +210,7 @@ class Group:
             cluster=labels.get(CLUSTER_LABEL, ""),
             resume=labels.get(RESUME_LABEL, ""),
             id=str(group.get("id", "")),
+            stamp=labels.get(STAMP_LABEL, ""),
         )
 
 
@@ -215,6 +225,7 @@ class Tpu:
     created_at: datetime | None = None
     cluster: str = ""
     resume: str = ""
+    stamp: str = ""
 
     @classmethod
     def parse(cls, node: Json) -> Self:
@@ -231,6 +242,7 @@ class Tpu:
             # Cluster Toolkit names the cluster in the metadata only.
             cluster=labels.get(CLUSTER_LABEL) or metadata.get(CLUSTER_LABEL, ""),
             resume=labels.get(RESUME_LABEL, ""),
+            stamp=labels.get(STAMP_LABEL, ""),
         )
 
 

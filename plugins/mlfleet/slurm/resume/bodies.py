@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mlfleet.core.identity import fingerprint
 from mlfleet.slurm.cluster import WEEK_SECONDS, Cluster, Nodeset, TpuNodeset
-from mlfleet.slurm.google import Group, Reservation, request_id
+from mlfleet.slurm.google import Reservation, request_id
 from mlfleet.slurm.google.api import Json
-from mlfleet.slurm.google.model import CLUSTER_LABEL, JOB_LABEL, RESUME_LABEL
+from mlfleet.slurm.google.model import CLUSTER_LABEL, JOB_LABEL, RESUME_LABEL, STAMP_LABEL
 from mlfleet.slurm.resume.plan import Kind, NodesetFacts, Request
 
 _TOPOLOGY_DISTANCES: dict[int | None, str] = {1: "SUBBLOCK", 2: "BLOCK"}
@@ -36,6 +37,7 @@ class Bodies:
     resume: str
     salt: str
     tpu_startup_script: str = ""
+    stamp: str = ""
 
     def calls(self, request: Request, facts: NodesetFacts) -> list[Call]:
         """Return the Compute Engine calls in order. Each must have finished before the next is sent."""
@@ -44,7 +46,8 @@ class Bodies:
         region = f"regions/{nodeset.region}"
         calls = []
         if request.placement and not (facts.reservation and facts.reservation.policies):
-            calls.append(("resourcePolicies.insert", region, "resourcePolicies", _policy(request, nodeset)))
+            policy = _policy(request, nodeset) | _filled(description=self.stamp and json.dumps(self._whose))
+            calls.append(("resourcePolicies.insert", region, "resourcePolicies", policy))
         if request.kind is Kind.FLEX:
             resizes = f"instanceGroupManagers/{self.group_name(request)}/resizeRequests"
             calls.append(
@@ -86,9 +89,13 @@ class Bodies:
             dataDisks=[{"sourceDisk": disk} for disk in nodeset.data_disks],
         )
 
+    @property
+    def _whose(self) -> dict[str, str]:
+        return {CLUSTER_LABEL: self.cluster.name, RESUME_LABEL: self.resume, **_filled(**{STAMP_LABEL: self.stamp})}
+
     def _labels(self, request: Request) -> dict[str, str]:
         job = {JOB_LABEL: str(request.job.job_id)} if request.job else {}
-        return {CLUSTER_LABEL: self.cluster.name, RESUME_LABEL: self.resume, **job}
+        return self._whose | job
 
     def _bulk(self, request: Request, nodeset: Nodeset, facts: NodesetFacts) -> Json:
         labels = facts.template.labels | self._labels(request)
@@ -118,7 +125,7 @@ class Bodies:
         return {"targetSize": 0} | _filled(
             name=self.group_name(request),
             baseInstanceName=self.group_name(request),
-            description=Group.description(self.cluster.name, self.resume),
+            description=json.dumps(self._whose),  # A group takes no labels.
             versions=[{"instanceTemplate": nodeset.template_path(self.cluster.project)}],
             distributionPolicy=_filled(zones=zones, targetShape="ANY_SINGLE_ZONE"),
             updatePolicy={"instanceRedistributionType": "NONE"},

@@ -21,6 +21,7 @@ from mlfleet.slurm.claims import node_claims
 from mlfleet.slurm.cluster import Nodeset, is_flex
 from mlfleet.slurm.controller import NodeChange, Refused, ResumeData, connect
 from mlfleet.slurm.google import GoogleCause, Group, InUse, Tpu, Vm
+from mlfleet.slurm.ownership import stamp_of
 from mlfleet.slurm.resume.bodies import Bodies
 from mlfleet.slurm.resume.calls import Sender, raise_first, withdraw_all, withdraw_group
 from mlfleet.slurm.resume.decide import Accept, Decision, Send, TellSlurm, Work, brief
@@ -104,7 +105,7 @@ class ResumeGoal(ResumeRequest):
                 return Act(f"Asking Slurm to power up {brief(off)}", PowerUp(off, last=not going))
             snapshot = replace(snapshot, going_down=going)
         bodies, overdue = self.reader.sender.bodies, self.terms.overdue(now)
-        inspection = Inspection(self.cluster, bodies.resume, memory.begun_at or now, self.requested_at)
+        inspection = Inspection(self.cluster, snapshot.stamps, bodies.resume, memory.begun_at or now, self.requested_at)
         machines = inspection.machines(snapshot.vms, snapshot.tpus, snapshot.groups)
         judge = Judge(snapshot, machines, bodies, self.terms, now, by_hand=not (self.requested_at or self.power_up))
         return Decision(memory, snapshot, machines, judge.verdicts(), bodies, overdue).step()
@@ -144,7 +145,9 @@ class ResumeGoal(ResumeRequest):
     @property
     def reader(self) -> ResumeReader:
         if self._reader is None:
-            bodies = Bodies(self.cluster, self.terms.owner.key, str(self.memory.begun_at), self.tpu_startup_script)
+            owner = self.terms.owner
+            stamp = stamp_of(owner.deployment, owner.installation)
+            bodies = Bodies(self.cluster, owner.key, str(self.memory.begun_at), self.tpu_startup_script, stamp)
             known = self.notes.known
             sender = Sender(self.memory.scope.google, bodies)
             self._reader = ResumeReader(sender, self.terms, hostlist.expand(self.nodes), self.resume_data, known)

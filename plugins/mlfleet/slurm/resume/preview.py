@@ -23,7 +23,7 @@ from mlfleet.slurm.resume.bodies import Bodies
 from mlfleet.slurm.resume.decide import error_of, failures_of
 from mlfleet.slurm.resume.goal import ResumeRequest
 from mlfleet.slurm.resume.plan import RESTING, NodesetFacts, Planner, Wave, exclusive_jobs, result
-from mlfleet.slurm.resume.reader import needs_slurms_jobs, read_facts
+from mlfleet.slurm.resume.reader import needs_slurms_jobs, read_facts, read_stamps
 from mlfleet.slurm.resume.standing import Inspection, Standing
 from mlfleet.slurm.resume.state import ResumeMemory, ResumeSnapshot
 from mlfleet.slurm.resume.verdicts import Failed, Judge, Up
@@ -47,6 +47,7 @@ class PreviewGoal(ResumeRequest):
         planner = Planner(cluster, exclusive_jobs(cluster, self.resume_data, jobs), facts)
         snapshot = ResumeSnapshot(planner, nodes, slurm=states)
         await asyncio.gather(*(self._read(snapshot, facts, *each) for each in cluster.by_nodeset(nodes).items()))
+        await read_stamps(snapshot, cluster.name, self.terms, dry_run=True)
         return snapshot
 
     def decide(self, snapshot: ResumeSnapshot | None, now: datetime) -> Step:
@@ -66,7 +67,7 @@ class PreviewGoal(ResumeRequest):
     def _foresee(self, snapshot: ResumeSnapshot, now: datetime) -> Done | Fail:
         """End as a real run would, if Google gave it all that it asked for."""
         bodies, terms = Bodies(self.cluster, self.terms.owner.key, ""), self.terms.but(deadline=None)
-        inspection = Inspection(self.cluster, bodies.resume, now, self.requested_at)
+        inspection = Inspection(self.cluster, snapshot.stamps, bodies.resume, now, self.requested_at)
         machines = inspection.machines(snapshot.vms, snapshot.tpus, snapshot.groups)
         judge = Judge(snapshot, machines, bodies, terms, now, by_hand=not (self.requested_at or self.power_up))
         started, missing, lost = [], [], dict[str, Failed]()

@@ -16,7 +16,8 @@ from mlfleet.slurm.cluster import Cluster, Nodeset, TpuNodeset, is_flex
 from mlfleet.slurm.controller import ResumeData, connect, shared_nodes
 from mlfleet.slurm.cooldown import read_cool_down
 from mlfleet.slurm.google import GoogleHook
-from mlfleet.slurm.machines import read_for
+from mlfleet.slurm.machines import Machines, read_for
+from mlfleet.slurm.ownership import our_stamps
 from mlfleet.slurm.resume.calls import Sender
 from mlfleet.slurm.resume.plan import Kind, NodesetFacts, Planner, Request, Wave, exclusive_jobs, refusal
 from mlfleet.slurm.resume.state import Knowledge, ResumeMemory, ResumeSnapshot
@@ -45,6 +46,12 @@ def needs_slurms_jobs(cluster: Cluster, nodes: Collection[str], data: ResumeData
     names = [name for name in cluster.by_nodeset(nodes) if any(each.holds(name) for each in partitions)]
     vague = not data.jobs or any(job.partition is None for job in data.jobs)
     return any(vague or is_flex(cluster.nodesets[name]) for name in names)
+
+
+async def read_stamps(snapshot: ResumeSnapshot, cluster: str, terms: Terms, *, dry_run: bool) -> None:
+    if {vm.resume for vm in snapshot.vms}.union(tpu.resume for tpu in snapshot.tpus) - {terms.owner.key}:
+        found = Machines(snapshot.vms, snapshot.groups, snapshot.tpus)
+        snapshot.stamps = await our_stamps(cluster, found, snapshot.slurm, dry_run=dry_run)
 
 
 class ResumeReader:
@@ -76,6 +83,7 @@ class ResumeReader:
         await self._read_machines(snapshot, by_nodeset, memory.unfinished_scope().pending_nodes)
         if pending:
             snapshot.slurm = await shared_nodes(memory.scope.slurm_conn_id)
+        await read_stamps(snapshot, self._cluster.name, self._terms, dry_run=False)
         self._raise_if_blind(snapshot, by_nodeset if pending else self._cluster.by_nodeset(in_groups))
         return snapshot
 

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from mlfleet.slurm.cluster import Cluster
 from mlfleet.slurm.google import GoogleCause, Group, Tpu, Vm
 from mlfleet.slurm.machines import CLOCK_SLACK
+from mlfleet.slurm.ownership import stamp_on
 
 
 class Standing(Enum):
@@ -53,7 +54,9 @@ class Machine:
         if self.standing is Standing.HELD:
             return GoogleCause(code="HELD_BY_GROUP", message="a managed instance group already holds the node")
         if self.standing is Standing.FOREIGN:
-            return GoogleCause(code="NAME_TAKEN", message="a machine that is not this cluster's has the node's name")
+            return GoogleCause(
+                code="NAME_TAKEN", message="another cluster's or another Airflow's machine has the node's name"
+            )
         return None
 
 
@@ -62,6 +65,8 @@ class Inspection:
     """:param requested_at: when Slurm asked, if that is known; ``begun_at`` is when this resume began."""
 
     cluster: Cluster
+    #: Those that make a machine this Airflow's.
+    stamps: frozenset[str]
     resume: str
     begun_at: datetime
     requested_at: datetime | None = None
@@ -78,6 +83,8 @@ class Inspection:
         # A group cannot label its VMs, so they have only their template's labels.
         if (vm.cluster or (holder and vm.from_group and holder.cluster)) != self.cluster.name:
             return Standing.FOREIGN
+        if not self._is_ours(stamp_on(vm, holder), vm.resume or (holder.resume if holder else "")):
+            return Standing.FOREIGN
         standing = _VM_STANDINGS.get(vm.status, Standing.COMING)
         if vm.leaving or vm.stopped:
             standing = Standing.LEAVING if vm.leaving else Standing.STALE
@@ -90,13 +97,17 @@ class Inspection:
             standing = Standing.STALE  # Slurm only accepts a node that booted after it asked.
         return Standing.HELD if standing is Standing.STALE and vm.from_group and not holder else standing
 
+    def _is_ours(self, stamp: str, resume: str) -> bool:
+        # A resume that began before there were stamps knows its own machines.
+        return stamp in self.stamps or resume == self.resume
+
     def _of_group(self, node: str, group: Group) -> Standing:
         if group.resume != self.resume:
             return Standing.HELD
         return Standing.QUEUED if node in group.queued else Standing.COMING
 
     def _of_tpu(self, tpu: Tpu) -> Standing:
-        if tpu.cluster != self.cluster.name:
+        if tpu.cluster != self.cluster.name or not self._is_ours(tpu.stamp, tpu.resume):
             return Standing.FOREIGN
         if tpu.state == "STOPPED" and self.cluster.preserves(tpu.nodes):
             return Standing.PARKED

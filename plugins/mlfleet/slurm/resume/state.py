@@ -138,6 +138,8 @@ class ResumeSnapshot:
     vms: list[Vm] = field(default_factory=list)
     tpus: list[Tpu] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
+    #: The stamps that make a machine this Airflow's. Read only where another resume's machine is in the way.
+    stamps: frozenset[str] = frozenset()
 
     def progress(self, request: Request) -> RequestProgress:
         return self.findings.progress.get(request.key) or _UNSENT

@@ -33,6 +33,7 @@ from mlfleet.slurm.controller import Node, NodeChange
 from mlfleet.slurm.google import Operation, Tpu
 from mlfleet.slurm.google.errors import real_cause
 from mlfleet.slurm.machines import Machines, read_machines
+from mlfleet.slurm.ownership import ANOTHERS, only_ours, our_stamps
 from mlfleet.slurm.suspend.removal import IN_USE, NEWER, Removal, is_released, plan_removal
 
 _REASON = "its node is powered down"
@@ -96,7 +97,9 @@ class SuspendGoal(ClusterGoal[SuspendSnapshot]):
     async def observe(self) -> SuspendSnapshot:
         # Machines first. One that was listed before Slurm said "powered down" cannot be a newer resume's.
         machines = await read_machines(self._google, self.cluster, hostlist.expand(self.nodes))
-        return SuspendSnapshot(machines, await controller.shared_nodes(self.slurm_conn_id))
+        nodes = await controller.shared_nodes(self.slurm_conn_id)
+        stamps = await our_stamps(self.cluster.name, machines, nodes, dry_run=self.dry_run)
+        return SuspendSnapshot(only_ours(machines, stamps), nodes)
 
     def decide(self, snapshot: SuspendSnapshot, now: datetime) -> Step:
         progress = self.notes.progress
@@ -174,7 +177,9 @@ class SuspendGoal(ClusterGoal[SuspendSnapshot]):
                 f"the managed instance group {machines.managed[node]} holds its VM, and is not mlfleet's to change"
             )
             plan.problems.setdefault(problem, set()).add(node)
-        return readable - machines.managed.keys()
+        if anothers := readable & machines.anothers:
+            plan.problems[ANOTHERS.format(self.cluster.name)] = anothers
+        return readable - machines.managed.keys() - anothers
 
     def _dry_run(self, snapshot: SuspendSnapshot, plan: SuspendPlan, now: datetime) -> Step:
         if passing := [error for error in snapshot.machines.unread.values() if isinstance(error, TryAgain)]:

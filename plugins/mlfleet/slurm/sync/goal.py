@@ -108,7 +108,8 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
             ended[path] = real_cause(operation.causes)
         if ended or not (self._parts_left(progress) or progress.suspects):
             return SyncSnapshot(None, ended)
-        return SyncSnapshot(await take_survey(self._google, await controller.connect(self.slurm_conn_id), self.cluster))
+        slurm = await controller.connect(self.slurm_conn_id)
+        return SyncSnapshot(await take_survey(self._google, slurm, self.cluster, dry_run=self.dry_run))
 
     def decide(self, snapshot: SyncSnapshot, now: datetime) -> Step:
         survey, progress = snapshot.survey, self.notes.progress

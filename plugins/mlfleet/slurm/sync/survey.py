@@ -14,6 +14,7 @@ from mlfleet.slurm.controller.rest import RestController
 from mlfleet.slurm.cooldown import CoolDown, read_cool_downs
 from mlfleet.slurm.google import GoogleHook, Operation, Policy, Reservation
 from mlfleet.slurm.machines import Machines, read_for, read_machines
+from mlfleet.slurm.ownership import only_ours, our_stamps
 from mlfleet.slurm.suspend.removal import is_released
 from mlfleet.slurm.sync.lifetimes import limited_by_job
 from mlfleet.slurm.sync.table import is_in_repair
@@ -37,13 +38,13 @@ class Survey:
     repairs: dict[str, Operation | None] = field(default_factory=dict)
     #: Nodes that have a live resume, or that changed while the machines were being listed.
     unsettled: set[str] = field(default_factory=set)
-    #: Nodes that run on a VM without the cluster's label, or on one that someone else's group holds.
+    #: Nodes that run on a VM without the cluster's label, on another Airflow's, or on one in someone else's group.
     foreign: set[str] = field(default_factory=set)
     #: The names of Slurm's own reservations. None if the cluster needs none, or we cannot make any.
     slurm_reservations: set[str] | None = None
 
 
-async def take_survey(google: GoogleHook, slurm: Controller, cluster: Cluster) -> Survey:
+async def take_survey(google: GoogleHook, slurm: Controller, cluster: Cluster, *, dry_run: bool) -> Survey:
     """Read Slurm before and after Google.
 
     "A node is up and has no VM" needs the node read first, and "a VM runs for a powered-down node" needs it read
@@ -52,14 +53,17 @@ async def take_survey(google: GoogleHook, slurm: Controller, cluster: Cluster) -
     claims = node_claims(cluster.name)
     before, claimed = await slurm.nodes(), await claims.claimed()
     machines = await read_machines(google, cluster)
-    survey = Survey(machines, {}, foreign=set(machines.managed))
+    stamps = await our_stamps(cluster.name, machines, before, dry_run=dry_run)
+    machines = only_ours(machines, stamps)
+    survey = Survey(machines, {}, foreign={*machines.managed, *machines.anothers})
     for name, nodeset in cluster.nodesets.items():
         future = isinstance(nodeset, Nodeset) and nodeset.future_reservation and nodeset
         if future and (reservation := await read_for(machines.unread, [name], google.reservation(future))):
             survey.reservations[name] = reservation
-    survey.policies = await read_for(machines.unread, [POLICIES], google.policies()) or []
+    policies = await read_for(machines.unread, [POLICIES], google.policies()) or []
+    survey.policies = [policy for policy in policies if policy.stamp in stamps]
     await _read_repairs(survey, google, before)
-    backed = {vm.name for vm in machines.vms}
+    backed = {vm.name for vm in machines.vms} | machines.anothers
     up = [name for name, node in before.items() if name not in backed and not is_released(node)]
     # A second look before any node is taken down. It also finds VMs whose template lacks the label.
     for vm in await google.vms_named([name for name in up if isinstance(cluster.nodeset_of(name), Nodeset)]):
