@@ -33,7 +33,7 @@ DEFERRAL_TIMED_OUT = "Trigger timeout"
 #: The argument of a deferral by which the scheduler knows our tasks. It is empty, but release 0.1 put the goal in it.
 GOAL_ARGUMENT = "mlfleet_goal"
 #: The versions of Airflow on which ``guard_resumes`` has been tested. On any other, the executor is left alone.
-GUARDED_VERSIONS = ("3.3.2",)
+GUARDED_VERSIONS = ("3.3.1", "3.3.2")
 _FAILURE_EVENT = "Task failed with exception"
 _GUARDED = "_MLFLEET_RESUMES_GUARDED"
 
