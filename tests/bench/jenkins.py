@@ -35,18 +35,18 @@ def compare_policies():
 
 def time_a_decision():
     from mlfleet.jenkins import labels
-    from mlfleet.jenkins.ledger import Ledger
+    from mlfleet.jenkins.logbook import Logbook
     from mlfleet.jenkins.model import FleetSnapshot, Instance, Node, QueueItem
     from mlfleet.jenkins.plan import plan_round
     from tests.jenkins.world import FLEET, START, World, gpu_pool
 
     config = World({f"p{n}": gpu_pool(labels=[f"l{n}", "linux"], max_agents=500) for n in range(10)}).config
     agents = [(f"p{n % 10}", f"p{n % 10}-{n}") for n in range(1000)]
-    nodes = [Node(name, FLEET.claim("agent", pool, name), idle=n % 7 == 0) for n, (pool, name) in enumerate(agents)]
+    nodes = [Node(name, FLEET.signature("agent", pool, name), idle=n % 7 == 0) for n, (pool, name) in enumerate(agents)]
     instances = [Instance(f"i-{name}", name, pool) for pool, name in agents]
     whys = [f"Waiting for next available executor on ‘(l{n % 10}||x{n})&&linux’" for n in range(500)]
     queue = [QueueItem(f"build {n}", whys[n % 500], START - n) for n in range(10_000)]
-    snapshot = FleetSnapshot(FLEET, "session", nodes, queue, instances, Ledger())
+    snapshot = FleetSnapshot(FLEET, "session", nodes, queue, instances, Logbook())
     times = []
     gc.collect()  # Otherwise the first run pays for collecting what importing Airflow left.
     for _ in range(15):

@@ -21,7 +21,7 @@ from mlfleet.core.trigger import ReconcileTrigger
 from mlfleet.dsort.model import Description, token
 from mlfleet.janitor import records
 from mlfleet.janitor.report import SweepReport
-from mlfleet.jenkins.ledger import LedgerStore
+from mlfleet.jenkins.logbook import LogbookStore
 from mlfleet.jenkins.model import Fleet
 from mlfleet.pool.model import Ledger, Ticket, is_from, parse_record
 from mlfleet.pool.store.queue import Queue
@@ -103,11 +103,11 @@ def test_a_variable_opens(name, value, airflow):
         "mlfleet.slurm.rest.lab.cpu": lambda: run_sync(cooldown.read_cool_down("lab", "cpu")),
         "mlfleet.slurm.rest.lab.flex": lambda: run_sync(cooldown.read_cool_down("lab", "flex")),
         "mlfleet.slurm.resume.lab.abb51fb334f9e01f": lambda: run_sync(claims.node_claims("lab").claims())[name],
-        "mlfleet_jenkins_8e99ea406f12771c": lambda: run_sync(LedgerStore("8e99ea406f12771c").load()),
+        "mlfleet_jenkins_8e99ea406f12771c": lambda: run_sync(LogbookStore("8e99ea406f12771c").load()),
         "mlfleet.jenkins.round.8e99ea406f12771c.6edc4607e77ebb4d.1.round": lambda: run_sync(
             Exclusion("mlfleet.jenkins.round.").claims()
         )[name],
-        "mlfleet_jenkins_3611a6dc8d519796": lambda: run_sync(LedgerStore("3611a6dc8d519796").load()),
+        "mlfleet_jenkins_3611a6dc8d519796": lambda: run_sync(LogbookStore("3611a6dc8d519796").load()),
         "mlfleet_janitor_sightings_708f0677": lambda: RootModel(run_sync(records.load_sightings(janitor))),
         records.REPORT_VARIABLE: lambda: SweepReport.model_validate(value),
     }
@@ -156,4 +156,4 @@ def test_the_names_by_which_running_work_is_found_stay_the_same():
     fleet = Fleet("prod", "https://ci.example.com/")
     assert job_name("digits", OWNER, 1) == "digits-c4960af1feb6fee0-1"
     assert fleet.tags("gpu", "gpu-1")["mlfleet:fleet"] == "d5013f1daf8c3cf4"
-    assert fleet.claim("agent", "gpu", "gpu-1") == "[mlfleet agent gpu d5335223a637b4d9]"
+    assert fleet.signature("agent", "gpu", "gpu-1") == "[mlfleet agent gpu d5335223a637b4d9]"

@@ -84,7 +84,7 @@ def test_from_no_agents_to_finished_builds_and_back(jenkins, ec2, airflow, scale
 
     view = run_sync(inventory.fleet(config))
     assert [agent.state for agent in view.plan.pools[0].agents] == ["busy", "busy"]
-    assert view.plan.ledger.last_round.launch == {"gpu": 2}
+    assert view.plan.logbook.last_round.launch == {"gpu": 2}
     with jenkins.model() as model:
         hidden = [jenkins.token, *map(model.secret, names := agents(jenkins))]
     hidden += [base64.b64encode(each.user_data.encode()).decode() for each in ec2.running]
@@ -279,7 +279,7 @@ def test_a_quiet_jenkins_times_the_sensor_out(sense):
         sense(timeout=0).run()
 
 
-def test_a_ledger_that_airflow_fails_to_return_is_not_taken_for_an_empty_one(jenkins, airflow, scale, monkeypatch):
+def test_a_logbook_that_airflow_fails_to_return_is_not_taken_for_an_empty_one(jenkins, airflow, scale, monkeypatch):
     scale().run()
     stored = dict(airflow.variables)
     monkeypatch.setattr(Variable, "get", lambda key, default: default)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from mlfleet.jenkins.ledger import State
+from mlfleet.jenkins.logbook import State
 from mlfleet.sandbox.jenkins.model import DISK_CAUSE, JVM_CAUSE, Computer, ControllerModel
 from tests.jenkins.world import START, Crash, World, gpu_pool
 
@@ -27,15 +27,15 @@ def draining(how, executors=1):
     return world
 
 
-@pytest.mark.parametrize("ledger", ["kept", "lost"])
+@pytest.mark.parametrize("logbook", ["kept", "lost"])
 @pytest.mark.parametrize("grace", [300, 0])
 @pytest.mark.parametrize("how", ["by_hand", "monitor", "max_lowered", "pool_removed"])
-def test_a_pipeline_on_a_draining_agent_outlives_restarts_and_the_agent_still_goes(how, grace, ledger):
+def test_a_pipeline_on_a_draining_agent_outlives_restarts_and_the_agent_still_goes(how, grace, logbook):
     world = draining(how, executors=2)
     world.config = world.config.model_copy(update={"restart_grace": grace})
     for seconds in (100, 200, 900):
         world.jenkins.at(world.jenkins.now + seconds, lambda: world.jenkins.restart(60))
-    if ledger == "lost":
+    if logbook == "lost":
         world.stored = "{}"
     world.follow(2100)
     assert [build.ending for build in world.jenkins.builds] == ["finished"] * 2
@@ -130,7 +130,7 @@ def test_a_controller_that_has_moved_keeps_its_fleet(restarts):
     assert (world.running, world.killed) == ([], [])
 
 
-@pytest.mark.parametrize("then", ["restart", "ledger_lost"])
+@pytest.mark.parametrize("then", ["restart", "logbook_lost"])
 def test_our_only_instance_is_still_cleared_up_after_its_node_is_deleted(then):
     world = World()
     [agent] = world.grow(1, seconds=1)
@@ -165,7 +165,7 @@ def test_agents_that_connect_and_go_bad_pause_the_pool_until_one_lasts(how, afte
     jenkins.on_connect = lambda agent: None
     world.follow(3 * HOUR, poll=120)
     plan = world.plan()
-    assert (plan.pools[0].states, plan.warnings, plan.ledger.health["gpu"].starts.failures) == ({State.IDLE: 2}, [], 0)
+    assert (plan.pools[0].states, plan.warnings, plan.logbook.health["gpu"].starts.failures) == ({State.IDLE: 2}, [], 0)
 
 
 def test_the_pause_quotes_the_monitor():

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from mlfleet.jenkins.ledger import State
+from mlfleet.jenkins.logbook import State
 from mlfleet.sandbox.jenkins.model import Computer
 from tests.jenkins.world import Crash, World, finish, gpu_pool
 
@@ -206,7 +206,7 @@ def test_an_instance_that_is_not_listed_yet_counts():
     assert [world.round(after=30).launched["gpu"] for _ in range(9)] == [2] + [0] * 8
 
 
-def test_losing_the_ledger_removes_nothing_early():
+def test_losing_the_logbook_removes_nothing_early():
     world = World()
     [agent] = world.grow(1, seconds=1)
     world.round(after=5)
@@ -218,7 +218,7 @@ def test_losing_the_ledger_removes_nothing_early():
 
 
 @pytest.mark.parametrize("restarts", [True, False])
-def test_without_the_ledger_a_restart_is_still_noticed(restarts):
+def test_without_the_logbook_a_restart_is_still_noticed(restarts):
     world = World()
     [agent] = world.grow(1, seconds=200 if restarts else 1)
     world.mark(agent, "[retire]")
@@ -229,7 +229,7 @@ def test_without_the_ledger_a_restart_is_still_noticed(restarts):
     assert (world.round(after=300).retired, world.killed) == ([agent.name], [])
 
 
-def test_without_the_ledger_a_launch_that_fell_back_is_not_sent_again():
+def test_without_the_logbook_a_launch_that_fell_back_is_not_sent_again():
     world = world_of(subnets=["a", "b"])
     world.listing_lag, world.sold_out = 100, lambda option: option.subnet == "a"
     world.submit(1)

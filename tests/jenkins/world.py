@@ -8,7 +8,7 @@ from mlfleet.core.errors import NoCapacity
 from mlfleet.core.inputs.config import load
 from mlfleet.jenkins.controller import read_node, read_queue
 from mlfleet.jenkins.goals import work_in
-from mlfleet.jenkins.ledger import Ledger
+from mlfleet.jenkins.logbook import Logbook
 from mlfleet.jenkins.model import ADDRESS_TAG, AGENT_TAG, FLEET_TAG, POOL_TAG, SESSION_TAG, Fleet, Instance
 from mlfleet.jenkins.plan import plan_round
 from mlfleet.jenkins.pools import Pools
@@ -87,7 +87,7 @@ class World:
             plan = self.plan(fleet)
         if not plan.refusal:
             finish(scaler.carry_out(plan, name_nodes(plan, self.rounds), outcome))
-            finish(self.save(plan.ledger))
+            finish(self.save(plan.logbook))
         self.told = "\n".join([*plan.result()["reasons"], *outcome.notes, *map(str, outcome.errors)])
         return outcome
 
@@ -95,7 +95,7 @@ class World:
         """Look as the sensor does, and say whether it would wake."""
         plan = self.plan()
         if not (work := work_in(plan, self.jenkins.now)) and not plan.refusal:
-            finish(self.save(plan.ledger))
+            finish(self.save(plan.logbook))
         return bool(work)
 
     def follow(self, seconds, poll=10):
@@ -198,8 +198,8 @@ class World:
         self.end(instance_id)
 
     async def load(self):
-        return Ledger.model_validate_json(self.stored)
+        return Logbook.model_validate_json(self.stored)
 
-    async def save(self, ledger):
+    async def save(self, logbook):
         self._call("save")
-        self.stored = ledger.model_dump_json(exclude_defaults=True)
+        self.stored = logbook.model_dump_json(exclude_defaults=True)

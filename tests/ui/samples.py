@@ -10,7 +10,7 @@ from mlfleet.core.registry.systems import LiveJob
 from mlfleet.janitor.report import SweepFinding, SweepReport
 from mlfleet.jenkins.agents import Agent
 from mlfleet.jenkins.inventory import FleetView, PauseView
-from mlfleet.jenkins.ledger import AgentEntry, LastRound, Ledger
+from mlfleet.jenkins.logbook import AgentEntry, LastRound, Logbook
 from mlfleet.jenkins.plan import PoolPlan, RoundPlan
 from mlfleet.jenkins.pools import Pool
 from mlfleet.pool.inventory import LiveTicket, PoolState
@@ -160,7 +160,7 @@ def _agents(text):
     last = LastRound(at=ago(1).timestamp(), launch={"gpu": 1}, reasons=[f"gpu: 3 builds wait; launching 1{text}"])
     pause = PauseView(pool=f"gpu{text}", until=ago(-12), cause=f"3 agents in a row failed to connect{text}")
     warnings = [text] if text else []
-    plan = RoundPlan(pools, Ledger(last_round=last), warnings=warnings)
+    plan = RoundPlan(pools, Logbook(last_round=last), warnings=warnings)
     return FleetView(f"ci.example.com{text}", plan, [pause], "v")
 
 

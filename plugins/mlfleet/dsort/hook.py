@@ -150,7 +150,8 @@ class AIStoreHook(BaseHook):
 
     async def put_object(self, bucket: str, name: str, content: bytes) -> None:
         reply = await self._send("PutObject", "PUT", f"v1/objects/{bucket}/{name}", params=_OWN, content=content)
-        if reply.is_redirect:  # To the target that will hold it, which wants the token too.
+        # The gateway redirects to the target that will store the object, which needs the token too.
+        if reply.is_redirect:
             reply = await self._send("PutObject", "PUT", reply.headers["Location"], content=content)
         self._raise_for(reply, "store an object")
 
@@ -204,7 +205,7 @@ class AIStoreHook(BaseHook):
             )
         if status == httpx.codes.SERVICE_UNAVAILABLE and not response.content:
             raise Starting(f"{self._cluster} is starting (HTTP 503)")
-        # A 404 that is not in AIStore's words comes from a gateway that has lost it.
+        # A 404 without AIStore's error message comes from a load balancer that cannot reach the cluster.
         if status >= 500 or status == httpx.codes.REQUEST_TIMEOUT or (status == httpx.codes.NOT_FOUND and not message):
             raise Unanswered(f"{self._cluster} could not {purpose} (HTTP {status}): {message or 'no reason given'}")
         reason = message or "check the connection's host, port and schema"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlfleet.core.grouping import grouped
-from mlfleet.jenkins.ledger import AgentEntry, Ledger, State
+from mlfleet.jenkins.logbook import AgentEntry, Logbook, State
 from mlfleet.jenkins.model import FleetSnapshot, Instance, Node
 from mlfleet.jenkins.pools import Pools
 from mlfleet.jenkins.strangers import find_strangers
@@ -52,21 +52,21 @@ class Agent:
 class Census:
     agents: list[Agent]
     placeholders: set[str]
-    #: The ledger, with the agents brought up to date.
-    ledger: Ledger
+    #: The logbook, with the agents brought up to date.
+    logbook: Logbook
     #: The controller has just restarted, so agents that look lost or idle may be neither.
     settling: bool
 
 
 def take_census(config: Pools, snapshot: FleetSnapshot, now: float) -> Census:
-    before = snapshot.ledger
+    before = snapshot.logbook
     restarted = _restarted(snapshot)
     restarted_at = now if restarted else before.restarted_at
     settling = restarted or (restarted_at is not None and now - restarted_at < config.restart_grace)
 
     instances = grouped((instance.agent, instance) for instance in snapshot.instances)
     agents, placeholders = [], set()
-    # Only the ledger knew which launch option was sent. Sending another could start a second machine.
+    # Only the logbook knew which launch option was sent. Sending another could start a second machine.
     untraceable = {name for name, pool in config.pools.items() if before.blank and len(pool.options) > 1}
     strangers = find_strangers(snapshot)
     resuming = settling or (restarted_at is not None and now - restarted_at < _RESUMING_SECONDS)
@@ -108,8 +108,8 @@ def _restarted(snapshot: FleetSnapshot) -> bool:
     """Say whether the controller has restarted since the last look or, with no record of one, may just have."""
     if not snapshot.session:
         return False
-    if snapshot.ledger.session:
-        return snapshot.ledger.session != snapshot.session
+    if snapshot.logbook.session:
+        return snapshot.logbook.session != snapshot.session
     return any(node.predates(snapshot.session) and snapshot.fleet.owns(node) for node in snapshot.nodes)
 
 

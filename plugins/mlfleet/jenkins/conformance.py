@@ -53,7 +53,7 @@ class JenkinsSuite(ConformanceSuite):
             run.expect("The reason of each waiting build can be read", not unread, repr(unread[0]) if unread else "")
 
     async def _check_node(self, run: Verification) -> None:
-        about = self._fleet.claim("agent", self._pool_name, self._name)
+        about = self._fleet.signature("agent", self._pool_name, self._name)
         for _ in range(2):
             await self._controller.create_node(
                 self._name, about, self._pool, exclusive=True, tunnel=self._config.tunnel

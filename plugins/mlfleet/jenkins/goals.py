@@ -19,7 +19,7 @@ from mlfleet.core.reconcile.exclusion import Exclusion
 from mlfleet.core.reconcile.goal import Goal, Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Step, Wait
 from mlfleet.jenkins.health import moment
-from mlfleet.jenkins.ledger import LastRound, Ledger, RoundResult
+from mlfleet.jenkins.logbook import LastRound, Logbook, RoundResult
 from mlfleet.jenkins.model import FleetSnapshot
 from mlfleet.jenkins.plan import RoundPlan, plan_round
 from mlfleet.jenkins.pools import DEFAULT_CONN_ID, Pools
@@ -142,10 +142,10 @@ class RoundGoal(_FleetGoal[FleetSnapshot | Owner | None]):
         finally:
             self.memory = self.memory.but(launched=dict(outcome.launched), retired=tuple(outcome.retired))
             result = self._result(plan, outcome)
-            plan.ledger.last_round = LastRound(at=scaler.clock(), **result.model_dump())
+            plan.logbook.last_round = LastRound(at=scaler.clock(), **result.model_dump())
             if result.launch or result.retire:
-                plan.ledger.last_change = plan.ledger.last_round
-            await scaler.save(plan.ledger)
+                plan.logbook.last_change = plan.logbook.last_round
+            await scaler.save(plan.logbook)
         if finished or outcome.errors:
             self.notes.result, self.notes.errors = result, [error.to_json() for error in outcome.errors]
         return None
@@ -157,7 +157,7 @@ class RoundGoal(_FleetGoal[FleetSnapshot | Owner | None]):
             if self.memory.nodes:
                 raise
             return
-        # A round that has passed this one may be starting machines for these very nodes.
+        # Another round may have taken over the claim, and be starting machines for these nodes.
         if self.memory.nodes and not await _turns(scaler).claim(self.terms, [_ROUND]):
             await scaler.withdraw(self.memory.nodes)
         await _turns(scaler).release(self.terms)
@@ -189,7 +189,7 @@ class RoundGoal(_FleetGoal[FleetSnapshot | Owner | None]):
 
 def work_in(plan: RoundPlan, now: float) -> list[str]:
     """Return what in a plan is worth a round."""
-    resting = {name for name, health in plan.ledger.health.items() if health.refusals.paused(moment(now))}
+    resting = {name for name, health in plan.logbook.health.items() if health.refusals.paused(moment(now))}
     work = [f"{pool.name}: launch {pool.launch}" for pool in plan.pools if pool.launch and pool.name not in resting]
     work += map(str, [*plan.restorations, *plan.retirements])
     if plan.new_placeholders or plan.stale_placeholders:
@@ -205,8 +205,8 @@ class _Look:
 
 @dataclass(frozen=True)
 class _Note:
-    read: Ledger
-    ledger: Ledger
+    read: Logbook
+    logbook: Logbook
     then: Wait
 
 
@@ -232,15 +232,15 @@ class DemandGoal(_FleetGoal[_Look]):
         if self.terms.overdue(now):
             return Fail(TimedOut("There was nothing to launch, retire or clear up within the timeout"))
         wait = Wait(". ".join(["Nothing to launch, retire or clear up", *plan.warnings[:10]]))
-        if plan.ledger == look.snapshot.ledger:
+        if plan.logbook == look.snapshot.logbook:
             return wait
-        return Act("Noting which agents are idle, busy or offline", _Note(look.snapshot.ledger, plan.ledger, wait))
+        return Act("Noting which agents are idle, busy or offline", _Note(look.snapshot.logbook, plan.logbook, wait))
 
     async def act(self, action: _Note) -> Wait:
         scaler = await self._scaler()
         # A round elsewhere may be recording launches. It does not wait for a sensor, so the sensor gives way.
         if not await _turns(scaler).claimed() and await scaler.store.load() == action.read:
-            await scaler.store.save(action.ledger)
+            await scaler.store.save(action.logbook)
         return action.then
 
     async def _run_is_queued(self) -> bool:

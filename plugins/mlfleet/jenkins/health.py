@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 from mlfleet.core.reconcile.breaker import Breaker
 from mlfleet.jenkins.agents import Agent, Census
-from mlfleet.jenkins.ledger import Health, Ledger, State
+from mlfleet.jenkins.logbook import Health, Logbook, State
 from mlfleet.jenkins.pools import Pool, Pools
 
 #: An agent has proved itself once it is still online this long after it connected, or has finished a build.
@@ -30,10 +30,10 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def count_failures(config: Pools, before: Ledger, census: Census, now: float) -> None:
-    """Bring the health of each pool in ``census.ledger`` up to date."""
+def count_failures(config: Pools, before: Logbook, census: Census, now: float) -> None:
+    """Bring the health of each pool in ``census.logbook`` up to date."""
     health = {name: _carried_over(before.health.get(name, Health()), pool) for name, pool in config.pools.items()}
-    census.ledger.health = health
+    census.logbook.health = health
     working = []
     for agent in census.agents:
         entry, seen, pool = agent.entry, before.agents.get(agent.name), config.pools.get(agent.pool)
@@ -48,15 +48,15 @@ def count_failures(config: Pools, before: Ledger, census: Census, now: float) ->
             health[agent.pool].starts = starts.failed(
                 moment(now), f"{agent.name}: {cause}", pause=pool.pause_time, limit=pool.max_failed_starts
             )
-    prove(working, census.ledger)
+    prove(working, census.logbook)
 
 
-def prove(agents: Iterable[Agent], ledger: Ledger) -> None:
+def prove(agents: Iterable[Agent], logbook: Logbook) -> None:
     """Record that these agents work, and so that their pools do. Each agent can end one pause."""
     for agent in agents:
-        if not agent.entry.proved and agent.pool in ledger.health:
+        if not agent.entry.proved and agent.pool in logbook.health:
             agent.entry.proved = True
-            ledger.health[agent.pool].starts = Breaker()
+            logbook.health[agent.pool].starts = Breaker()
 
 
 def failed_starts(starts: Breaker) -> str:

@@ -12,7 +12,7 @@ from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.inputs import config
 from mlfleet.jenkins.health import failed_starts
-from mlfleet.jenkins.ledger import Health
+from mlfleet.jenkins.logbook import Health
 from mlfleet.jenkins.plan import RoundPlan, plan_round
 from mlfleet.jenkins.pools import DEFAULT_CONN_ID, DEFAULT_FILE, Pools
 from mlfleet.jenkins.scaler import Scaler
@@ -44,13 +44,13 @@ async def fleet(
     scaler = await Scaler.connect(loaded, jenkins_conn_id, aws or Aws())
     snapshot, now = await scaler.look(), utcnow()
     plan = plan_round(loaded, snapshot, now.timestamp())
-    refusals = {name: each.refusals.cause for name, each in plan.ledger.health.items() if each.refusals.paused(now)}
+    refusals = {name: each.refusals.cause for name, each in plan.logbook.health.items() if each.refusals.paused(now)}
     return FleetView(scaler.fleet.controller, plan, list(_pauses(plan, now)), scaler.store.key, refusals)
 
 
 def _pauses(plan: RoundPlan, now: datetime) -> Iterator[PauseView]:
     for pool in plan.pools:
-        health = plan.ledger.health.get(pool.name, Health())
+        health = plan.logbook.health.get(pool.name, Health())
         if pool.pause:
             until = health.starts.until if health.starts.paused(now) else None
             yield PauseView(pool.name, until, failed_starts(health.starts))

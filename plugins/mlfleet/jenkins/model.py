@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from mlfleet.core.identity import TAG_PREFIX, fingerprint, home_of
-from mlfleet.jenkins.ledger import Ledger
+from mlfleet.jenkins.logbook import Logbook
 from mlfleet.jenkins.pools import Pool
 
 #: Jenkins escapes an offline reason and cuts it at " : ", so these keep to letters, "-" and brackets.
@@ -24,7 +24,7 @@ SESSION_TAG = f"{TAG_PREFIX}session"
 _RETIRE_PREFIXES = (RETIRING, "[retire]", "[downscale]")
 #: The classes of the offline causes that a person gives, by the page, the command line or a script.
 _BY_HAND = ("UserCause", "ByCLI", "LegacyOfflineCause")
-_CLAIM = re.compile(r"\[mlfleet (agent|placeholder) (\S+) ([0-9a-f]{16})\]")
+_SIGNATURE = re.compile(r"\[mlfleet (agent|placeholder) (\S+) ([0-9a-f]{16})\]")
 _SESSION = re.compile(r"\[session (\S+)\]")
 
 
@@ -125,24 +125,24 @@ class Fleet:
         """This fleet as a release without identities knew it."""
         return Fleet(self.deployment, self.controller)
 
-    def claim(self, kind: str, pool: str, name: str) -> str:
+    def signature(self, kind: str, pool: str, name: str) -> str:
         """Return the text in a description that makes a node ours. It covers the name, so a copy is not ours."""
         digest = fingerprint([home_of(self.deployment, self.installation), self.controller, name])
         return f"[mlfleet {kind} {pool} {digest}]"
 
     def describe_agent(self, pool: str, name: str, session: str) -> str:
-        return self.claim("agent", pool, name) + (f" [session {session}]" if session else "")
+        return self.signature("agent", pool, name) + (f" [session {session}]" if session else "")
 
     def owns(self, node: Node) -> tuple[str, str] | None:
         """Return the kind and the pool of a node of ours."""
-        found = _CLAIM.search(node.description)
-        if found and any(found[0] == fleet.claim(found[1], found[2], node.name) for fleet in (self, *self.earlier)):
+        found = _SIGNATURE.search(node.description)
+        if found and any(found[0] == fleet.signature(found[1], found[2], node.name) for fleet in (self, *self.earlier)):
             return found[1], found[2]
         return None
 
     def is_anothers_agent(self, node: Node, pools: Collection[str]) -> bool:
         """Say whether another Airflow runs this node as an agent of a pool that has the name of one of ours."""
-        found = _CLAIM.search(node.description)
+        found = _SIGNATURE.search(node.description)
         return found is not None and found[1] == "agent" and found[2] in pools and not self.owns(node)
 
     def placeholders(self, name: str, pool: Pool) -> list[str]:
@@ -180,6 +180,6 @@ class FleetSnapshot:
     queue: Sequence[QueueItem]
     #: The fleet's own instances, recently terminated ones included.
     instances: Sequence[Instance]
-    ledger: Ledger
+    logbook: Logbook
     #: Where the controller was reached.
     address: str = ""

@@ -13,7 +13,7 @@ from mlfleet.core.reconcile.breaker import Breaker
 from mlfleet.jenkins.agents import Agent, Census, take_census
 from mlfleet.jenkins.demand import Demand, listing, read_demand
 from mlfleet.jenkins.health import count_failures, failed_starts, moment, prove
-from mlfleet.jenkins.ledger import Health, Ledger, State
+from mlfleet.jenkins.logbook import Health, Logbook, State
 from mlfleet.jenkins.model import FleetSnapshot
 from mlfleet.jenkins.pools import Pool, Pools
 from mlfleet.jenkins.retirement import Restoration, Retirement, choose_restorations, choose_retirements
@@ -39,9 +39,9 @@ class PoolPlan:
     #: Builds counted for this pool, and those still younger than ``min_queue_age``.
     waiting: int = 0
     too_young: int = 0
-    #: Agents that will soon take builds, and their executors that no waiting build has claimed.
+    #: Agents that will soon take builds, and their executors that no waiting build is counted against.
     coming: int = 0
-    unclaimed: int | Fraction = 0
+    unassigned: int | Fraction = 0
     #: How many more may be launched, and what sets that bound.
     room: int = 0
     bound: str = ""
@@ -88,7 +88,7 @@ class Launch:
 @dataclass(frozen=True)
 class RoundPlan:
     pools: list[PoolPlan]
-    ledger: Ledger
+    logbook: Logbook
     launches: list[Launch] = field(default_factory=list)
     retirements: list[Retirement] = field(default_factory=list)
     restorations: list[Restoration] = field(default_factory=list)
@@ -100,7 +100,7 @@ class RoundPlan:
     warnings: list[str] = field(default_factory=list)
     #: How many waiting builds launch nothing.
     unserved: int = 0
-    #: Why this may be the wrong controller. The plan is then empty, and its ledger must not be saved.
+    #: Why this may be the wrong controller. The plan is then empty, and its logbook must not be saved.
     refusal: str = ""
 
     @property
@@ -123,19 +123,19 @@ def plan_round(
 ) -> RoundPlan:
     """Plan a round, or the rest of one that has already ``launched`` so many in each pool."""
     census = take_census(config, snapshot, now)
-    count_failures(config, snapshot.ledger, census, now)
+    count_failures(config, snapshot.logbook, census, now)
     members = {name: list[Agent]() for name in config.pools} | grouped((each.pool, each) for each in census.agents)
     plans = [PoolPlan(name, config.pool(name), agents) for name, agents in members.items()]
     strangers = {agent.name for agent in census.agents if agent.entry.stranger}
     if refusal := wrong_controller(snapshot, strangers):
-        return RoundPlan(plans, census.ledger, warnings=[refusal], refusal=refusal)
+        return RoundPlan(plans, census.logbook, warnings=[refusal], refusal=refusal)
 
-    warnings = [_NO_CLOCKS] if snapshot.ledger.blank and census.agents else []
+    warnings = [_NO_CLOCKS] if snapshot.logbook.blank and census.agents else []
     if strangers:
         warnings.append(f"{listing(sorted(strangers))} may be another controller's, as nothing ties them to this one")
     for plan in plans:
         _measure(plan, census.settling, now)
-        _apply_pause(plan, census.ledger.health.get(plan.name, Health()).starts, now)
+        _apply_pause(plan, census.logbook.health.get(plan.name, Health()).starts, now)
     if anothers := [node.name for node in snapshot.nodes if snapshot.fleet.is_anothers_agent(node, config.pools)]:
         warnings.append(f"Another Airflow runs {listing(sorted(anothers))} on this controller, so they are left alone")
     warnings += [plan.pause for plan in plans if plan.pause]
@@ -162,7 +162,7 @@ def plan_round(
         warnings[_MAX_WARNINGS:] = [f"There are {len(warnings) - _MAX_WARNINGS} more warnings"]
     return RoundPlan(
         pools=plans,
-        ledger=census.ledger,
+        logbook=census.logbook,
         launches=launches,
         retirements=retirements,
         restorations=restorations,
@@ -175,9 +175,9 @@ def plan_round(
 
 
 def _read_demand(config: Pools, snapshot: FleetSnapshot, census: Census, now: float, *, revealed: bool) -> Demand:
-    ledger = census.ledger
-    ledger.turned_down = {item.id: found for item in snapshot.queue if (found := ledger.turned_down.get(item.id))}
-    paused = {number for number, breaker in ledger.turned_down.items() if breaker.paused(moment(now))}
+    logbook = census.logbook
+    logbook.turned_down = {item.id: found for item in snapshot.queue if (found := logbook.turned_down.get(item.id))}
+    paused = {number for number, breaker in logbook.turned_down.items() if breaker.paused(moment(now))}
     queue = [item for item in snapshot.queue if item.id not in paused]
     pool_of = {agent.name: agent.pool for agent in census.agents}
     demand = read_demand(config, queue, snapshot.nodes, revealed=revealed, pool_of=pool_of)
@@ -201,9 +201,9 @@ def _retire(plans: list[PoolPlan], census: Census, demand: Demand, now: float) -
         return [], [*reasons, "The controller has restarted, so nothing is retired or cleared up yet"]
     del retirements[MAX_RETIREMENTS:]
     idle = {each.agent.name: each.agent for each in retirements if each.agent.state is State.IDLE}
-    prove(idle.values(), census.ledger)
+    prove(idle.values(), census.logbook)
     # With the agent gone, the build would look like demand again, and so on for as long as it waits.
-    turned_down = census.ledger.turned_down
+    turned_down = census.logbook.turned_down
     for number in (each for by, builds in demand.refusals.items() if idle.keys() & by for each in builds):
         if number in turned_down or len(turned_down) < _MAX_TURNED_DOWN:
             turned_down[number] = turned_down.get(number, Breaker()).failed(moment(now), "", pause=_TURNED_DOWN_SECONDS)
@@ -217,7 +217,7 @@ def _measure(plan: PoolPlan, settling: bool, now: float) -> None:
         plan.coming += agent.state in (State.STARTING, State.DISCONNECTED) and in_time and not agent.busy
         # An unlaunched node is the first to be launched, so it takes no room from a launch.
         machines += 0 if agent.state is State.UNLAUNCHED and in_time else agent.machines
-    plan.unclaimed = plan.coming * plan.pool.executors
+    plan.unassigned = plan.coming * plan.pool.executors
     plan.room = max(plan.pool.max_agents - machines, 0)
     plan.bound = f"max_agents is {plan.pool.max_agents}"
 
@@ -252,24 +252,24 @@ def _assign(demand: Demand, plans: Mapping[str, PoolPlan], now: float) -> None:
         # A throttled build keeps its share of an agent's executors from others of its kind.
         executors = chosen.pool.executors
         share = Fraction(executors, per_node) if 0 < per_node < executors else 1
-        if chosen.unclaimed >= share:
-            chosen.unclaimed -= share
+        if chosen.unassigned >= share:
+            chosen.unassigned -= share
         elif len(chosen.wanted) < chosen.room:
             chosen.wanted.append(since)
-            chosen.unclaimed += executors - share
+            chosen.unassigned += executors - share
         else:
             chosen.unmet += 1
 
 
 def _choose(able: list[PoolPlan]) -> PoolPlan:
     for plan in able:
-        if plan.unclaimed >= 1:
+        if plan.unassigned >= 1:
             return plan
     return next((plan for plan in able if len(plan.wanted) < plan.room), able[0])
 
 
 def _keep_warm(plan: PoolPlan) -> None:
-    spare = plan.states[State.IDLE] + plan.unclaimed // plan.pool.executors
+    spare = plan.states[State.IDLE] + plan.unassigned // plan.pool.executors
     plan.warm_wanted = max(min(plan.pool.warm_agents - spare, plan.room - len(plan.wanted)), 0)
 
 

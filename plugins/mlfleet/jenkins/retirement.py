@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlfleet.jenkins.agents import Agent
 from mlfleet.jenkins.demand import listing
-from mlfleet.jenkins.ledger import State
+from mlfleet.jenkins.logbook import State
 from mlfleet.jenkins.pools import REMOVED_POOL, Pool
 
 _AT_ONCE = {State.DRAINING: "it was taken offline to be retired", State.FAULTY: "a node monitor took it offline"}

@@ -16,7 +16,7 @@ from mlfleet.core.reconcile.breaker import Breaker
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.jenkins.controller import Controller
 from mlfleet.jenkins.health import moment
-from mlfleet.jenkins.ledger import AgentEntry, Ledger, LedgerStore, State, variable_of
+from mlfleet.jenkins.logbook import AgentEntry, Logbook, LogbookStore, State, variable_of
 from mlfleet.jenkins.machines import Machines
 from mlfleet.jenkins.model import ADDRESS_TAG, RETIRING, SESSION_TAG, Fleet, FleetSnapshot
 from mlfleet.jenkins.plan import Launch, RoundPlan
@@ -71,7 +71,7 @@ class Scaler:
     fleet: Fleet
     controller: Controller
     machines: Machines
-    store: LedgerStore
+    store: LogbookStore
     clock: Callable[[], float] = lambda: utcnow().timestamp()
     #: Raises if another round has taken over.
     check_turn: Callable[[], Awaitable[None]] = _unrivalled
@@ -80,22 +80,24 @@ class Scaler:
     async def connect(cls, config: Pools, jenkins_conn_id: str, aws: Aws) -> Self:
         controller = Controller(jenkins_conn_id)
         fleet = await _our_fleet(config.controller or (await controller.url()).partition("://")[2].rstrip("/"))
-        return cls(config, fleet, controller, Machines(aws), LedgerStore(*fleet.ids))
+        return cls(config, fleet, controller, Machines(aws), LogbookStore(*fleet.ids))
 
     async def look(self) -> FleetSnapshot:
         # In this order, an instance is never seen before its node, and a build that an agent takes meanwhile
         # is not counted as waiting beside that agent.
-        ledger = await self.store.load()
+        logbook = await self.store.load()
         instances = await self.machines.instances(self.fleet)
         session, nodes = await self.controller.nodes()
         queue, address = await self.controller.queue(), (await self.controller.url())[:256]
-        return FleetSnapshot(self.fleet, session, nodes, queue, instances, ledger, address)
+        return FleetSnapshot(self.fleet, session, nodes, queue, instances, logbook, address)
 
     async def try_permissions(self) -> None:
         """Take a node with no machine through an agent's whole life. Jenkins's API cannot say what a user may do."""
         name = self.fleet.trial_node
         # As a placeholder of no pool, it is cleared up if it is left behind.
-        about = f"{self.fleet.claim('placeholder', '-', name)} Never connects. It tests the autoscaler's permissions."
+        about = (
+            f"{self.fleet.signature('placeholder', '-', name)} Never connects. It tests the autoscaler's permissions."
+        )
         await self.controller.create_node(name, about, _NO_POOL, exclusive=True, tunnel=None)
         await self.controller.secret(name)
         await self.controller.mark_offline(name, RETIRING)
@@ -103,7 +105,7 @@ class Scaler:
 
     async def add_placeholders(self, plan: RoundPlan) -> None:
         for name, pool in plan.new_placeholders.items():
-            about = f"{self.fleet.claim('placeholder', pool, name)} Never connects. It makes the queue name labels."
+            about = f"{self.fleet.signature('placeholder', pool, name)} Never connects. It makes the queue name labels."
             await self.controller.create_node(
                 name, about, self.config.pools.get(pool, _NO_POOL), exclusive=True, tunnel=None
             )
@@ -113,45 +115,46 @@ class Scaler:
     ) -> bool:
         """Restore, retire, then launch. Say whether all was tried before the ``deadline``.
 
-        ``plan.ledger`` is kept up to date, for the caller to save.
+        ``plan.logbook`` is kept up to date, for the caller to save.
         """
         if plan.restorations:
-            await self.save(plan.ledger)  # Once they are online, only the ledger knows that they were draining.
+            await self.save(plan.logbook)  # Once they are online, only the logbook knows that they were draining.
         for each in plan.restorations:
             await self.controller.put_online(each.agent.name, RETIRING)
-        await self._retire(plan.retirements, plan.ledger, outcome)
+        await self._retire(plan.retirements, plan.logbook, outcome)
         for name in plan.stale_placeholders:
             await self.controller.delete_node(name)
             outcome.notes.append(f"Deleted the placeholder {name}, which no pool needs")
         if plan.launches:
-            await self.save(plan.ledger)  # So that the round after a crash does not take it for lost.
+            # Saved before the launches, so that a round after a crash does not take the stored state for lost.
+            await self.save(plan.logbook)
         sold_out: dict[str, dict[LaunchOption, str]] = {launch.pool: {} for launch in plan.launches}
         for launch, name in zip(plan.launches, names, strict=True):
             if deadline is not None and self.clock() >= deadline:
                 return False
             if launch.pool in sold_out:
                 if launch.node is None:
-                    await self._create_node(launch.pool, name, plan.ledger)
-                if not await self._launch(launch, name, plan.ledger, sold_out[launch.pool], outcome):
+                    await self._create_node(launch.pool, name, plan.logbook)
+                if not await self._launch(launch, name, plan.logbook, sold_out[launch.pool], outcome):
                     del sold_out[launch.pool]
         return True
 
-    async def save(self, ledger: Ledger) -> None:
+    async def save(self, logbook: Logbook) -> None:
         await self.check_turn()
-        await self.store.save(ledger)
+        await self.store.save(logbook)
 
     async def withdraw(self, names: Collection[str]) -> None:
         """Delete those of the named nodes for which no machine was started."""
-        ledger = await self.store.load()
+        logbook = await self.store.load()
         started = {instance.agent for instance in await self.machines.instances(self.fleet)}
-        started |= {name for name, entry in ledger.agents.items() if entry.launched}
+        started |= {name for name, entry in logbook.agents.items() if entry.launched}
         for node in (await self.controller.nodes())[1]:
             unfulfilled = node.name in names and node.name not in started and node.offline and node.idle
             if unfulfilled and self.fleet.owns(node):
                 await self.controller.delete_node(node.name)
                 task_log.info("Deleted the node %s, which has no instance", node.name)
 
-    async def _retire(self, retirements: Sequence[Retirement], ledger: Ledger, outcome: RoundChanges) -> None:
+    async def _retire(self, retirements: Sequence[Retirement], logbook: Logbook, outcome: RoundChanges) -> None:
         if not retirements:
             return
         for each in retirements:
@@ -159,7 +162,7 @@ class Scaler:
                 await self.controller.mark_offline(each.agent.name, f"{RETIRING} {each.reason}")
         # A build may have landed before the mark. None can land after it.
         session, listed = await self.controller.nodes()
-        if session and session != ledger.session:
+        if session and session != logbook.session:
             outcome.notes.append("The controller restarted during the round, so nothing was removed")
             return
         nodes = {node.name: node for node in listed}
@@ -188,22 +191,22 @@ class Scaler:
         outcome.retired.append(agent.name)
         task_log.info("Removed %s: %s", agent.name, retirement.reason)
 
-    async def _create_node(self, pool_name: str, name: str, ledger: Ledger) -> None:
+    async def _create_node(self, pool_name: str, name: str, logbook: Logbook) -> None:
         pool = self.config.pool(pool_name)
-        about = self.fleet.describe_agent(pool_name, name, ledger.session)
-        ledger.agents[name] = AgentEntry(since=self.clock())
+        about = self.fleet.describe_agent(pool_name, name, logbook.session)
+        logbook.agents[name] = AgentEntry(since=self.clock())
         await self.controller.create_node(
             name, about, pool, exclusive=not pool.unlabelled_jobs, tunnel=self.config.tunnel
         )
 
     async def _launch(
-        self, launch: Launch, name: str, ledger: Ledger, sold_out: dict[LaunchOption, str], outcome: RoundChanges
+        self, launch: Launch, name: str, logbook: Logbook, sold_out: dict[LaunchOption, str], outcome: RoundChanges
     ) -> bool:
         """Start a node's instance, or delete the node. Say whether the pool is worth another launch."""
-        pool_name, health = launch.pool, ledger.health[launch.pool]
+        pool_name, health = launch.pool, logbook.health[launch.pool]
         script = await agent_script(self.controller, self.config, self.config.pool(pool_name), name)
         try:
-            option = await self._start_instance(launch, name, script, ledger, sold_out)
+            option = await self._start_instance(launch, name, script, logbook, sold_out)
         except (NoCapacity, WrongRequest) as error:
             template = self.config.pool(pool_name).launch_template
             kind = NoCapacity if isinstance(error, NoCapacity) else WrongRequest
@@ -212,10 +215,10 @@ class Scaler:
             # An earlier request for this node may have gone through, and a refused repeat does not say.
             if launch.node is None or kind is NoCapacity:
                 await self.controller.delete_node(name)
-                del ledger.agents[name]
+                del logbook.agents[name]
             return False
         health.refusals = Breaker()
-        ledger.agents[name] = AgentEntry(state=State.STARTING, since=self.clock(), launched=True)
+        logbook.agents[name] = AgentEntry(state=State.STARTING, since=self.clock(), launched=True)
         outcome.launched[pool_name] += 1
         task_log.info("Launched %s on %s", name, option)
         if sold_out and (note := f"{pool_name}: fell back to {option}: {_stockouts(sold_out)}") not in outcome.notes:
@@ -223,19 +226,19 @@ class Scaler:
         return True
 
     async def _start_instance(
-        self, launch: Launch, name: str, script: str, ledger: Ledger, sold_out: dict[LaunchOption, str]
+        self, launch: Launch, name: str, script: str, logbook: Logbook, sold_out: dict[LaunchOption, str]
     ) -> LaunchOption:
-        pool, entry, resumed = self.config.pool(launch.pool), ledger.agents[name], launch.node is not None
-        tags = {**self.fleet.tags(launch.pool, name), ADDRESS_TAG: ledger.address, SESSION_TAG: ledger.session}
+        pool, entry, resumed = self.config.pool(launch.pool), logbook.agents[name], launch.node is not None
+        tags = {**self.fleet.tags(launch.pool, name), ADDRESS_TAG: logbook.address, SESSION_TAG: logbook.session}
         # What an interrupted round sent last may have gone through, so it is repeated even if it is now sold out.
         first = min(entry.option, len(pool.options) - 1)
         for number, option in list(enumerate(pool.options))[first:]:
             if option in sold_out and not (resumed and number == first):
                 continue
             if number != entry.option:
-                # A token holds for one option only. A later round must repeat this one, not an earlier one.
+                # EC2's idempotency token covers one launch option. Store which was sent, for a later round to repeat.
                 entry.option = number
-                await self.save(ledger)
+                await self.save(logbook)
             # The node exists by now, so a round that takes over after this check finds it and counts it.
             await self.check_turn()
             try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlfleet.jenkins.ledger import State
+from mlfleet.jenkins.logbook import State
 from mlfleet.jenkins.model import FleetSnapshot, Instance, Node
 
 
@@ -38,13 +38,13 @@ def wrong_controller(snapshot: FleetSnapshot, strangers: set[str]) -> str:
 
 
 def _belongs(instance: Instance, node: Node | None, snapshot: FleetSnapshot) -> bool:
-    ledger = snapshot.ledger
-    seen = ledger.agents.get(instance.agent)
+    logbook = snapshot.logbook
+    seen = logbook.agents.get(instance.agent)
     known = seen is not None and not seen.stranger
     # A session is one run of one controller, so it is proof. An address can pass to another controller.
-    if snapshot.session and snapshot.session in (instance.session, ledger.session if known else ""):
+    if snapshot.session and snapshot.session in (instance.session, logbook.session if known else ""):
         return True
-    known_here = known and ledger.address == snapshot.address
+    known_here = known and logbook.address == snapshot.address
     if node is None:
         return known_here and seen is not None and (seen.state is State.NO_NODE or not snapshot.session)
     return node.in_use or not node.predates(snapshot.session) or known_here or instance.address == snapshot.address

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.core.text import log_table
-from mlfleet.jenkins.ledger import State
+from mlfleet.jenkins.logbook import State
 from mlfleet.jenkins.plan import RoundPlan
 from mlfleet.jenkins.retirement import Restoration, Retirement
 

@@ -44,7 +44,7 @@ class Viewer:
         return self.is_local(owner) and not self.sees(owner)
 
     def listing(self, key: str, rows: Sequence[T], at_first: int) -> Listing[T]:
-        # A link that stands for one row saves nothing.
+        # A "show more" link would take as much room as one more row, so one row is never folded.
         foldable, unfolded = len(rows) > at_first + 1, key in self.unfolded
         shown = rows[: at_first if foldable and not unfolded else _MAX_UNFOLDED]
         return Listing(key, shown, len(rows), foldable, unfolded)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 async def read(key: str) -> str | None:
     text: str | None = await runtime.request(Variable.get, key, None)
-    # Airflow reports a read that failed as "no such Variable". Its listing, which only a task can ask for, raises.
+    # Airflow reports a failed read as "no such Variable". A failed listing raises, so a task checks with one.
     if text is None and runtime.in_task() and key in await keys(key):
         raise TryAgain(f"Airflow has the Variable {key} but did not return it")
     return text

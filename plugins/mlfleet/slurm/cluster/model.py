@@ -121,7 +121,8 @@ class Cluster(Section):
         return {
             name: {**entry, key: entry.get(key) or name} if isinstance(entry, Mapping) else entry
             for name, entry in entries.items()
-            if not (isinstance(entry, Mapping) and entry.get("gke_nodepool"))  # GKE powers those.
+            # GKE starts and stops a node pool's machines.
+            if not (isinstance(entry, Mapping) and entry.get("gke_nodepool"))
         }
 
     @model_validator(mode="after")

@@ -128,7 +128,7 @@ def _burst_buffer_lines(script: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    # sbatch refuses a script that holds CRLF anywhere, so a pair of quotes goes between the two.
+    # sbatch refuses a script that holds CRLF anywhere, so empty quotes go between the CR and the LF.
     return shlex.quote(text).replace("\r\n", "\r''\n")
 
 

@@ -76,8 +76,8 @@ class ResumeGoal(ResumeRequest):
         )
         if old.request_hash != request_hash:
             return fresh.but(outdated=old.outdated or (old.unfinished_scope() if old.request_hash else None))
-        # After a clear, a wave that may be running keeps its ids. A queue is adopted through its group instead,
-        # since one that was withdrawn must be asked for anew.
+        # After a clear, a wave that may be running keeps its request ids. Flex nodes are left out and found through
+        # their group instead, since a resize request that was withdrawn must be sent anew.
         queued, settled = set(hostlist.expand(scope.group_nodes)), old.settled()
         waves = [(wave, [node for node in hostlist.expand(wave.nodes) if node not in queued]) for wave in old.waves]
         running = (w.but(nodes=hostlist.compress(n)) for w, n in waves if not settled.issuperset(n))
@@ -136,7 +136,7 @@ class ResumeGoal(ResumeRequest):
         if self.memory.outdated:
             await withdraw_all(self.memory.outdated, owner.key)
         if nodes := await withdraw_all(scope, owner.key):
-            # Otherwise their jobs would wait out a flex nodeset's ResumeTimeout, which is 18 hours.
+            # Unless the nodes are handed back, their jobs wait out a flex nodeset's ResumeTimeout of 18 hours.
             await hand_back(
                 await connect(scope.slurm_conn_id), [Failure(cause=_CANCELLED, nodes=hostlist.compress(nodes))]
             )

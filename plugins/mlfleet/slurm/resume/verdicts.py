@@ -134,7 +134,7 @@ class Judge:
             return Waiting(str(error), blocked=True)
         if error := snapshot.unreadable.get(nodeset.nodeset_name):
             return Failed(GoogleCause.of(error), quiet=not wanted)
-        if not wanted:  # It has booted, or never was powered down.
+        if not wanted:  # Slurm is not waiting for this node: it has booted, or was never powered down.
             return Up() if machine and machine.works else Failed(NOT_WANTED, quiet=True)
         if request and not is_flex(nodeset) and self._in_creation(node, request):
             return _IN_FLIGHT  # Even a running VM may yet be rolled back.

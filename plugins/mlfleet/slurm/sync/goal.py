@@ -161,7 +161,7 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
             progress.note_plan(plan)
         else:
             slurm = await controller.connect(self.slurm_conn_id)
-            # The jobs before the count, and the count before Slurm erases the reason that it is made from.
+            # Tell the jobs and count the failed starts before changing any node, which erases its reason in Slurm.
             for job_id, text in plan.messages.items():
                 await _told(
                     progress, SyncPlan(messages={job_id: text}), [f"job-{job_id}"], tell_job(slurm, job_id, text)

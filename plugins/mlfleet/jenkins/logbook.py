@@ -55,7 +55,7 @@ class Health(BaseModel):
     starts: Breaker = Breaker()
     #: Rounds in which EC2 refused every way to launch.
     refusals: Breaker = Breaker()
-    # What earlier releases kept in place of the two.
+    #: What earlier releases stored in place of ``starts``. ``health.py`` carries it over.
     failed_starts: int = 0
     failed_at: float = 0
 
@@ -70,7 +70,7 @@ class LastRound(RoundResult):
     at: float = 0
 
 
-class Ledger(BaseModel):
+class Logbook(BaseModel):
     session: str = ""
     address: str = ""
     restarted_at: float | None = None
@@ -92,23 +92,23 @@ def variable_of(fleet_id: str) -> str:
     return f"mlfleet_jenkins_{fleet_id}"
 
 
-class LedgerStore:
+class LogbookStore:
     """:param earlier: the ids of fleets that this one has taken over. It goes on from their clocks."""
 
     def __init__(self, fleet_id: str, *earlier: str) -> None:
         self.key = variable_of(fleet_id)
         self._earlier = [variable_of(each) for each in earlier]
 
-    async def load(self) -> Ledger:
+    async def load(self) -> Logbook:
         for key in (self.key, *self._earlier):
-            ledger = await variables.load(key, Ledger, "every agent's clock starts again")
-            if not ledger.blank:
+            logbook = await variables.load(key, Logbook, "every agent's clock starts again")
+            if not logbook.blank:
                 break
-        return ledger
+        return logbook
 
-    async def save(self, ledger: Ledger) -> None:
+    async def save(self, logbook: Logbook) -> None:
         about = "The Jenkins autoscaler's clocks and last round. Deleting it ends every pool's pause."
-        await variables.write(self.key, ledger.model_dump_json(exclude_defaults=True), about)
+        await variables.write(self.key, logbook.model_dump_json(exclude_defaults=True), about)
         for key in self._earlier:
             if await variables.read(key) not in (None, "{}"):
                 await variables.write(key, "{}", "It makes the agents with the fleet tag in its key this Airflow's.")
