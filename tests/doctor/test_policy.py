@@ -13,7 +13,14 @@ from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.identity import Owner, OwnerTags
 from mlfleet.doctor import policy
 from mlfleet.janitor import JanitorOperator
-from mlfleet.sagemaker import ProcessingJobOperator, TrainingJobOperator, TransformJobOperator, hook
+from mlfleet.sagemaker import (
+    DeleteEndpointOperator,
+    EndpointOperator,
+    ProcessingJobOperator,
+    TrainingJobOperator,
+    TransformJobOperator,
+    hook,
+)
 from mlfleet.sagemaker.system import Region
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase
@@ -22,6 +29,7 @@ from mlfleet.sandbox.world import Sandbox
 from tests.janitor.yard import hurry
 from tests.programs import ROOT
 from tests.sagemaker import samples
+from tests.sagemaker.samples import host
 
 KEY = "arn:aws:kms:us-east-1:123456789012:key/1234abcd"
 OPERATORS = {"training": TrainingJobOperator, "processing": ProcessingJobOperator, "transform": TransformJobOperator}
@@ -67,6 +75,7 @@ def test_the_tasks_stay_within_the_policy_and_use_all_of_it(include, printed, co
         "training/a.json": training,
         "processing/a.json": samples.processing(),
         "transform/a.json": samples.transform(),
+        "endpoint/a.json": samples.endpoint(),
     }
     document = printed(files=files | {"janitor.yaml": {"sagemaker": [{}], "pools": [{"bucket": "mlfleet-pool"}]}})
     with Sandbox(include, fleets=False, run_scripts=False) as sandbox:
@@ -93,14 +102,26 @@ def test_the_tasks_stay_within_the_policy_and_use_all_of_it(include, printed, co
             sandbox.sagemaker.add_job(
                 name, script=[Phase("Training")], tags=lost.to_tags(), request=request, kind=kind.title()
             )
+        serving = {
+            "task_id": "serve",
+            "config": "endpoint/a.json",
+            "ticket_pool": "mlfleet-pool",
+            "poll_interval": 0.03,
+        }
+        up = airflow.task(lambda: EndpointOperator(**serving)).run()
+        airflow.task(lambda: DeleteEndpointOperator(task_id="delete", endpoint=up, poll_interval=0.03)).run()
+        airflow.task(lambda: EndpointOperator(**serving)).run()
         airflow.task(lambda: JanitorOperator(task_id="sweep", grace=0, poll_interval=0.03)).run()
         wait_until(lambda: not any(job.live for job in jobs.values()), "the abandoned jobs to stop")
         run_sync(Region().check())  # As doctor does, and a shared poll.
-        assert (enforcer.refused, enforcer.unused) == ([], set())
+        assert (enforcer.refused, enforcer.unused, sandbox.sagemaker.hosting.configs) == ([], set(), {})
 
         sandbox.sagemaker.add_job("theirs", script=[Phase("Training")])
         with pytest.raises(Exception, match="not authorized to perform: sagemaker:StopTrainingJob"):
             run_sync(hook.stop(Aws(), "theirs"))
+        host(sandbox.aws, "theirs")
+        with pytest.raises(Exception, match="not authorized to perform: sagemaker:DeleteEndpoint"):
+            run_sync(hook.call(Aws(), "DeleteEndpoint", EndpointName="theirs"))
 
 
 def test_it_names_only_the_files_own_buckets_roles_and_keys_in_their_partition(printed):

@@ -60,6 +60,7 @@ def test_every_stand_in_conforms_and_nothing_is_left(sandbox, verify, tmp_path):
     assert keys(sandbox.aws.client("s3")) == before
     assert "running" not in sandbox.dsort.states()
     assert not [job for job in sandbox.sagemaker.jobs.values() if job.live]
+    assert (len(sandbox.sagemaker.hosting.created), sandbox.sagemaker.hosting.leftovers()) == (1, [])
 
 
 @pytest.mark.skipif(not PROGRAM, reason=MISSING)

@@ -58,9 +58,9 @@ class Yard:
             yield self.airflow
         self.airflow = first
 
-    def open_pool(self, limit=4, instance_type=TYPE):
+    def open_pool(self, limit=4, instance_type=TYPE, job_type="training"):
         self.s3.create_bucket(Bucket=BUCKET)
-        self.airflow.in_triggerer(upkeep.set_limit(PoolRef.at(Aws(), BUCKET, instance_type, "training"), limit))
+        self.airflow.in_triggerer(upkeep.set_limit(PoolRef.at(Aws(), BUCKET, instance_type, job_type), limit))
 
     def acquirer(self, **options):
         defaults = {"task_id": "acquire", "bucket": BUCKET, "instance_type": TYPE, "instances": 2}
@@ -102,8 +102,8 @@ class Yard:
     def sweep(self, **options):
         return self.sweeper(**options).run()
 
-    def held(self, instance_type=TYPE):
-        body = self.s3.get_object(Bucket=BUCKET, Key=f"mlfleet/pools/{instance_type}-training.json")["Body"]
+    def held(self, instance_type=TYPE, job_type="training"):
+        body = self.s3.get_object(Bucket=BUCKET, Key=f"mlfleet/pools/{instance_type}-{job_type}.json")["Body"]
         return {name: holder["entry"]["instances"] for name, holder in json.load(body)["holders"].items()}
 
     def keys(self, prefix=""):

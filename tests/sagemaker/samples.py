@@ -59,3 +59,25 @@ def transform(model=None, **changes):
     }
     made = {"ModelName": "resnet", "ExecutionRoleArn": ROLE, "PrimaryContainer": {"Image": "image"}}
     return {"Model": made | (model or {}), "Transform": job | changes}
+
+
+def endpoint(variant=None, **container):
+    model = {"ModelName": "net", "ExecutionRoleArn": ROLE, "PrimaryContainer": {"Image": "image", **container}}
+    usual = {"VariantName": "all", "ModelName": "net", "InstanceType": "ml.m5.large", "InitialInstanceCount": "2"}
+    return {
+        "Model": model,
+        "EndpointConfig": {"EndpointConfigName": "net-config", "ProductionVariants": [usual | (variant or {})]},
+        "Endpoint": {"EndpointName": "Resnet", "EndpointConfigName": "net-config"},
+    }
+
+
+def host(aws, name="e", instances=1, **container):
+    """Make a model, a config and an endpoint as anyone might, with no tags."""
+    client = aws.client("sagemaker")
+    client.create_model(ModelName=name, ExecutionRoleArn=ROLE, PrimaryContainer={"Image": "image", **container})
+    variant = {"VariantName": "all", "ModelName": name, "InstanceType": "ml.m5.large"}
+    client.create_endpoint_config(
+        EndpointConfigName=name, ProductionVariants=[variant | {"InitialInstanceCount": instances}]
+    )
+    client.create_endpoint(EndpointName=name, EndpointConfigName=name)
+    return client

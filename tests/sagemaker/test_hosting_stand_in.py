@@ -10,7 +10,7 @@ from botocore.exceptions import ClientError, EventStreamError
 from mlfleet.core.inputs.archive import pack_source
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import SageMakerStandIn, runtime
-from tests.sagemaker.samples import ROLE
+from tests.sagemaker.samples import host
 
 SCRIPT = """
 import os, time
@@ -34,17 +34,6 @@ def transform_fn(pid, body, content_type, accept):
 """
 
 
-def create(aws, name="e", instances=1, **container):
-    client = aws.client("sagemaker")
-    client.create_model(ModelName=name, ExecutionRoleArn=ROLE, PrimaryContainer={"Image": "image", **container})
-    variant = {"VariantName": "all", "ModelName": name, "InstanceType": "ml.m5.large"}
-    client.create_endpoint_config(
-        EndpointConfigName=name, ProductionVariants=[variant | {"InitialInstanceCount": instances}]
-    )
-    client.create_endpoint(EndpointName=name, EndpointConfigName=name)
-    return client
-
-
 def refusal(call, **arguments):
     with pytest.raises(ClientError) as raised:
         call(**arguments)
@@ -61,7 +50,7 @@ def serve(aws, tmp_path):
     with SageMakerStandIn(aws, run_scripts=True) as sagemaker:
 
         def serve(**container):
-            create(aws, **{"ModelDataUrl": "s3://models/model.tar.gz"} | container)
+            host(aws, **{"ModelDataUrl": "s3://models/model.tar.gz"} | container)
             wait_until(lambda: sagemaker.hosting.endpoints["e"].status != "Creating", "the creation to end")
             return sagemaker.hosting
 
@@ -70,7 +59,7 @@ def serve(aws, tmp_path):
 
 def test_a_creation_cannot_be_repeated_cancelled_or_invoked(aws, sagemaker):
     sagemaker.hosting.creating_seconds = math.inf
-    client = create(aws)
+    client = host(aws)
     repeat = refusal(client.create_endpoint, EndpointName="e", EndpointConfigName="e")
     assert repeat.startswith('ValidationException: Cannot create already existing endpoint "')
     assert "Cannot update in-progress endpoint" in refusal(client.delete_endpoint, EndpointName="e")
@@ -80,7 +69,7 @@ def test_a_creation_cannot_be_repeated_cancelled_or_invoked(aws, sagemaker):
 
 def test_a_failed_endpoint_holds_its_quota_until_it_is_gone_and_leaves_its_config_and_model(aws, sagemaker):
     sagemaker.quotas["ml.m5.large"], sagemaker.no_capacity = 2, {"ml.m5.large"}
-    client = create(aws, instances=2)
+    client = host(aws, instances=2)
     reason = wait_until(lambda: client.describe_endpoint(EndpointName="e").get("FailureReason"), "the failure")
     assert "InsufficientInstanceCapacity" in reason
     full = refusal(client.create_endpoint, EndpointName="f", EndpointConfigName="e")
@@ -93,7 +82,7 @@ def test_a_failed_endpoint_holds_its_quota_until_it_is_gone_and_leaves_its_confi
 
 def test_a_new_config_is_not_visible_at_once(aws, sagemaker):
     aws.faults.visibility_lag = 60
-    assert "Could not find endpoint configuration" in refusal(create, aws=aws)
+    assert "Could not find endpoint configuration" in refusal(host, aws=aws)
 
 
 def test_a_real_process_answers_streams_fails_and_ends_with_its_endpoint(aws, serve, monkeypatch):

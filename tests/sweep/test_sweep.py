@@ -6,7 +6,7 @@ from airflow.sdk import BaseOperator, BaseSensorOperator
 
 import mlfleet
 from mlfleet.testjobs import suite_dag
-from tests.sweep import agents, experiments, nodes, reshards, slurm_jobs, tickets, training
+from tests.sweep import agents, endpoints, experiments, nodes, reshards, slurm_jobs, tickets, training
 from tests.sweep.harness import leaves_doubt
 from tests.sweep.mishaps import Mishap
 
@@ -19,6 +19,12 @@ SCENARIOS = [
     training.Processing,
     training.Transform,
     training.StopTraining,
+    endpoints.Endpoint,
+    endpoints.EndpointOnItsOwnTicket,
+    endpoints.EndpointWithAFallback,
+    endpoints.EndpointThatNeverServes,
+    endpoints.EndpointPastItsDeadline,
+    endpoints.DeleteEndpoint,
     reshards.Reshard,
     reshards.AbortReshard,
     tickets.CreatePool,
@@ -43,6 +49,11 @@ NOTHING_TO_SWEEP = {"PlanTestsOperator", "ReportOperator", "NotifyOperator", "Su
 
 #: These take too long, for their many writes or their set-up, for any of their mishaps to be a quick test.
 SLOW = {
+    endpoints.EndpointOnItsOwnTicket,
+    endpoints.EndpointWithAFallback,
+    endpoints.EndpointThatNeverServes,
+    endpoints.EndpointPastItsDeadline,
+    endpoints.DeleteEndpoint,
     training.TrainingOnATicket,
     training.TrainingWithAFallback,
     training.TrainingOnItsOwnTicket,

@@ -12,7 +12,7 @@ from mlfleet.core.airflow import runtime
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs.config import unknown_key
 from mlfleet.core.registry import systems
-from mlfleet.core.registry.conformance import Check, ConformanceSuite, Verification
+from mlfleet.core.registry.conformance import Check, ConformanceSuite, Unneeded, Verification
 from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.doctor.connections import is_present
 from mlfleet.doctor.findings import describe, lacks
@@ -47,7 +47,7 @@ async def prepare(
                 why = f"There is no connection {suite.conn_id!r}" if suite else lacks(system.extra)
                 (problems if names else left_out).append(f"{name}: {why}")
         except Exception as error:
-            problems.append(f"{name}: {describe(error)}")
+            (left_out if isinstance(error, Unneeded) and not names else problems).append(f"{name}: {describe(error)}")
     if problems or not ready:
         raise WrongRequest("\n".join(["Nothing was created.", *(problems or left_out)]))
     return ready, left_out

@@ -185,7 +185,8 @@ async def _end_job(case: Case, sweep: Sweep) -> None:
             return
         if not await _has_cause(case, job, utcnow()):
             return
-        task_log.warning("Stopping %s in %s: %s", job.name, job.where, case.reason)
+        if not case.trouble:
+            task_log.warning("Stopping %s in %s: %s", job.name, job.where, case.reason)
         await systems.job_kind(job.job).stop(job.job)
         case.outcome = Outcome.STOPPING
     if not await _is_live(job):

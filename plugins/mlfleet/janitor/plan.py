@@ -38,6 +38,7 @@ class Item(Frozen):
     job: JobRef | None = None
     pool: PoolRef | None = None
     detached: bool = False
+    serves_run: bool = False
     #: A job's deadline, or the end of a ticket's lease.
     due_at: datetime | None = None
     #: The key of the live job that is on a ticket.
@@ -60,6 +61,7 @@ class Item(Frozen):
             owner=job.owner_tags.owner,
             job=job.ref,
             detached=job.owner_tags.detached,
+            serves_run=kind.serves_run,
             due_at=job.owner_tags.deadline,
             work_name=job.work_name,
             created_at=job.started_at,
@@ -128,7 +130,17 @@ def judge(item: Item, run: RunState | None, now: datetime) -> tuple[Use, str]:
     """Say where an item stands, and why. ``run`` is None if Airflow could not be asked."""
     if run is None:
         return Use.UNKNOWN, "the state of its task could not be read"
-    return _judge_ticket(item, run, now) if item.is_ticket else _judge_job(item, run, now)
+    if item.is_ticket:
+        return _judge_ticket(item, run, now)
+    standing, reason = _judge_job(item, run, now)
+    if not item.serves_run or item.detached:
+        return standing, reason
+    if item.due_at and now >= item.due_at:
+        return Use.OVERDUE, f"its deadline passed at {_clock(item.due_at)}"
+    if run.tasks.get(state_key(item.owner)) == "success" and not run.disowns(item):
+        return (Use.IN_USE, "its run is under way") if run.active else (Use.ORPHANED, "its run has ended")
+    # Once Airflow does not know its run, no task is left to use it.
+    return Use.ORPHANED if standing is Use.FORGOTTEN else standing, reason
 
 
 def _judge_job(job: Item, run: RunState, now: datetime) -> tuple[Use, str]:

@@ -21,16 +21,17 @@ class RunReader:
     """Ask Airflow about items' runs. Items of one task, and tickets of one run, share the read of the states."""
 
     def __init__(self) -> None:
-        self._states: dict[tuple[str, str, str | None], RunState] = {}
+        self._states: dict[tuple[str, str, str | None, bool], RunState] = {}
         self._turn = asyncio.Lock()
 
     async def read(self, item: Item) -> RunState:
         """An empty answer means that the run is gone; no answer raises."""
         dag_id, run_id, task_id = item.owner.dag_id, item.owner.run_id, None if item.is_ticket else item.owner.task_id
         async with self._turn:
-            if (key := (dag_id, run_id, task_id)) not in self._states:
+            if (key := (dag_id, run_id, task_id, item.serves_run)) not in self._states:
                 states = await runtime.task_states(dag_id, run_id, [task_id] if task_id else [])
-                self._states[key] = RunState(states, item.is_ticket and await runtime.run_is_active(dag_id, run_id))
+                active = (item.is_ticket or item.serves_run) and await runtime.run_is_active(dag_id, run_id)
+                self._states[key] = RunState(states, active)
         run = self._states[key]
         return replace(run, holding=await runtime.holding(item.owner)) if run.tasks and item.work_name else run
 

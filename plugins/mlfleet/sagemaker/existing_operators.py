@@ -13,7 +13,8 @@ from mlfleet.core.inputs.arguments import flag, is_unset
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.operator import ReconcileOperator, ReconcileSensor
 from mlfleet.sagemaker.existing import AwaitTrainingJob, StopTrainingJob
-from mlfleet.sagemaker.operators import SageMakerTask, TrainingJobOperator
+from mlfleet.sagemaker.operators import TrainingJobOperator
+from mlfleet.sagemaker.tasks import SageMakerTask
 
 _JOB_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 

@@ -36,8 +36,6 @@ Seen = Sighting[SageMakerJob]
 _KEPT_ATTEMPTS = 30
 _LAST_CHECK_SECONDS = 1.0
 _KEEP_STOPPING_SECONDS = 1800
-_ALWAYS_RETRIED = (Cause.INFRASTRUCTURE, Cause.LOST, Cause.CAPACITY)
-_NEVER_RETRIED = (Cause.QUOTA, Cause.TICKET)
 _OWN_FAULT = (Cause.WORKLOAD, Cause.REQUEST, Cause.MAX_RUNTIME, Cause.RULE)
 
 
@@ -110,7 +108,7 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
         return instance_type or "", instances
 
     async def job_ref(self) -> JobRef:
-        return await inventory.reference(self.place, self.memory.name, self.api)
+        return await inventory.reference(self.place, self.memory.name, self.api.system)
 
     async def observe(self) -> Seen:
         """Reuse the last sighting where it cannot matter, since Describe is allowed only five times a second.
@@ -199,11 +197,10 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
     def failure(
         self, cause: Cause, message: str, job: SageMakerJob | None = None, error: type[FleetError] | None = None
     ) -> FleetError:
-        hopeless = cause in _NEVER_RETRIED or (job is not None and job.would_overrun_again)
-        retryable = cause in _ALWAYS_RETRIED or (self.retry_failed_workload and not hopeless)
+        retryable = cause.is_retried(self.retry_failed_workload and not (job and job.would_overrun_again))
         details = job.report() if job else {"job_name": self.memory.name}
         details |= {"cause": cause.value, "earlier_attempts": list(self.memory.earlier)}
-        error = error or (NoCapacity if cause in (Cause.CAPACITY, *_NEVER_RETRIED) else WorkFailed)
+        error = error or (NoCapacity if cause in (Cause.CAPACITY, Cause.QUOTA, Cause.TICKET) else WorkFailed)
         return error(message, retryable=retryable, details=details)
 
     async def act(self, action: Any) -> Wait | None:
@@ -325,8 +322,8 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
         return fingerprint([self.request, self.s3_operations])
 
     async def _stage(self) -> None:
-        operations = self.s3_operations or S3Operations()
-        role_arn = await stage(self.place, self.api, json.loads(self.request), operations, self.origin)
+        operations, inputs = self.s3_operations or S3Operations(), (self.api.inputs, self.api.code)
+        role_arn = await stage(self.place, json.loads(self.request), self.api.role, inputs, operations, self.origin)
         self.memory = self.memory.but(role_arn=role_arn, region=await hook.region(self.place))
 
     def _wait_for_quota(self, full: hook.QuotaFull) -> Wait:

@@ -20,10 +20,10 @@ from mlfleet.sagemaker.api import APIS, TRAINING, Api
 from mlfleet.sagemaker.model import SageMakerJob, without_variables
 
 #: Calls a second for an account and region. ``[mlfleet] rate_limits`` overrides them.
-RATES = {"ListTags": 5.0, "Search": 5.0, "CreateModel": 1.0, "DescribeModel": 5.0, "DescribeTrainingPlan": 5.0} | {
-    call.format(api.name): rate
-    for api in APIS
-    for call, rate in {"Create{}Job": 1.0, "Describe{}Job": 5.0, "List{}Jobs": 2.0, "Stop{}Job": 1.0}.items()
+RATES = {"ListTags": 5.0, "Search": 5.0, "DescribeTrainingPlan": 5.0} | {
+    f"{verb}{noun}{'s' * (verb == 'List')}": rate
+    for noun in (*(f"{api.name}Job" for api in APIS), "Model", "EndpointConfig", "Endpoint")
+    for verb, rate in {"Create": 1.0, "Describe": 5.0, "List": 2.0, "Stop" if "Job" in noun else "Delete": 1.0}.items()
 }
 #: Turns a second for side work. A turn of a job that is queued for quota ends in a Create, so it gets half of those.
 SIDE_RATES = {"logs": 5.0, "queued": 0.5, "rules": 1.0}
@@ -62,7 +62,7 @@ class StopReply(Enum):
 
 async def describe(aws: Aws, name: str, api: Api = TRAINING) -> SageMakerJob | None:
     with _excusing_absence():
-        return SageMakerJob.of(api, await _call(aws, f"Describe{api.name}Job", **{api.name_key: name}), described=True)
+        return SageMakerJob.of(api, await call(aws, f"Describe{api.name}Job", **{api.name_key: name}), described=True)
     return None
 
 
@@ -86,14 +86,14 @@ async def side_turn(aws: Aws, budget: str) -> AsyncIterator[None]:
 
 async def tags(aws: Aws, arn: str) -> dict[str, str]:
     with _excusing_absence():
-        listing = _pages(aws, "ListTags", ResourceArn=arn)
+        listing = replies(aws, "ListTags", ResourceArn=arn)
         return {tag["Key"]: tag["Value"] async for reply in listing for tag in reply.get("Tags", [])}
     return {}
 
 
 async def create(aws: Aws, request: Mapping[str, Any], api: Api) -> None:
     try:
-        await _call(aws, f"Create{api.name}Job", **request)
+        await call(aws, f"Create{api.name}Job", **request)
     except AwsRefusal as refusal:
         if refusal.code == "ResourceInUse":
             raise NameTaken(refusal.text) from None
@@ -106,7 +106,7 @@ async def create(aws: Aws, request: Mapping[str, Any], api: Api) -> None:
 
 async def create_model(aws: Aws, model: Mapping[str, Any]) -> None:
     try:
-        await _call(aws, "CreateModel", **model)
+        await call(aws, "CreateModel", **model)
     except AwsRefusal as refusal:
         if "already existing model" not in refusal.text:
             raise WrongRequest(without_variables(str(refusal), model)) from None
@@ -115,7 +115,7 @@ async def create_model(aws: Aws, model: Mapping[str, Any]) -> None:
 async def describe_model(aws: Aws, name: str) -> dict[str, Any]:
     """Return a model's description, or only its name if it has been deleted or may not be read."""
     try:
-        reply = await _call(aws, "DescribeModel", ModelName=name)
+        reply = await call(aws, "DescribeModel", ModelName=name)
     except AwsRefusal:
         return {"ModelName": name}
     return {key: value for key, value in reply.items() if key != "ResponseMetadata"}
@@ -124,7 +124,7 @@ async def describe_model(aws: Aws, name: str) -> dict[str, Any]:
 async def stop(aws: Aws, name: str, api: Api = TRAINING) -> StopReply:
     try:
         with _excusing_absence():
-            await _call(aws, f"Stop{api.name}Job", **{api.name_key: name})
+            await call(aws, f"Stop{api.name}Job", **{api.name_key: name})
             return StopReply.ACCEPTED
     except AwsRefusal as refusal:
         # The kinds word this refusal differently, so the job's status decides.
@@ -136,14 +136,14 @@ async def stop(aws: Aws, name: str, api: Api = TRAINING) -> StopReply:
 
 async def pages(aws: Aws, api: Api, **filters: datetime) -> AsyncGenerator[list[SageMakerJob]]:
     """List jobs, newest first, one call a page. The service filters a page after cutting it, so it can be empty."""
-    async for reply in _pages(aws, f"List{api.name}Jobs", SortBy="CreationTime", SortOrder="Descending", **filters):
+    async for reply in replies(aws, f"List{api.name}Jobs", SortBy="CreationTime", SortOrder="Descending", **filters):
         yield [SageMakerJob.of(api, summary, described=False) for summary in reply[f"{api.name}JobSummaries"]]
 
 
 async def search(aws: Aws, condition: Mapping[str, str]) -> AsyncGenerator[tuple[SageMakerJob, dict[str, str]]]:
     """Yield the training jobs that have owner tags and meet a condition, with their tags. The index lags."""
     filters = [{"Name": f"Tags.{TAG_PREFIX}format", "Operator": "Exists"}, condition]
-    async for reply in _pages(aws, "Search", Resource="TrainingJob", SearchExpression={"Filters": filters}):
+    async for reply in replies(aws, "Search", Resource="TrainingJob", SearchExpression={"Filters": filters}):
         for found in (result["TrainingJob"] for result in reply.get("Results", [])):
             job = SageMakerJob.of(TRAINING, found, described=True)
             yield job, {tag["Key"]: tag["Value"] for tag in found.get("Tags", [])}
@@ -152,7 +152,7 @@ async def search(aws: Aws, condition: Mapping[str, str]) -> AsyncGenerator[tuple
 async def plan_end(aws: Aws, arn: str) -> datetime | None:
     """Return when a training plan ends, or None if that may not be read."""
     try:
-        return (await _call(aws, "DescribeTrainingPlan", TrainingPlanName=arn.rpartition("/")[2])).get("EndTime")
+        return (await call(aws, "DescribeTrainingPlan", TrainingPlanName=arn.rpartition("/")[2])).get("EndTime")
     except AwsRefusal:
         return None
 
@@ -170,11 +170,11 @@ async def _is_ending(aws: Aws, name: str, api: Api) -> bool:
     return (job := await describe(aws, name, api)) is not None and job.status != "InProgress"
 
 
-async def _call(aws: Aws, operation: str, **params: Any) -> dict[str, Any]:
+async def call(aws: Aws, operation: str, **params: Any) -> dict[str, Any]:
     return await aws.call("sagemaker", operation, params, rate=RATES[operation])
 
 
-def _pages(aws: Aws, operation: str, **params: Any) -> AsyncIterator[dict[str, Any]]:
+def replies(aws: Aws, operation: str, **params: Any) -> AsyncIterator[dict[str, Any]]:
     return aws.pages("sagemaker", operation, params | {"MaxResults": PAGE_SIZE}, rate=RATES[operation])
 
 

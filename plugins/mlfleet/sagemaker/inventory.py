@@ -7,7 +7,6 @@ the job's region and account, and nothing is believed or stopped through a conne
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from datetime import timedelta
@@ -23,10 +22,10 @@ from mlfleet.core.registry.systems import AwsPlace, JobKind, LiveJob
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import PROCESSING, TRAINING, TRANSFORM, Api
 from mlfleet.sagemaker.model import ENDED_STATUSES, LIVE_STATUSES, SageMakerJob, instances_of
+from mlfleet.sagemaker.request import OUR_NAME
 
 log = logging.getLogger(__name__)
 
-_OUR_NAME = re.compile(r".+-[0-9a-f]{16}-\d+")
 _OLDEST_LIVE = timedelta(days=30)
 _STAGES: dict[str, Literal["busy", "ending"]] = {
     "InProgress": "busy",
@@ -51,8 +50,8 @@ class SageMakerJobs(JobKind):
         found = await self._find(job)
         if found is None or found.status not in LIVE_STATUSES:
             return None
-        owner_tags = OwnerTags.from_tags(await hook.tags(_aws(job), found.arn))
-        return _live_job(_aws(job), found, owner_tags) if owner_tags else None
+        owner_tags = OwnerTags.from_tags(await hook.tags(aws_of(job), found.arn))
+        return _live_job(aws_of(job), found, owner_tags) if owner_tags else None
 
     async def is_live(self, job: JobRef) -> bool | None:
         found = await self._find(job)
@@ -60,32 +59,48 @@ class SageMakerJobs(JobKind):
 
     async def stop(self, job: JobRef) -> None:
         if (found := await self._find(job)) and found.status not in (*ENDED_STATUSES, "Stopping"):
-            await hook.stop(_aws(job), job.name, self.api)
+            await hook.stop(aws_of(job), job.name, self.api)
 
     async def log_tail(self, job: JobRef) -> str:
-        group = LogGroup(_aws(job), self.api.log_group)
+        group = LogGroup(aws_of(job), self.api.log_group)
         return await group.tail(streams[0]) if (streams := await group.streams(f"{job.name}/")) else ""
 
     async def _find(self, job: JobRef) -> SageMakerJob | None:
-        if not job.place.get("account") or not job.place.get("region_name"):
-            raise WrongRequest(f"Cannot ask about {self.noun} {job.name}: its account and region were not recorded")
-        aws = _aws(job)
-        found = await hook.describe(aws, job.name, self.api)
-        account = found.arn.split(":")[4] if found else await hook.account(aws)
-        if account != job.place["account"]:
-            raise WrongRequest(
-                f"Cannot ask about {self.noun} {job.name}: it is in account {job.place['account']}, and here the "
-                f"connection {aws.conn_id!r} leads to account {account}"
-            )
+        found = await hook.describe(aws_of(job), job.name, self.api)
+        await check_account(job, found.arn if found else None)
         return found
 
 
 TRAINING_JOBS, PROCESSING_JOBS, TRANSFORM_JOBS = map(SageMakerJobs, (TRAINING, PROCESSING, TRANSFORM))
 
 
-async def reference(aws: Aws, name: str, api: Api = TRAINING) -> JobRef:
+async def reference(aws: Aws, name: str, system: str = TRAINING.system) -> JobRef:
     place = {"conn_id": aws.conn_id, "region_name": await hook.region(aws), "account": await hook.account(aws)}
-    return JobRef(system=api.system, name=name, place=place | ({} if aws.verify is None else {"verify": aws.verify}))
+    return JobRef(system=system, name=name, place=place | ({} if aws.verify is None else {"verify": aws.verify}))
+
+
+def reference_in(arn: str, aws: Aws, system: str, name: str) -> JobRef:
+    """Return a reference to something in the region and account of an ARN."""
+    region, account = arn.split(":")[3:5]
+    place = {"conn_id": aws.conn_id, "region_name": region, "account": account, "verify": aws.verify}
+    return JobRef(system=system, name=name, place=place)
+
+
+def aws_of(job: JobRef) -> Aws:
+    if not job.place.get("account") or not job.place.get("region_name"):
+        raise WrongRequest(f"Cannot ask about {job.name}: its account and region were not recorded")
+    return Aws(conn_id=job.place.get("conn_id"), region_name=job.place["region_name"], verify=job.place.get("verify"))
+
+
+async def check_account(job: JobRef, arn: str | None = None) -> None:
+    """Refuse a connection that leads to another account. ``arn`` is of something that was found through it."""
+    aws = aws_of(job)
+    account = arn.split(":")[4] if arn else await hook.account(aws)
+    if account != job.place["account"]:
+        raise WrongRequest(
+            f"Cannot ask about {job.name}: it is in account {job.place['account']}, and here the connection "
+            f"{aws.conn_id!r} leads to account {account}"
+        )
 
 
 def _search(aws: Aws) -> AsyncIterator[tuple[SageMakerJob, dict[str, str]]]:
@@ -99,7 +114,7 @@ async def _list(aws: Aws, api: Api) -> AsyncIterator[tuple[SageMakerJob, dict[st
         async with aclosing(hook.pages(aws, api)) as pages:
             async for page in pages:
                 for each in page:
-                    if each.status in LIVE_STATUSES and _OUR_NAME.fullmatch(each.name):
+                    if each.status in LIVE_STATUSES and OUR_NAME.fullmatch(each.name):
                         yield await hook.describe(aws, each.name, api) or each, await hook.tags(aws, each.arn)
                 if page and page[-1].created_at < utcnow() - _OLDEST_LIVE:
                     return
@@ -110,17 +125,11 @@ async def _list(aws: Aws, api: Api) -> AsyncIterator[tuple[SageMakerJob, dict[st
         log.warning("No %s is looked for, since the connection may not list them", api.noun)
 
 
-def _aws(job: JobRef) -> Aws:
-    return Aws(conn_id=job.place.get("conn_id"), region_name=job.place["region_name"], verify=job.place.get("verify"))
-
-
 def _live_job(aws: Aws, job: SageMakerJob, owner_tags: OwnerTags) -> LiveJob:
-    region, account = job.arn.split(":")[3:5]
-    place = {"conn_id": aws.conn_id, "region_name": region, "account": account, "verify": aws.verify}
     instance_type, instances = instances_of(job.description)
     phase = job.status if job.status == "Stopping" else job.secondary or job.status
     return LiveJob(
-        ref=JobRef(system=job.api.system, name=job.name, place=place),
+        ref=reference_in(job.arn, aws, job.api.system, job.name),
         key=job.arn,
         owner_tags=owner_tags,
         work_name=job.name,

@@ -46,6 +46,11 @@ class Cause(StrEnum):
     QUOTA = auto()
     TICKET = auto()
 
+    def is_retried(self, retry_failed_workload: bool) -> bool:
+        if self in (Cause.QUOTA, Cause.TICKET):
+            return False
+        return retry_failed_workload or self in (Cause.INFRASTRUCTURE, Cause.LOST, Cause.CAPACITY)
+
 
 _BY_REASON = {"AlgorithmError": Cause.WORKLOAD, "ClientError": Cause.REQUEST, "CapacityError": Cause.CAPACITY}
 

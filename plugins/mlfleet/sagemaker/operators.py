@@ -9,122 +9,49 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import Context
 
-from mlfleet.core.airflow import internals
-from mlfleet.core.aws.account import Aws
 from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.inputs import config as user_config
-from mlfleet.core.inputs.arguments import Duration, flag, is_unset, optional_seconds
+from mlfleet.core.inputs.arguments import Duration, flag, optional_seconds
 from mlfleet.core.reconcile.goal import Terms
-from mlfleet.core.reconcile.operator import AWS_FIELDS, AwsTask, ReconcileOperator
-from mlfleet.core.registry import systems
 from mlfleet.sagemaker import links, request
 from mlfleet.sagemaker.api import find, s3_addresses
 from mlfleet.sagemaker.goal import SageMakerGoal
+from mlfleet.sagemaker.model import resources_of
 from mlfleet.sagemaker.processing import OutputFile, ProcessingGoal
+from mlfleet.sagemaker.tasks import CreatingOperator
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.sagemaker.transform import TransformGoal
 
 if TYPE_CHECKING:
     from airflow.providers.openlineage.extractors import OperatorLineage
 
-_NO_TICKET: Any = ...
 
-
-class SageMakerTask(AwsTask):
-    """The connection's options, as the Amazon provider's tasks take them. ``region`` is its older ``region_name``."""
-
-    template_fields: Sequence[str] = (*AWS_FIELDS, "verify")
-
-    def __init__(
-        self,
-        *,
-        verify: bool | str | None = None,
-        botocore_config: dict[str, Any] | None = None,
-        region: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.region_name = self.region_name or region
-        self.verify = verify
-        self.botocore_config = botocore_config
-
-    def _aws(self) -> Aws:
-        fields = {"conn_id": self.aws_conn_id, "region_name": self.region_name, "verify": self.verify}
-        given: dict[str, Any] = {name: None if is_unset(value) else value for name, value in fields.items()}
-        if str(self.verify).lower() in ("true", "false"):  # Any other text is the path of a CA bundle.
-            given["verify"] = flag("verify", self.verify)
-        given["botocore_config"] = self.botocore_config
-        return user_config.validate(Aws, given, "aws_conn_id and its options")
-
-
-class _JobOperator(SageMakerTask, ReconcileOperator):
+class _JobOperator(CreatingOperator):
     """Run one SageMaker job of any kind.
 
-    :param config: the Create call's request, or a YAML or JSON file of it. The job's name in it is a prefix.
-    :param ticket: an ``AcquireTicketOperator``'s output. The job starts and runs only while it holds.
-    :param ticket_pool: in place of ``ticket``, the bucket of the pools, or a mapping with ``bucket`` and the
-        ticket's options. The task queues for its instances, and gives them back when the job ends.
-    :param fallback_instance_types: tried in order when there is no capacity.
-    :param wait_for_completion: if false, the task ends once the job exists, and the job runs on.
     :param print_log: copy the job's log into the task's.
-    :param retry_failed_workload: if false, Airflow retries only for infrastructure and capacity.
-    :param check_interval: another name for ``poll_interval``.
-    :param max_ingestion_time: another name for ``timeout``.
     """
 
-    template_fields: Sequence[str] = (
-        "config",
-        "ticket",
-        "ticket_pool",
-        "fallback_instance_types",
-        "timeout",
-        "poll_interval",
-        "wait_for_completion",
-        "print_log",
-        "retry_failed_workload",
-        *SageMakerTask.template_fields,
-    )
-    template_fields_renderers: ClassVar[dict[str, str]] = {"config": "json"}
+    template_fields: Sequence[str] = (*CreatingOperator.template_fields, "print_log")
     output_key = "output_uri"
     goal_class: ClassVar[type[SageMakerGoal]]
 
     def __init__(
         self,
         *,
-        config: user_config.Source,
-        ticket: Any = _NO_TICKET,
-        ticket_pool: Mapping[str, Any] | str | None = None,
-        fallback_instance_types: Sequence[str] | str | None = None,
-        wait_for_completion: bool | str = True,
         print_log: bool | str = True,
-        retry_failed_workload: bool | str = True,
-        timeout: Duration | None = None,
-        poll_interval: Duration | None = None,
-        check_interval: Duration | None = None,
-        max_ingestion_time: Duration | None = None,
         max_attempts: int | None = None,
         check_if_job_exists: bool = True,
         action_if_job_exists: str = "timestamp",
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            timeout=(max_ingestion_time or None) if timeout is None else timeout,
-            poll_interval=check_interval if poll_interval is None else poll_interval,
-            **kwargs,
-        )
-        self.config = config
-        self.ticket = None if ticket is _NO_TICKET else ticket
-        self.ticket_pool = ticket_pool
-        self.fallback_instance_types = fallback_instance_types
-        self.wait_for_completion = wait_for_completion
+        super().__init__(**kwargs)
         self.print_log = print_log
-        self.retry_failed_workload = retry_failed_workload
         self.max_attempts = max_attempts
         self.check_if_job_exists = check_if_job_exists
         self.action_if_job_exists = action_if_job_exists
-        self._ticket_as_given = ticket
         self._description: Mapping[str, Any] = {}
 
     def execute(self, context: Context) -> Any:
@@ -137,6 +64,7 @@ class _JobOperator(SageMakerTask, ReconcileOperator):
         aws, operations = self._aws(), job.s3_operations
         detached = not flag("wait_for_completion", self.wait_for_completion)
         timeout = optional_seconds("timeout", self.timeout)
+        own_type = resources_of(job.request).get("InstanceType")
         # Being detached counts, since the janitor would end an adopted job that is not tagged so.
         setting = [aws.conn_id, aws.region_name, detached]
         goal = self.goal_class(
@@ -148,9 +76,9 @@ class _JobOperator(SageMakerTask, ReconcileOperator):
             prefix=job.prefix,
             origin=job.origin,
             s3_operations=operations if operations.buckets or operations.uploads else None,
-            fallback_types=request.fallback_types(self.fallback_instance_types, job.request),
+            fallback_types=request.fallback_types(self.fallback_instance_types, own_type),
             ticket=self._checked_ticket(),
-            ticket_pool=self._checked_pool(aws),
+            ticket_pool=self._checked_pool(aws, self.goal_class.api.job_type),
             print_log=flag("print_log", self.print_log),
             retry_failed_workload=flag("retry_failed_workload", self.retry_failed_workload),
             detached=detached,
@@ -161,8 +89,7 @@ class _JobOperator(SageMakerTask, ReconcileOperator):
             request.check_sized_for_ticket(job, goal.api)
         if goal.ticket_pool and (goal.ticket or detached):
             raise WrongRequest("ticket_pool: the task gives its ticket back, so give no ticket and wait for completion")
-        if (room := request.MAX_TAGS - len(goal.owner_tags.to_tags())) < len(job.request.get("Tags", [])):
-            raise WrongRequest(f"{job.origin}: Tags: give at most {room}, since mlfleet needs the rest")
+        request.check_room_for_tags(job.request, goal.owner_tags, job.origin)
         return goal
 
     def leftover(self, terms: Terms) -> SageMakerGoal:
@@ -187,26 +114,6 @@ class _JobOperator(SageMakerTask, ReconcileOperator):
     def _particulars(self, job: request.JobConfig, *, detached: bool) -> dict[str, Any]:
         """Check the arguments that only this kind of job has, and return them as its goal's fields."""
         return {}
-
-    def _needs_ticket(self) -> bool:
-        """A missing XCom arrives as None, which means "no ticket" only where the DAG's author wrote it."""
-        if self._ticket_as_given is not None:
-            return self._ticket_as_given is not _NO_TICKET
-        # An expanded argument is resolved before ``__init__`` sees it.
-        return internals.is_expanded_over(self, "ticket")
-
-    def _checked_ticket(self) -> dict[str, Any] | None:
-        if self.ticket is None and not self._needs_ticket():
-            return None
-        return systems.tickets().check_ticket(self.ticket)
-
-    def _checked_pool(self, aws: Aws) -> dict[str, Any] | None:
-        defaults = {
-            "job_type": self.goal_class.api.job_type,
-            "aws_conn_id": aws.conn_id,
-            "region_name": aws.region_name,
-        }
-        return None if self.ticket_pool is None else systems.tickets().check_wish(self.ticket_pool, defaults)
 
     def _arguments_that_cannot_apply(self) -> Iterator[str]:
         if self.max_attempts is not None:

@@ -9,7 +9,9 @@ from mlfleet.core.identity import TAG_PREFIX
 from mlfleet.core.registry.permissions import Grant, bucket_arn, objects_arn, pass_role, use_key
 from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.sagemaker.api import APIS, TRANSFORM, Api, find, first, s3_addresses
-from mlfleet.sagemaker.request import JobConfig
+from mlfleet.sagemaker.endpoints.permissions import endpoint_grants, sweep_grants
+from mlfleet.sagemaker.endpoints.request import EndpointRequest
+from mlfleet.sagemaker.request import JobConfig, S3Operations
 from mlfleet.sagemaker.system import Region
 
 _OUR_TAG = f"{TAG_PREFIX}format"
@@ -20,15 +22,15 @@ _ON_CREATE = {"Null": {"sagemaker:TaggingAction": "false"}}
 def grants(loaded: LoadedFiles) -> Iterator[Grant]:
     for api, job in job_files(loaded):
         yield from job_grants(api, job.request)
-        for upload in job.s3_operations.uploads:
-            target = objects_arn(f"s3://{upload.bucket}/{upload.key}", exact=True)
-            yield Grant("Carry out `S3Operations`", ("s3:PutObject",), (target,))
-        for new in job.s3_operations.buckets:
-            yield Grant("Carry out `S3Operations`", ("s3:CreateBucket",), (bucket_arn(new.bucket),))
+        yield from _s3_grants(job.s3_operations)
+    for endpoint in (each for each in loaded.values() if isinstance(each, EndpointRequest)):
+        yield from endpoint_grants(endpoint.parts)
+        yield from _s3_grants(endpoint.s3_operations)
     if any(isinstance(place, Region) for _, place in loaded.get("janitor.yaml", ())):
         yield Grant("Find abandoned jobs", ("sagemaker:Search",))
         for api in APIS:
             yield from _watch_and_stop(api)
+        yield from sweep_grants()
 
 
 def job_files(loaded: LoadedFiles) -> Iterator[tuple[Api, JobConfig]]:
@@ -60,6 +62,14 @@ def job_grants(api: Api, request: Mapping[str, Any]) -> Iterator[Grant]:
         yield Grant("Make and read a transform job's model", (*making, "sagemaker:DescribeModel"), models)
         if first(request, "Model.Tags"):
             yield Grant("Make and read a transform job's model", ("sagemaker:AddTags",), models, _ON_CREATE)
+
+
+def _s3_grants(operations: S3Operations) -> Iterator[Grant]:
+    for upload in operations.uploads:
+        target = objects_arn(f"s3://{upload.bucket}/{upload.key}", exact=True)
+        yield Grant("Carry out `S3Operations`", ("s3:PutObject",), (target,))
+    for new in operations.buckets:
+        yield Grant("Carry out `S3Operations`", ("s3:CreateBucket",), (bucket_arn(new.bucket),))
 
 
 def _watch_and_stop(api: Api) -> Iterator[Grant]:

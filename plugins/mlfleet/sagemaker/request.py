@@ -13,15 +13,17 @@ from typing import Any
 from pydantic import Field
 
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.identity import TAG_PREFIX, Owner
+from mlfleet.core.identity import TAG_PREFIX, Owner, OwnerTags
 from mlfleet.core.inputs import config
 from mlfleet.core.inputs.arguments import is_unset
 from mlfleet.sagemaker.api import DAY, TRAINING, TRANSFORM, Api
-from mlfleet.sagemaker.model import instances_of, resources_of
+from mlfleet.sagemaker.model import instances_of
 from mlfleet.sagemaker.schema import fit_request, is_instance_type
 
 MAX_TAGS = 50
 MAX_FALLBACKS = 10
+#: What ``job_name`` makes.
+OUR_NAME = re.compile(r".+-[0-9a-f]{16}-\d+")
 
 _NAME_LIMIT = 63
 #: A date with a time of day, or seconds since 1970, and the fraction or the few random digits that may follow.
@@ -66,15 +68,15 @@ def load_config(source: config.Source, api: Api = TRAINING) -> JobConfig:
     if api is TRANSFORM and given.keys() & {"Transform", "Model"}:
         request, problems = _fit_with_model(given)
     else:
-        request, problems = _fit(given, f"Create{api.name}Job", api.name_key)
+        request, problems = fit_named(given, f"Create{api.name}Job", api.name_key)
     prefix = request.pop(api.name_key, "")
     if problems := problems or _conflicts(request):
         raise config.refusal(problems, origin)
     return JobConfig(origin, prefix, request, operations)
 
 
-def fallback_types(value: Sequence[str] | str | None, request: Mapping[str, Any]) -> tuple[str, ...]:
-    """Read ``fallback_instance_types``: a list, or what a template makes of one."""
+def fallback_types(value: Sequence[str] | str | None, first: str | None) -> tuple[str, ...]:
+    """Read ``fallback_instance_types``: a list, or what a template makes of one. ``first`` is the config's."""
     if is_unset(value):
         return ()
     names = re.findall(r"[^\s,'\"\[\]()]+", value) if isinstance(value, str) else value
@@ -82,7 +84,6 @@ def fallback_types(value: Sequence[str] | str | None, request: Mapping[str, Any]
         raise WrongRequest(
             f"fallback_instance_types: give a list of at most {MAX_FALLBACKS} instance types, such as ['ml.g5.xlarge']"
         )
-    first = resources_of(request).get("InstanceType")
     if names and not first:
         raise WrongRequest("fallback_instance_types: these replace the config's InstanceType, so set that")
     return tuple(name for name in dict.fromkeys(names) if name != first)
@@ -126,6 +127,11 @@ def check_sized_for_ticket(job: JobConfig, api: Api) -> None:
         )
 
 
+def check_room_for_tags(request: Mapping[str, Any], owner_tags: OwnerTags, origin: str) -> None:
+    if (room := MAX_TAGS - len(owner_tags.to_tags())) < len(request.get("Tags", [])):
+        raise WrongRequest(f"{origin}: Tags: give at most {room}, since mlfleet needs the rest")
+
+
 def job_name(prefix: str, owner: Owner, generation: int | str) -> str:
     """Return ``<prefix>-<task's key>-<generation>``, with the prefix cut and cleaned to make a legal name."""
     suffix = f"{owner.key}-{generation}"
@@ -141,7 +147,7 @@ def longest_life(request: Mapping[str, Any], api: Api) -> timedelta:
     return timedelta(seconds=running + limits.get("MaxPendingTimeInSeconds", DAY))
 
 
-def _fit(given: object, operation: str, name_key: str, path: str = "") -> tuple[dict[str, Any], list[str]]:
+def fit_named(given: object, operation: str, name_key: str, path: str = "") -> tuple[dict[str, Any], list[str]]:
     """Check a request whose name is only a prefix, and whose role may be given by name."""
     if not isinstance(given, Mapping):
         return {}, [f"{path}: write the request of {operation} here, as 'key: value' pairs"]
@@ -157,18 +163,23 @@ def _fit(given: object, operation: str, name_key: str, path: str = "") -> tuple[
 def _fit_with_model(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Check the Amazon provider's form, with the job under ``Transform`` and a model to make under ``Model``."""
     job, keys = given.get("Transform"), ("Model", "Transform", "S3Operations")
-    model, problems = _fit(given["Model"], "CreateModel", "ModelName", "Model") if given.get("Model") else ({}, [])
+    model, problems = fit_named(given["Model"], "CreateModel", "ModelName", "Model") if given.get("Model") else ({}, [])
     if model and isinstance(job, Mapping):
         job = {**job, "ModelName": "x"}
-    request, more = _fit(job, "CreateTransformJob", TRANSFORM.name_key, "Transform")
+    request, more = fit_named(job, "CreateTransformJob", TRANSFORM.name_key, "Transform")
     strange = [config.unknown_keys(unknown, keys)] if (unknown := [key for key in given if key not in keys]) else []
     return request | ({"Model": model} if model else {}), strange + problems + more
 
 
-def _conflicts(request: Mapping[str, Any]) -> list[str]:
+def tag_conflicts(request: Mapping[str, Any]) -> list[str]:
     keys = [tag["Key"] for tag in request.get("Tags", [])]
     problems = [f"Tags: {key!r} is mlfleet's own; choose another key" for key in keys if key.startswith(TAG_PREFIX)]
     problems += [f"Tags: {key!r} appears twice; keep one" for key in _repeated(keys)]
+    return problems
+
+
+def _conflicts(request: Mapping[str, Any]) -> list[str]:
+    problems = tag_conflicts(request)
     channels = [channel["ChannelName"] for channel in request.get("InputDataConfig", [])]
     problems += [f"InputDataConfig: the channel {name!r} appears twice; rename one" for name in _repeated(channels)]
     resources = request.get("ResourceConfig", {})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.core.inputs import config
 from mlfleet.core.inputs.archive import pack
 from mlfleet.core.reconcile.goal import task_log
-from mlfleet.sagemaker.api import Api, first, s3_addresses
+from mlfleet.sagemaker.api import first, s3_addresses
 from mlfleet.sagemaker.request import S3Operations, Upload
 
 _MAX_UPLOAD_BYTES = 5 << 30
@@ -22,14 +22,21 @@ _MAX_UPLOAD_BYTES = 5 << 30
 _UNNAMED_REGIONS = ("us-east-1", "aws-global")
 
 
-async def stage(aws: Aws, api: Api, request: Mapping[str, Any], operations: S3Operations, origin: str) -> str:
-    """Check everything, then upload. Return the role's ARN. Safe to repeat."""
+async def stage(
+    aws: Aws,
+    request: Mapping[str, Any],
+    role_path: str,
+    input_paths: Sequence[str],
+    operations: S3Operations,
+    origin: str,
+) -> str:
+    """Check everything, then upload. Return the role's ARN. Safe to repeat. The paths are as in ``Api``."""
     files = [
         _local_path(upload, f"{origin}: S3Operations.S3Upload[{n}]") for n, upload in enumerate(operations.uploads)
     ]
-    role = await _role_arn(aws, first(request, api.role, ""), f"{origin}: {api.role}")
+    role = await _role_arn(aws, first(request, role_path, ""), f"{origin}: {role_path}")
     coming = [f"s3://{upload.bucket}/{upload.key}" for upload in operations.uploads]
-    for field, uri in s3_addresses(request, api.inputs, api.code).items():
+    for field, uri in s3_addresses(request, *input_paths).items():
         if not any(target.startswith(uri) for target in coming):
             await _check_exists(aws, uri, f"{origin}: {field}")
     for new in operations.buckets:

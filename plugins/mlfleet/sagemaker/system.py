@@ -26,11 +26,20 @@ class Region(AwsPlace):
 def _load(api: Api, path: Path) -> tuple[Any, str]:
     from mlfleet.sagemaker.request import load_config
 
-    job = load_config(path, api)
-    for number, upload in enumerate(job.s3_operations.uploads):
+    return _with_its_uploads(load_config(path, api)), f"A {api.noun}"
+
+
+def _load_endpoint(path: Path) -> tuple[Any, str]:
+    from mlfleet.sagemaker.endpoints.request import load_config
+
+    return _with_its_uploads(load_config(path)), "An endpoint"
+
+
+def _with_its_uploads(loaded: Any) -> Any:
+    for number, upload in enumerate(loaded.s3_operations.uploads):
         if not (source := config.resolve(upload.path)).exists():
             raise WrongRequest(f"S3Operations.S3Upload[{number}].Path: there is no {source}; correct the path")
-    return job, f"A {api.noun}"
+    return loaded
 
 
 def _probes(loaded: LoadedFiles) -> Iterator[Probe]:
@@ -41,11 +50,18 @@ def _probes(loaded: LoadedFiles) -> Iterator[Probe]:
 
 SYSTEM = System(
     extra=Extra("sagemaker", AWS_MODULES),
-    files=[UserFile(partial(_load, api), folder=api.name.lower()) for api in APIS],
+    files=[
+        *(UserFile(partial(_load, api), folder=api.name.lower()) for api in APIS),
+        UserFile(_load_endpoint, folder="endpoint"),
+    ],
     probes=_probes,
     places=("sagemaker", Region),
     permissions="mlfleet.sagemaker.permissions:grants",
-    conformance={"sagemaker": "mlfleet.sagemaker.conformance:SageMakerSuite"},
-    job_kinds={api.system: f"mlfleet.sagemaker.inventory:{api.name.upper()}_JOBS" for api in APIS},
-    task_imports=["mlfleet.sagemaker.operators"],
+    conformance={
+        "sagemaker": "mlfleet.sagemaker.conformance:SageMakerSuite",
+        "endpoints": "mlfleet.sagemaker.endpoints.conformance:EndpointSuite",
+    },
+    job_kinds={api.system: f"mlfleet.sagemaker.inventory:{api.name.upper()}_JOBS" for api in APIS}
+    | {"sagemaker_endpoint": "mlfleet.sagemaker.endpoints.inventory:ENDPOINTS"},
+    task_imports=["mlfleet.sagemaker.operators", "mlfleet.sagemaker.endpoints.operators"],
 )

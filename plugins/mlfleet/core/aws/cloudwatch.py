@@ -22,7 +22,7 @@ class LogGroup:
     name: str
 
     async def streams(self, prefix: str) -> list[str]:
-        query = {"logGroupName": self.name, "logStreamNamePrefix": prefix}
+        query = {"logGroupName": self.name} | ({"logStreamNamePrefix": prefix} if prefix else {})
         pages = self.aws.pages("logs", "DescribeLogStreams", query, rate=_RATE, excused=_ABSENT)
         return [each["logStreamName"] async for page in pages for each in page.get("logStreams", ())]
 

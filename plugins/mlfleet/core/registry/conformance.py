@@ -12,11 +12,15 @@ from typing import ClassVar, TypeVar
 
 from mlfleet.core.airflow import settings
 from mlfleet.core.clock import monotonic, utcnow
-from mlfleet.core.errors import FleetError, TimedOut, TryAgain
+from mlfleet.core.errors import FleetError, TimedOut, TryAgain, WrongRequest
 from mlfleet.core.identity import Owner, OwnerTags
 from mlfleet.core.registry.systems import LoadedFiles
 
 T = TypeVar("T")
+
+
+class Unneeded(WrongRequest):
+    """The site's files do not use what a suite checks, so it runs only if it is asked for by name."""
 
 
 @dataclass(frozen=True)

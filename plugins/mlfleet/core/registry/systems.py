@@ -85,6 +85,8 @@ class JobKind(ABC):
     noun: str
     #: What it runs on, such as "SageMaker".
     service: str
+    #: It is made for the later tasks of its DAG run, and has no time limit but the deadline in its owner tags.
+    serves_run: bool = False
 
     @abstractmethod
     async def live_jobs(self, place: Any) -> list[LiveJob]:
@@ -96,7 +98,7 @@ class JobKind(ABC):
 
     @abstractmethod
     async def stop(self, job: JobRef) -> None:
-        """Ask the job to stop. That it has ended or is absent is no error."""
+        """Ask the job to stop. That it has ended or is absent is no error. To be asked again, raise ``TryAgain``."""
 
     async def is_live(self, job: JobRef) -> bool | None:
         """Return True while the job holds instances, False once it has ended, and None if it may be yet to appear."""

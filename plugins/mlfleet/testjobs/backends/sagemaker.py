@@ -78,7 +78,7 @@ class SageMakerBackend(Backend):
             request["Environment"] = test.environment
         request = _extend(request, test.config, "config")
         checked = load_config(request).request
-        fallback_types(test.fallback_instance_types, checked)
+        fallback_types(test.fallback_instance_types, checked["ResourceConfig"].get("InstanceType"))
         tags = checked.get("Tags", [])
         if all(tag["Key"] != OWNER_TAG for tag in tags):
             request["Tags"] = [*tags, {"Key": OWNER_TAG, "Value": re.sub(r"[^\w .:/=+@-]", "_", test.owner)}]

@@ -1,0 +1,379 @@
+"""One endpoint, brought into service. One that will not serve is deleted before its task ends or tries another."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import Enum, auto
+from typing import Any, ClassVar
+
+from pydantic import Field, PrivateAttr
+
+from mlfleet.core.airflow import runtime
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import shared, spawn
+from mlfleet.core.clients.watch import next_poll
+from mlfleet.core.clock import utcnow
+from mlfleet.core.errors import FleetError, TimedOut, TryAgain
+from mlfleet.core.identity import OwnerTags, fingerprint
+from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobState, Sighting
+from mlfleet.core.jobs.lease import JobRef
+from mlfleet.core.reconcile.goal import Restart, task_log
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
+from mlfleet.sagemaker import inventory
+from mlfleet.sagemaker.endpoints import hook, removal, staging, watcher
+from mlfleet.sagemaker.endpoints.model import SYSTEM, Kind, Resource, size_of
+from mlfleet.sagemaker.endpoints.request import EndpointRequest
+from mlfleet.sagemaker.endpoints.state import Doom, EndpointMemory, EndpointNotes
+from mlfleet.sagemaker.hook import Invalid, NameTaken, QuotaFull, side_turn
+from mlfleet.sagemaker.model import Cause, plain, without_variables
+from mlfleet.sagemaker.request import job_name
+
+DEFAULT_LIFETIME = 4 * 3600
+
+#: A creation cannot be cancelled, and one that fails can take an hour to say so.
+_LONGEST_CREATION = timedelta(minutes=90)
+_KEPT_ATTEMPTS = 30
+
+
+class Action(Enum):
+    STAGE = auto()
+    REMOVE = auto()
+
+
+@dataclass(frozen=True)
+class Found:
+    endpoint: Resource
+    #: The description of its config, once the task can end, and its container's last lines, if it has failed.
+    config: dict[str, Any] = field(default_factory=dict)
+    log: str = ""
+
+
+Seen = Sighting[Found]
+
+
+class EndpointGoal(JobGoal[Found]):
+    """It is done while the endpoint runs, so the endpoint and its ticket pass to a ``DeleteEndpointGoal``."""
+
+    noun: ClassVar[str] = "endpoint"
+    unique_names: ClassVar[bool] = True
+    settle_time: ClassVar[timedelta] = hook.SETTLE_TIME
+    #: A task that was marked has no output, so its teardown reads this.
+    publishes_memory: ClassVar[bool] = True
+
+    memory: EndpointMemory = EndpointMemory()
+    notes: EndpointNotes = Field(default_factory=EndpointNotes)
+    aws: Aws = Aws()
+    request: EndpointRequest = EndpointRequest()
+    fallback_types: tuple[str, ...] = ()
+    #: Seconds from its Create after which the janitor deletes it.
+    lifetime: float = DEFAULT_LIFETIME
+    awaits_service: bool = True
+    retry_failed_workload: bool = True
+
+    #: The name that this process has seen free. It is not read again while the task queues, since Create checks it.
+    _free: str = PrivateAttr(default="")
+
+    def fresh_memory(self, generation: int) -> EndpointMemory:
+        return EndpointMemory(
+            generation=generation,
+            name=job_name(self.request.prefix, self.terms.owner, generation),
+            place=self.aws.model_dump(exclude={"botocore_config"}),
+            earlier=self.memory.earlier,
+        )
+
+    def begin(self, restart: Restart | None) -> JobMemory:
+        return super().begin(restart).but(staged="")
+
+    @property
+    def owner_tags(self) -> OwnerTags:
+        return super().owner_tags.but(deadline=utcnow() + timedelta(seconds=self.lifetime))
+
+    @property
+    def stop_grace(self) -> timedelta:
+        return _LONGEST_CREATION
+
+    @property
+    def place(self) -> Aws:
+        """The connection and region of the present generation, which a clear may have left behind."""
+        return self.aws.but(**self.memory.place)
+
+    def size(self) -> tuple[str, int]:
+        instance_type, instances = self.request.size
+        return self._fallback or instance_type or "", instances
+
+    async def job_ref(self) -> JobRef:
+        return await inventory.reference(self.place, self.memory.name, SYSTEM)
+
+    async def observe(self) -> Seen:
+        memory = self.memory
+        if memory.doom and self.notes.removed == memory.name:
+            return Sighting(JobState.FAILED)
+        if (endpoint := await self._look()) is None:
+            return Sighting(JobState.ABSENT)
+        if not await self._is_ours(endpoint):
+            return Sighting(JobState.FOREIGN)
+        found = Found(endpoint)
+        if not memory.doom and endpoint.cause:
+            found = Found(endpoint, log=await self._log())
+        elif not memory.doom and (endpoint.serves or not self.awaits_service):
+            config = await hook.describe(self.place, Kind.CONFIG, endpoint.description["EndpointConfigName"])
+            found = Found(endpoint, dict(config.description) if config else {})
+        return Sighting(JobState.RUNNING, endpoint.progress, found, self.memory.request_hash)
+
+    def next_step(self, sighting: Seen, now: datetime) -> Step:
+        """Follow the job rules, but delete where they would stop, fail or move on: an endpoint never ends by itself."""
+        memory, found = self.memory, sighting.job
+        if memory.doom:
+            return self._decide_doomed(memory.doom, sighting, now)
+        if found and (doom := self._fault_in(found, now)):
+            return self._condemn(doom)
+        if sighting.state is JobState.ABSENT and memory.created_at:
+            earlier = Doom(reason=f"The earlier {self.label} has been deleted")
+            return self._condemn(earlier if self._is_earlier else self._deletion(now))
+        step = super().next_step(sighting, now)
+        if isinstance(step, Act) and step.action is JobAction.START and memory.staged != fingerprint(self.request):
+            # The files to upload are on a worker, and an intent keeps an action there.
+            intent = memory if self.request.s3_operations.uploads else None
+            return Act(f"Making the model and config of {self.label}", Action.STAGE, intent)
+        stops = isinstance(step, Act) and step.action is JobAction.STOP
+        if stops or (isinstance(step, Fail) and memory.reserved):
+            doom = self._interruption(step, found, now)
+            return self._condemn(doom) if doom else self.judge(sighting, now)
+        if isinstance(step, Remember) and memory.reserved and not getattr(step.memory, "reserved", True):
+            return self._condemn(Doom(reason=step.reason))
+        return step
+
+    def judge(self, sighting: Seen, now: datetime) -> Step:
+        assert sighting.job
+        endpoint, config = sighting.job.endpoint, sighting.job.config
+        if self.awaits_service and not endpoint.serves:
+            return Wait(sighting.status)
+        changed_at = endpoint.description["LastModifiedTime"]
+        ready_at = changed_at if changed_at > endpoint.created_at else now
+        result = self._attempt() | dict(zip(("instance_type", "instances"), size_of(config), strict=True))
+        result |= {
+            "endpoint_arn": endpoint.arn,
+            "place": {key: value for key, value in self.memory.place.items() if value is not None},
+            "startup_seconds": (ready_at - endpoint.created_at).total_seconds() if endpoint.serves else None,
+            "due_at": self.memory.due_at,
+            "earlier_attempts": self.memory.earlier,
+            "Endpoint": endpoint.description,
+            "EndpointConfig": config,
+        }
+        return Done(sighting.status, plain(result))
+
+    async def act(self, action: Any) -> Wait | None:
+        if action is Action.STAGE:
+            return await self._stage()
+        if action is Action.REMOVE:
+            waiting = await removal.remove(self.place, self.memory.name, self.terms.owner)
+            self.notes.removed = "" if waiting else self.memory.name
+            return Wait(waiting) if waiting else None
+        return await super().act(action)
+
+    def turn_to_start(self) -> asyncio.Lock:
+        return shared(("sagemaker endpoint creates", self.place.key), asyncio.Lock)
+
+    async def start(self) -> Wait | None:
+        if self.terms.overdue(utcnow()):
+            return Wait(f"The deadline passed while {self.label} waited for its turn", seconds=0)
+        try:
+            await hook.create(self.place, Kind.ENDPOINT, self._requests()[Kind.ENDPOINT], self.owner_tags)
+        except NameTaken:
+            return Wait(f"Waiting for {self.label} to become visible", seconds=2)
+        except hook.ConfigNotFound:
+            if Kind.CONFIG not in self.request.parts:
+                raise
+            self.memory = self.memory.but(staged="")
+            return Wait(f"Waiting for the config of {self.label} to become visible", seconds=2)
+        except (QuotaFull, Invalid) as refusal:
+            return self._refused(refusal)
+        return None
+
+    async def stop(self) -> None:
+        """Raise ``TryAgain`` until nothing is left."""
+        if self._may_yet_appear(utcnow()):
+            if (endpoint := await hook.describe(self.place, Kind.ENDPOINT, self.memory.name)) is None:
+                raise TryAgain(f"Cannot delete {self.label} until it is visible")
+            await self._is_ours(endpoint)
+        if waiting := await removal.remove(self.place, self.memory.name, self.terms.owner):
+            raise TryAgain(waiting)
+        self.notes.start_refused = self.memory.name  # So its ticket is freed at once.
+
+    async def cancel(self) -> None:
+        # A kill is given only seconds. A triggerer goes on after its hook has been cut off; a worker cannot.
+        await asyncio.shield(spawn(self._withdraw()))
+
+    async def _withdraw(self) -> None:
+        """Go on for as long as the task stays as it is: a clear may adopt an endpoint that could not be deleted yet."""
+        owner, give_up_at = self.terms.owner, utcnow() + _LONGEST_CREATION
+        marked = None
+        while True:
+            try:
+                return await super().cancel()
+            except TryAgain:
+                if utcnow() >= give_up_at:
+                    raise
+            marked = marked or await runtime.marked_ended(owner)
+            await self._await_change(give_up_at)
+            if marked and not await runtime.marked_ended(owner):
+                raise FleetError(f"The task is no longer known to have ended, so {self.label} is left as it is")
+
+    async def _await_change(self, give_up_at: datetime) -> None:
+        with suppress(TryAgain):
+            while utcnow() < give_up_at:
+                await next_poll(min(self.terms.poll_interval, 5))
+                endpoint = await watcher.look(self.place, self.memory.name, self.memory.created_at)
+                if not (endpoint and endpoint.in_progress):
+                    return
+
+    @property
+    def _is_earlier(self) -> bool:
+        """Whether the generation is an earlier try's, which this one has neither adopted nor started."""
+        return self.memory.inherited is not None and not self.memory.found_free
+
+    @property
+    def _fallback(self) -> str:
+        return "".join(self.fallback_types[: self.memory.choice][-1:])
+
+    def _requests(self) -> dict[str, dict[str, Any]]:
+        return self.request.named(self.memory.name, instance_type=self._fallback)
+
+    def _may_yet_appear(self, now: datetime) -> bool:
+        sent_at = None if self.memory.created_at else self.memory.started_at or self._unsure_since
+        return sent_at is not None and now < sent_at + self.settle_time
+
+    async def _look(self) -> Resource | None:
+        memory = self.memory
+        untouched = not (memory.started_at or memory.doom or self.notes.start_sent == memory.name)
+        if untouched and self._free == fingerprint([memory.name, memory.place]):
+            return None
+        if self.notes.blocked and not (memory.started_at or memory.doom):
+            async with side_turn(self.place, "queued"):
+                pass
+        endpoint = await watcher.look(self.place, memory.name, memory.created_at)
+        self._free = "" if endpoint else fingerprint([memory.name, memory.place])
+        return endpoint
+
+    async def _is_ours(self, endpoint: Resource) -> bool:
+        """Say whether an endpoint is this task's. The first time that it is, remember it."""
+        memory = self.memory
+        if memory.created_at:
+            return endpoint.is_from(memory.created_at)
+        tags = await hook.owner_tags(self.place, endpoint, expected=memory.reserved)
+        if tags is None or tags.owner != self.terms.owner:
+            return False
+        self.memory = memory.but(
+            started_at=memory.started_at or utcnow(),
+            created_at=endpoint.created_at,
+            arn=endpoint.arn,
+            request_hash=tags.request_hash,
+            due_at=tags.deadline,
+        )
+        return True
+
+    async def _log(self) -> str:
+        try:
+            return without_variables(await hook.log_tail(self.place, self.memory.name), self.request.parts)[-4000:]
+        except TryAgain:
+            raise
+        except FleetError as error:
+            return f"(It cannot be read: {error})"
+
+    async def _stage(self) -> Wait | None:
+        try:
+            await staging.stage(self.place, self.request, self.memory.name, self._fallback, self.owner_tags)
+        except NameTaken as taken:
+            self.memory = self.memory.condemned(Doom(reason=f"Passing over {self.label}: {taken}"))
+            return None
+        except Invalid as refusal:
+            return self._refused(refusal)
+        self.memory = self.memory.but(staged=fingerprint(self.request))
+        return None
+
+    def _refused(self, refusal: QuotaFull | Invalid) -> Wait:
+        instance_type = self.size()[0] or "instances"
+        if isinstance(refusal, QuotaFull) and not refusal.for_ever:
+            if not self.notes.blocked:
+                task_log.info("%s", refusal)
+            self.notes.blocked = f"Waiting for room in the account's quota of {instance_type}"
+            return Wait(self.notes.blocked)
+        # The rest of the request was good enough for the first type.
+        about_type = self.fallback_types and (self.memory.choice or instance_type in str(refusal))
+        if isinstance(refusal, Invalid) and not about_type:
+            raise refusal
+        lacked = any(each["cause"] == Cause.CAPACITY for each in self.memory.earlier[-self.memory.choice :])
+        cause = Cause.CAPACITY if self.memory.choice and lacked else Cause.QUOTA
+        doom = Doom(reason=f"SageMaker refuses {instance_type} for an endpoint. {refusal}", cause=cause)
+        self.memory = self.memory.condemned(doom)
+        return Wait(doom.reason, seconds=0)
+
+    def _fault_in(self, found: Found, now: datetime) -> Doom | None:
+        memory, endpoint = self.memory, found.endpoint
+        title, due = f"Endpoint {memory.name}", memory.due_at is not None and now >= memory.due_at
+        spent = due or memory.inherited is Restart.CLEAR_AFTER_SUCCESS or endpoint.cause is Cause.STOPPED
+        if not memory.reserved or (self._is_earlier and spent):
+            return Doom(reason=f"A new endpoint takes the place of the earlier {memory.name}")
+        if endpoint.cause is Cause.STOPPED:
+            return self._deletion(now)
+        if endpoint.cause:
+            said = without_variables(endpoint.description.get("FailureReason", "no reason given"), self.request.parts)
+            return Doom(reason=f"{title} is {endpoint.status}: {said}", cause=endpoint.cause, log=found.log)
+        if due:
+            return Doom(reason=f"{title} did not serve within its lifetime", cause=Cause.TIMEOUT, timed_out=True)
+        wanted, live = self._requests()[Kind.ENDPOINT][Kind.CONFIG.name_key], found.config.get(Kind.CONFIG.name_key)
+        if not self._is_earlier and live not in (None, wanted) and memory.request_hash == self.request_hash:
+            return Doom(reason=f"{title} was updated to the config {live} by someone else", cause=Cause.STOPPED)
+        return None
+
+    def _interruption(self, step: Step, found: Found | None, now: datetime) -> Doom | None:
+        """Say why the job rules stop or fail. None if the endpoint came to serve at the last moment."""
+        if found and self.memory.inherited:
+            return Doom(reason=f"The request has changed, so a new endpoint takes the place of {self.memory.name}")
+        if lost := self.notes.ticket_lost:
+            return Doom(reason=f"Endpoint {self.memory.name} lost its ticket. {lost}", cause=Cause.TICKET)
+        if isinstance(step, Fail) and not isinstance(step.error, TimedOut):
+            return Doom(reason=str(step.error), cause=Cause.LOST)
+        return None if found and found.endpoint.serves else self._lateness()
+
+    def _deletion(self, now: datetime) -> Doom:
+        if self.terms.overdue(now):
+            return self._lateness()  # A kill hook cannot record that the deletion was ours.
+        return Doom(reason=f"Endpoint {self.memory.name} was deleted by someone else", cause=Cause.STOPPED)
+
+    def _lateness(self) -> Doom:
+        if self.memory.started_at:
+            return Doom(reason=f"The deadline passed before {self.label} served", cause=Cause.TIMEOUT, timed_out=True)
+        blocked = self.notes.queued or self.notes.blocked
+        reason = f"The deadline passed, so {self.label} was never started. {blocked}".strip()
+        return Doom(reason=reason, cause=Cause.CAPACITY if blocked else Cause.INFRASTRUCTURE, timed_out=True)
+
+    def _condemn(self, doom: Doom) -> Remember:
+        return Remember(doom.reason, self.memory.condemned(doom))
+
+    def _decide_doomed(self, doom: Doom, sighting: Seen, now: datetime) -> Step:
+        memory = self.memory
+        if sighting.job and sighting.job.endpoint.in_progress:
+            return Wait(removal.waiting_for(sighting.job.endpoint))
+        if sighting.state is not JobState.FAILED:
+            return Act(f"Deleting {'' if sighting.job else 'the config and model of '}{self.label}", Action.REMOVE)
+        attempt = self._attempt() | doom.record(memory.created_at, now, self.size()[1])
+        fresh = self.fresh_memory(memory.generation + 1)
+        fresh = fresh.but(earlier=(*memory.earlier, attempt)[-_KEPT_ATTEMPTS:]) if doom.cause else fresh
+        error = doom.error(retry_failed_workload=self.retry_failed_workload)
+        # Had the last try lived to see its container fail, there would be no retry. Another endpoint could hide that.
+        final = memory.inherited is Restart.RETRY and doom.cause is Cause.WORKLOAD and not error.retryable
+        if doom.cause is None or (self._is_earlier and not final):
+            return Remember(f"Nothing is left of {self.label}", fresh)
+        untried = self.fallback_types[memory.choice :]
+        if untried and doom.cause in (Cause.CAPACITY, Cause.QUOTA) and not self.terms.overdue(now):
+            return Remember(f"Trying {untried[0]} in place of {self.size()[0]}", fresh.but(choice=memory.choice + 1))
+        return Fail(error.with_details(**attempt, earlier_attempts=list(memory.earlier)))
+
+    def _attempt(self) -> dict[str, Any]:
+        instance_type, instances = self.size()
+        shown = {"instance_type": instance_type or None, "instances": instances, "created_at": self.memory.created_at}
+        return {"endpoint_name": self.memory.name, **plain(shown)}

@@ -1,0 +1,93 @@
+"""Deleting an endpoint that another goal has made, and giving back its ticket."""
+
+from __future__ import annotations
+
+import asyncio
+from datetime import datetime, timedelta
+from typing import Any
+
+from pydantic import Field
+
+from mlfleet.core.airflow import installation
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clock import utcnow
+from mlfleet.core.errors import TimedOut, TryAgain, WrongRequest
+from mlfleet.core.identity import Owner
+from mlfleet.core.reconcile.goal import Goal
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Notes, Step, Wait
+from mlfleet.core.registry import systems
+from mlfleet.sagemaker.endpoints import removal, watcher
+from mlfleet.sagemaker.endpoints.model import SYSTEM, Kind, Resource
+from mlfleet.sagemaker.inventory import check_account, reference_in
+
+
+class TeardownNotes(Notes):
+    #: Set once what has the name is known to be this Airflow's.
+    owner: Owner | None = None
+    created_at: datetime | None = None
+    gone_at: datetime | None = None
+    foreign: bool = False
+
+
+class DeleteEndpointGoal(Goal[Resource | None]):
+    """With no ``name`` there is nothing to delete."""
+
+    notes: TeardownNotes = Field(default_factory=TeardownNotes)
+    aws: Aws = Aws()
+    name: str = ""
+    #: If known, it shows whether the connection still leads to the endpoint's account.
+    arn: str = ""
+    ticket: dict[str, Any] | None = None
+
+    @property
+    def stop_grace(self) -> timedelta:
+        return timedelta(minutes=1)
+
+    async def observe(self) -> Resource | None:
+        notes = self.notes
+        return await watcher.look(self.aws, self.name, notes.created_at) if notes.created_at else None
+
+    def decide(self, snapshot: Resource | None, now: datetime) -> Step:
+        if not self.name:
+            return Done("There is no endpoint to delete", {"endpoint_name": None, "deleted_at": None})
+        if self.notes.foreign:
+            return Fail(
+                WrongRequest(f"endpoint: this Airflow's EndpointOperator did not make {self.name}, so it stays")
+            )
+        if gone_at := self.notes.gone_at:
+            result = {"endpoint_name": self.name, "deleted_at": gone_at.isoformat()}
+            return Done(f"Nothing is left of endpoint {self.name}", result)
+        if snapshot is None or not snapshot.in_progress:
+            return Act(f"Deleting endpoint {self.name}, its config and its model", snapshot is None)
+        if self.terms.overdue(now):
+            return Fail(TimedOut(f"The deadline passed. {snapshot.progress}, and the janitor will finish deleting it"))
+        return Wait(removal.waiting_for(snapshot))
+
+    async def act(self, action: Any) -> Wait | None:
+        notes = self.notes
+        if notes.owner is None:
+            await self._identify()
+        if notes.foreign:
+            return None
+        if notes.owner and (waiting := await removal.remove(self.aws, self.name, notes.owner)):
+            return Wait(waiting)
+        gone_at = utcnow()
+        if self.ticket:
+            await (await asyncio.to_thread(systems.tickets)).give_back(self.ticket, ended=self.name, succeeded=True)
+        notes.gone_at, notes.created_at = gone_at, None
+        return None
+
+    async def cancel(self) -> None:
+        """A teardown that is interrupted still deletes what it can."""
+        if self.name and not self.notes.gone_at and (pause := await self.act(None)):
+            raise TryAgain(pause.reason)
+
+    async def _identify(self) -> None:
+        if self.arn:
+            await check_account(reference_in(self.arn, self.aws, SYSTEM, self.name))
+        found, tags = await removal.remains(self.aws, self.name) or (None, None)
+        if found and tags and await installation.owns(await installation.current(), tags.owner, self.name):
+            self.notes.owner = tags.owner
+            self.notes.created_at = found.created_at if found.kind is Kind.ENDPOINT else None
+        elif found:
+            self.notes.foreign = True
