@@ -1,5 +1,7 @@
 """``mlfleet test``: its exit codes, and what it does when Airflow or the person running it does not cooperate."""
 
+import base64
+import gzip
 import math
 import os
 import signal
@@ -55,6 +57,14 @@ def test_it_starts_the_run_shows_it_and_saves_its_report(api, mlfleet, tmp_path)
     assert "resnet passed 0:01:01 loss 0.25, accuracy none" in " ".join(output.split())
     saved = [(tmp_path / name).read_text("utf-8") for name in ("out/j.xml", "r.html")]
     assert saved == ["<testsuites name='é'/>", "<p>é</p>"]
+
+
+def test_a_junit_file_that_came_in_parts_is_saved_whole(api, mlfleet, tmp_path):
+    report(api)
+    packed = gzip.compress(whole := b"<testsuites>" + b"<testcase/>" * 1000 + b"</testsuites>")
+    for number, part in enumerate((packed[:20], packed[20:])):
+        api.push("report", f"junit_part_{number}", base64.b64encode(part).decode())
+    assert (mlfleet("--junit", "j.xml")[0], (tmp_path / "j.xml").read_bytes()) == (0, whole)
 
 
 def test_a_status_is_shown_under_its_tests_name(api, mlfleet):

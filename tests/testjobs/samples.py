@@ -8,7 +8,7 @@ from mlfleet.core.errors import FleetError
 from mlfleet.core.identity import Owner
 from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.testjobs.backends import backend_for
-from mlfleet.testjobs.judge.metrics.printed import LastValue
+from mlfleet.testjobs.judge.metrics import MetricReader
 from mlfleet.testjobs.judge.verdicts import judge
 from mlfleet.testjobs.model import Expectation, RunSettings
 
@@ -58,10 +58,11 @@ def failure(kind, message="it broke", **details):
 def judged(test, outcome=DONE, job=None, cases=()):
     """Judge a SageMaker job whose log gave its ``metrics``."""
     job = training() if job is None else job
-    metrics = {name: LastValue.of(name, str(value), 0) for name, value in job.get("metrics", {}).items()}
+    reader = MetricReader(test.thresholds)
+    reader.read("rank 0", [f"{name}={value}" for name, value in job.get("metrics", {}).items()])
     step = Done("", job) if outcome == DONE else Fail(FleetError.from_json(outcome | {"details": job}))
     goal = SimpleNamespace(memory=SimpleNamespace(started_at=None, earlier=job.get("earlier_attempts", ())))
-    return judge(test, backend_for("sagemaker", Aws()).ending(goal, step), metrics, cases)
+    return judge(test, backend_for("sagemaker", Aws()).ending(goal, step), reader.measurements(), cases)
 
 
 def settings(**changes):

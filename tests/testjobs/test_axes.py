@@ -98,7 +98,7 @@ def test_with_no_reshard_a_test_has_only_the_channels_that_it_names():
 def test_a_variable_is_text_wherever_it_lands():
     value = "a.${disk}(b"
     (test,) = make_plan(SUITE.replace("${framework}:${tag}", "x"), RESNETS[0], OWNER, variables={"tag": value}).tests
-    assert test.config["HyperParameters"]["version"] == value
+    assert test.config["HyperParameters"]["sagemaker_mlfleet_version"] == value
     assert re.search(test.test.thresholds["throughput"].regex, f"v{value} 7")[1] == "7"
     # Script mode reads a hyperparameter as JSON, and would pass 1.10 on as 1.1.
     arguments = requests()[RESNETS[0]]["HyperParameters"]

@@ -134,7 +134,7 @@ def test_a_script_goes_up_once_with_its_folder_and_its_address_follows_its_conte
     document = matrix(*({"name": name, "script": str(tmp_path / "train.py")} for name in "ab"))
     ((uri, archive),) = make_plan(document, None, OWNER).uploads.items()
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        assert tar.getnames() == ["train.py", "lib/model.py"]
+        assert tar.getnames() == ["mlfleet_runner.py", "mlfleet_runner.sh", "train.py", "lib/model.py"]
     (tmp_path / "train.py").touch()
     assert list(make_plan(document, None, OWNER).uploads) == [uri]
     (tmp_path / "lib/model.py").write_text("changed")

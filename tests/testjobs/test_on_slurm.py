@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -9,11 +11,14 @@ import pytest
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner
+from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.slurmrestd import Slurmrestd
-from mlfleet.testjobs.backends.slurm import backend, goal, scripts
+from mlfleet.testjobs.backends.slurm import goal, scripts
 from mlfleet.testjobs.backends.slurm.model import SlurmTest
 from mlfleet.testjobs.run.operators import PlanTestsOperator, RunTestOperator
 from mlfleet.testjobs.run.plan import make_plan
+from mlfleet.testjobs.runner import folder
+from tests.programs import environment
 from tests.slurm.controller.lab import Lab, require_slurm
 from tests.slurm.controller.ssh_server import SshServer
 from tests.testjobs.samples import matrix
@@ -76,8 +81,43 @@ def test_an_image_goes_through_pyxis_and_a_distribution_gets_its_launcher():
     assert "'--container-image=nvcr.io#nvidia/pytorch:24.01' --container-mounts=/jobs/x:/jobs/x,/data/a:/data/a" in srun
     assert "torchrun --nnodes" in scripts.host_script(test, "/jobs/x")
     assert planned(image="any", slurm={"pyxis": False}).image == ""
-    mpi = planned(distribution="mpi", instances=2, slurm={"options": {"gpus-per-node": "h100:8"}})
-    assert (mpi.options["ntasks-per-node"], mpi.options["nodes"]) == ("8", "2")
+
+
+@pytest.mark.parametrize(
+    ("image", "spelled"),
+    [
+        ("ubuntu:22.04", "registry-1.docker.io#library/ubuntu:22.04"),
+        ("pytorch/pytorch:2.4", "registry-1.docker.io#pytorch/pytorch:2.4"),
+        ("docker.io/pytorch/pytorch", "registry-1.docker.io#pytorch/pytorch"),
+        ("docker.io#python:3.12", "registry-1.docker.io#library/python:3.12"),
+        ("localhost:5000/a/b", "localhost:5000#a/b"),
+        ("nvcr.io#nvidia/pytorch", "nvcr.io#nvidia/pytorch"),
+        ("/images/a.sqsh", "/images/a.sqsh"),
+    ],
+)
+def test_an_image_is_spelled_as_enroot_reads_it(image, spelled):
+    assert f"--container-image={spelled}" in shlex.split(
+        scripts.batch_script(planned(image=image), "/x").splitlines()[-1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "added"),
+    [
+        ({}, {"ntasks-per-node": "1"}),
+        ({"gpus-per-node": "h100:8"}, {"ntasks-per-node": "8"}),
+        ({"gres": "gpu:8"}, {"ntasks-per-node": "8"}),
+        ({"gres": "nvme:1,gpu:a100:2,gpu:v100"}, {"ntasks-per-node": "3"}),
+        ({"gres": "gpumem:40"}, {"ntasks-per-node": "1"}),
+        ({"gpus": "h100:16"}, {"ntasks-per-node": "8", "gpus-per-node": "h100:8"}),
+        ({"gpus": 5}, {"ntasks-per-gpu": "1"}),
+        ({"gpus": 16, "gpus-per-task": 2}, {"ntasks": "8"}),
+        ({"gres": "gpu:8", "ntasks": 2}, {}),
+    ],
+)
+def test_mpi_gets_a_rank_for_each_gpu(options, added):
+    given = planned(distribution="mpi", instances=2, slurm={"options": options}).options
+    assert {name: given[name] for name in given.keys() - {"job-name", "nodes", "time", *options}} == added
 
 
 def test_rest_is_refused_before_anything_is_uploaded(aws, connect, airflow):
@@ -91,7 +131,7 @@ def test_rest_is_refused_before_anything_is_uploaded(aws, connect, airflow):
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     require_slurm()
-    with Lab(tmp_path_factory.mktemp("slurm"), "lab-cpu-[0-1]", cpus=4) as lab:
+    with Lab(tmp_path_factory.mktemp("slurm"), "lab-cpu-[0-1]", cpus=6) as lab:
         lab.power_up("lab-cpu-[0-1]")
         yield lab
 
@@ -99,7 +139,7 @@ def lab(tmp_path_factory):
 @pytest.mark.long
 def test_tests_run_over_ssh_on_a_real_slurm_and_are_judged(lab, aws, connect, airflow, tmp_path, monkeypatch):
     monkeypatch.setattr(goal, "_PIECE_BYTES", 4)
-    monkeypatch.setattr(backend, "_PAGE_BYTES", 32)
+    monkeypatch.setattr(folder, "PAGE_BYTES", 128)
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "beside.py").write_text("WORD = 'beside'")
     data = {"a.txt": "ten bytes!", f"{AWKWARD}/b.txt": "b", "empty.txt": ""}
@@ -140,8 +180,8 @@ def test_tests_run_over_ssh_on_a_real_slurm_and_are_judged(lab, aws, connect, ai
     assert "nan" in diverges["reason"]
     assert ("exited with 3" in exits["reason"], exits["log_tail"][-1]) == (True, "token ***")
     assert "can never start" in never_fits["reason"]
-    folder = Path(passes["jobs"][0]["output_uri"].removeprefix("slurm://slurm_default"))
-    assert json.loads((folder / "hosts/1/model/said.json").read_text()) == {
+    kept = Path(passes["jobs"][0]["output_uri"].removeprefix("slurm://slurm_default"))
+    assert json.loads((kept / "hosts/1/model/said.json").read_text()) == {
         "argv": ["--batch-size", "8", "--note", AWKWARD],
         "hps": {"batch-size": 8, "note": AWKWARD},
         "word": "beside",
@@ -150,5 +190,110 @@ def test_tests_run_over_ssh_on_a_real_slurm_and_are_judged(lab, aws, connect, ai
         "summary": "lab-cpu-1",
         "local": "/data/sets",
     }
-    assert not (folder / "input/data").exists()
+    assert not (kept / "input/data").exists()
+    assert (kept.stat().st_mode & 0o77, passes["hosts"]) == (0, ["lab-cpu-0", "lab-cpu-1"])
     assert not list(lab.folder.rglob("ran"))
+
+
+ALLREDUCE = """
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+if dist.get_rank() == 1 and os.environ["MODE"] == "raise":
+    raise ValueError("bad batch")
+def load_batch():
+    time.sleep(600)
+print("ready")
+if dist.get_rank() == 1 and os.environ["MODE"] == "hang":
+    load_batch()
+total = torch.ones(4)
+dist.all_reduce(total)
+print(f"max_error={(total - 2).abs().max().item() + dist.get_rank() * (os.environ['MODE'] == 'wrong')}")
+dist.destroy_process_group()
+"""
+WARNED = """
+import signal, time
+signal.signal(signal.SIGUSR1, lambda *_: (print("max_error=0"), exit()))
+print("listening")
+time.sleep(600)
+"""
+TWO_A_NODE = {"ntasks-per-node": 2}
+SCRIPTS = {
+    "allreduce.py": ALLREDUCE,
+    "warned.py": WARNED,
+    "leaves.sh": "sleep 300 &\necho max_error=0",
+    "waits.py": "import os, time\ntime.sleep(600) if os.environ['SLURM_NODEID'] == '0' else {}['key']",
+    "ranks.py": "import os\nprint('max_error=' + os.environ['SLURM_PROCID'])",
+}
+
+
+@pytest.fixture
+def on_the_lab(lab, suite, connect, tmp_path):
+    """Run tests side by side, and return their results by name."""
+    connect({"slurm_default": lab.connection()})
+    for name, text in SCRIPTS.items():
+        (tmp_path / name).write_text(text)
+    variables = {"PATH": f"{environment('torchrun')}/bin:{os.defpath}", "GLOO_SOCKET_IFNAME": "lo"}
+
+    def run(*tests, meanwhile=lambda: None):
+        tests = [test | {"script": str(tmp_path / test["script"])} for test in tests]
+        suite.plan(on_slurm(*tests, metrics={"max_error": {"max": 0}}, environment=variables, timeout=600))
+        trains = [suite.train(number).start() for number in range(len(tests))]
+        meanwhile()
+        ended = [suite.ended(train, timeout=400) for train in trains]
+        results = [train.xcom.get("return_value") or pytest.fail(repr(train.error)) for train in ended]
+        return {result["test"]["name"]: (result["verdict"], result["reason"]) for result in results}
+
+    return run
+
+
+@pytest.mark.long
+def test_real_torchrun_over_two_nodes_is_judged_on_both_ranks(on_the_lab):
+    def mode(name, **more):
+        both = {"script": "allreduce.py", "instances": 2, "distribution": "torchrun"}
+        return {"name": name, "environment": {"MODE": name}, **both, **more}
+
+    results = on_the_lab(mode("right"), mode("wrong"), mode("raise"))
+    assert results["right"] == ("passed", "")
+    assert (results["wrong"][0], "rank 1" in results["wrong"][1]) == ("test failed", True)
+    assert re.match("rank 1 on lab-cpu-1 (exited with 1|raised): ValueError: bad batch", results["raise"][1])
+    # Alone, since importing torch on a busy machine is a silence too.
+    _, reason = on_the_lab(mode("hang", silence_timeout=15))["hang"]
+    assert reason.endswith("rank 0 at allreduce.py:12 in <module>; rank 1 at allreduce.py:7 in load_batch")
+
+
+@pytest.mark.long
+def test_leftovers_and_a_waiting_rank_do_not_hide_what_happened(on_the_lab):
+    assert on_the_lab(
+        {"name": "leaves", "script": "leaves.sh"},
+        {"name": "waits", "script": "waits.py", "instances": 2},
+        {"name": "mpi", "script": "ranks.py", "instances": 2, "distribution": "mpi", "slurm": {"options": TWO_A_NODE}},
+    ) == {
+        "leaves": ("passed", ""),
+        "mpi": ("test failed", "max_error is 3 on rank 3, above 0"),
+        "waits": ("test failed", "rank 1 on lab-cpu-1 exited with 1: KeyError: 'key'"),
+    }
+
+
+@pytest.mark.long
+def test_slurms_warning_signal_reaches_the_script(on_the_lab, lab):
+    """Slurm sends it only on a minute's tick, so scancel sends it as the option would: to the steps, or the batch."""
+    cases = {
+        "steps": ("USR1@55", {}),
+        "batch": ("B:USR1@55", {}),
+        "batch-2": ("B:USR1@55", {"instances": 2}),
+        "torchrun": ("USR1@55", {"distribution": "torchrun"}),
+    }
+
+    def warn():
+        def listening():
+            return sum("listening" in log.read_text() for log in lab.jobs_dir.glob("*/logs/*.log")) == 5
+
+        wait_until(listening, "the scripts to listen", 200, 0.2)
+        for name, (signal, _) in cases.items():
+            lab.run("scancel", f"--name={name}", "--signal=USR1", *(["--batch"] if signal[0] == "B" else []))
+
+    tests = [
+        {"name": name, "script": "warned.py", "slurm": {"options": {"signal": signal}}, **more}
+        for name, (signal, more) in cases.items()
+    ]
+    assert on_the_lab(*tests, meanwhile=warn) == dict.fromkeys(cases, ("passed", ""))

@@ -5,9 +5,11 @@ from xml.etree import ElementTree
 
 import pytest
 
+from mlfleet.testjobs.backends.outputs import OutputFile, extract
 from mlfleet.testjobs.judge import junit
 from mlfleet.testjobs.model import JUnitCase
 from mlfleet.testjobs.publish import report
+from mlfleet.testjobs.publish.junit import in_memory
 from tests.testjobs.samples import DONE, NOON, OWNER, expectation, failure, judged, settings, training
 
 MARKUP = '<script src="x">&\x1b[31m</script>'
@@ -46,7 +48,7 @@ def test_text_stays_text_and_the_page_loads_nothing():
     assert MARKUP in page.text
     assert "script" not in page.tags
     assert all(address.startswith(("#", "data:")) for address in page.addresses)
-    suite = ElementTree.fromstring(junit.write(MARKUP, results, {MARKUP: cases}))[0]
+    suite = ElementTree.fromstring(in_memory(MARKUP, [(results[0], cases)]))[0]
     assert suite.get("name") == MARKUP.replace("\x1b", "\ufffd")
 
 
@@ -78,7 +80,7 @@ def test_the_timeline_is_to_scale():
 @pytest.mark.parametrize(("quarantine", "failures", "skipped"), [(False, "2", "0"), (True, "0", "2")])
 def test_junit_is_red_exactly_when_the_run_is(quarantine, failures, skipped):
     result = judged(expectation(quarantine=quarantine), DONE, training(), CASES)
-    root = ElementTree.fromstring(junit.write("run", [result], {"one": CASES}))
+    root = ElementTree.fromstring(in_memory("run", [(result, CASES)]))
     assert [root.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["3", failures, "0", skipped]
     assert root.find(".//property[@name='metric.accuracy']").get("value") == "0.95"
 
@@ -121,8 +123,6 @@ def test_the_report_is_found_in_the_output_by_its_path():
         member = tarfile.TarInfo("./reports/junit.xml")
         member.size = 4
         tar.addfile(member, io.BytesIO(b"<a/>"))
-    assert junit.extract(buffer.getvalue(), "reports/junit.xml") == b"<a/>"
-    with pytest.raises(junit.Unusable, match=r"wrote no junit\.xml"):
-        junit.extract(buffer.getvalue(), "junit.xml")
-    with pytest.raises(junit.Unusable, match="cannot be read"):
-        junit.extract(buffer.getvalue()[:30], "reports/junit.xml")
+    names = ["reports/junit.xml", "junit.xml"]
+    assert extract(buffer.getvalue(), names) == [OutputFile(names[0], b"<a/>")]
+    assert ["cannot be read" in file.problem for file in extract(buffer.getvalue()[:30], names)] == [True, True]

@@ -15,8 +15,8 @@ PASSED, FAILED, REGRESSED, BROKEN, NO_ROOM, STOPPED = Verdict
         ({"accuracy": 0.9, "loss": 1}, [JUnitCase(name="a"), JUnitCase(name="b", status="skipped")], PASSED, ""),
         ({"accuracy": 0.89, "loss": 1}, [], FAILED, "accuracy is 0.89, below 0.9"),
         ({"accuracy": 0, "loss": 2}, [], FAILED, "accuracy is 0, below 0.9; loss is 2, above 1"),
-        ({"accuracy": 1}, [], FAILED, "the job reported no number for loss"),
-        ({"accuracy": 1, "loss": math.nan}, [], FAILED, "the last loss in the log is 'nan', not a number"),
+        ({"accuracy": 1}, [], FAILED, "the job reported no number for loss; the log has 'accuracy'"),
+        ({"accuracy": 1, "loss": math.nan}, [], FAILED, "the last loss in the log is 'nan', not a number ('loss=nan')"),
         ({"accuracy": 0.8999999999, "loss": 0}, [], FAILED, "accuracy is 0.8999999999, below 0.9"),
         (
             {"accuracy": 1, "loss": 0},

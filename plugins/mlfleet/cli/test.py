@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import base64
+import gzip
 import os
 import secrets
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from enum import IntEnum
+from itertools import count, takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self
@@ -211,12 +216,26 @@ def _conclude(run: DagRun, progress: Progress, files: Mapping[str, Path], stoppe
     for kind, file in files.items():
         if (text := run.xcom("report", kind)) is None:
             return Exit.NO_VERDICT, f"The report task published no {kind}; upgrade mlfleet in Airflow"
-        file.write_text(text, encoding="utf-8", errors="replace")
+        if kind != "junit" or not _save_junit_from_parts(run, file):
+            file.write_text(text, encoding="utf-8", errors="replace")
     progress.console.print(f"Report: {files.get('html', result['html_uri'])}", soft_wrap=True)
     code = _BY_STATUS.get(result.get("status"), Exit.NO_VERDICT)
     if code is Exit.PASSED:
         return code, ""
     return (Exit.NO_VERDICT, stopped) if stopped else (code, "")
+
+
+def _save_junit_from_parts(run: DagRun, file: Path) -> bool:
+    """A file with too many cases for one XCom is also published whole: gzipped, cut, and in base64."""
+    with tempfile.TemporaryFile() as packed:
+        for part in takewhile(bool, (run.xcom("report", f"junit_part_{number}") for number in count())):
+            packed.write(base64.b64decode(part))
+        if not packed.tell():
+            return False
+        packed.seek(0)
+        with gzip.GzipFile(fileobj=packed, mode="rb") as whole, file.open("wb") as saved:
+            shutil.copyfileobj(whole, saved)
+    return True
 
 
 def _write_error(file: Path, why: str) -> None:

@@ -49,6 +49,8 @@ class Expectation(BaseModel):
     image: str = ""
     #: The script's path, and a digest of its folder.
     script: str = ""
+    #: Its script is started by the runner. One that an earlier release planned is not, and has only its log.
+    runner: bool = False
     #: The matrix's variables, and the values of the test's axes.
     variables: dict[str, str] = {}
     #: A digest of the job's request, by which a verdict tells this test's job from another's.
@@ -178,6 +180,10 @@ class MetricReading(BaseModel):
 
     name: str
     value: float | None = None
+    #: Whose value it is, if several ranks gave one.
+    rank: str = ""
+    #: For a value that breaks a limit, what its owner may have meant to write.
+    advice: str = ""
     min: float | None = None
     max: float | None = None
     #: Why there is no value, although the log names the metric.
@@ -198,10 +204,12 @@ class MetricReading(BaseModel):
     def problem(self) -> str | None:
         if self.value is None:
             return self.unreadable or f"the job reported no number for {self.name}"
+        said = f"{self.name} is {self.value:.15g}{self.rank and f' on {self.rank}'}"
+        advice = self.advice and f"; {self.advice}"
         if self.min is not None and self.value < self.min:
-            return f"{self.name} is {self.value:.15g}, below {self.min:.15g}"
+            return f"{said}, below {self.min:.15g}{advice}"
         if self.max is not None and self.value > self.max:
-            return f"{self.name} is {self.value:.15g}, above {self.max:.15g}"
+            return f"{said}, above {self.max:.15g}{advice}"
         return None
 
 
@@ -226,6 +234,12 @@ class Result(BaseModel):
     interrupted: bool = False
     #: Its last job ran to its end.
     completed: bool = False
+    #: A device failed under it, so another job may well succeed.
+    host_broke: bool = False
+    #: From the runner's records: where it ran, the first host's Python packages by name, and the GPUs' driver.
+    hosts: list[str] = []
+    packages: dict[str, str] = {}
+    driver: str = ""
     readings: list[MetricReading] = []
     jobs: list[JobSummary] = []
     #: False if it may have had jobs that could not be looked up.

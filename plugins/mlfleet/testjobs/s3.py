@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from typing import Any
+from typing import IO, Any
 from urllib.parse import quote
 
 from mlfleet.core.aws.account import Aws, AwsRefusal
@@ -31,7 +31,7 @@ def slug(text: str, limit: int) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "-", letters)[:limit].strip("-") or "test"
 
 
-async def put(aws: Aws, uri: str, body: bytes, content_type: str) -> None:
+async def put(aws: Aws, uri: str, body: bytes | IO[bytes], content_type: str) -> None:
     try:
         await aws.call("s3", "PutObject", address(uri) | {"Body": body, "ContentType": content_type})
     except AwsRefusal as refusal:

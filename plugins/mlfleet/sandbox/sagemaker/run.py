@@ -52,7 +52,13 @@ class Process:
 class Run(ABC):
     """Starts at once, in a thread. ``move`` is the stand-in's, and ``model`` is a transform job's."""
 
-    def __init__(self, job: Job, aws: AwsStandIn, move: Callable[..., None], model: Mapping[str, Any]) -> None:
+    #: Whether a toolkit stands between the program and its log, and cuts lines.
+    cuts_lines = False
+
+    def __init__(
+        self, job: Job, aws: AwsStandIn, move: Callable[..., None], model: Mapping[str, Any], log_delay: float = 0
+    ) -> None:
+        self._log_delay = log_delay
         self._job = job
         self._aws = aws
         self._move = move
@@ -88,6 +94,9 @@ class Run(ABC):
             log.exception("The sandbox could not run %s", self._job.name)
             ending, reason = "Failed", "InternalServerError: We encountered an internal error. Please try again."
         self._move(self._job.name, ending, reason=reason, metrics=self._metrics)
+        while any(stream.late for stream in self._streams.values()) and not self._abandoned.wait(_TICK_SECONDS):
+            for stream in self._streams.values():
+                stream.deliver()
 
     def _advance(self, secondary: str) -> None:
         self._move(self._job.name, "Stopping" if self._stopping.is_set() else secondary)
@@ -102,7 +111,7 @@ class Run(ABC):
                 child = Child(
                     each.command, env={**common, **each.variables}, log=logs / f"log-{number}", cwd=each.folder
                 )
-                processes.append(Process(each, child, Lines(child.log)))
+                processes.append(Process(each, child, Lines(child.log, cuts=self.cuts_lines)))
             outcome = self._supervise(processes)
         except (FileNotFoundError, PermissionError) as error:
             raise JobFailed(f"ClientError: The sandbox cannot start {error.filename}: {error.strerror}") from None
@@ -135,7 +144,8 @@ class Run(ABC):
     def _stream(self, host: str) -> LogStream:
         if host not in self._streams:
             name = f"{self._job.name}/{host}-{int(self._job.created_at)}"
-            self._streams[host] = LogStream(self._aws.client("logs"), f"/aws/sagemaker/{self._job.kind}Jobs", name)
+            group = f"/aws/sagemaker/{self._job.kind}Jobs"
+            self._streams[host] = LogStream(self._aws.client("logs"), group, name, self._log_delay)
         return self._streams[host]
 
     def _publish(self, processes: Sequence[Process], *, ended: bool) -> None:

@@ -63,6 +63,8 @@ class SageMakerStandIn:
         self.stop_script: Sequence[Phase] = (Phase("Stopping", 0.05), Phase("Stopped"))
         #: Seconds by which Search trails the other reads.
         self.search_lag = 0.0
+        #: Seconds that a program's lines take to reach CloudWatch. Its job ends without waiting for them.
+        self.log_delay = 0.0
         self.clock: Callable[[], float] = time.time
         #: Of every kind. Unlike in SageMaker, two kinds cannot share a name.
         self.jobs: dict[str, Job] = {}
@@ -192,7 +194,7 @@ class SageMakerStandIn:
         elif self.run_scripts:
             job = add(script=[Phase("Starting")])
             run = TransformRun if model else ProcessingRun if kind == "Processing" else TrainingRun
-            self._runs[name] = run(job, self.aws, self.move, model)
+            self._runs[name] = run(job, self.aws, self.move, model, self.log_delay)
         else:
             job = add()
         return {f"{kind}JobArn": job.arn}

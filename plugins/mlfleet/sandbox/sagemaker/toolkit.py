@@ -73,6 +73,12 @@ class ScriptMode:
             said.append("The ranks get Open MPI's variables but no mpirun, so an MPI library sees each one alone")
         return said
 
+    def swallows(self, output: Path) -> bool:
+        """PyTorch's toolkit reports success for a script that failed with this in its output."""
+        if "pytorch" not in self.job.request["AlgorithmSpecification"].get("TrainingImage", ""):
+            return False
+        return b"terminate called after throwing an instance of 'gloo::EnforceNotMet'" in output.read_bytes()
+
     def launches(self, port: int) -> list[Launch]:
         """Return the processes. ``port`` is where they meet: 7777 on AWS, where jobs do not share a machine."""
         mpi = self.settings.get("sagemaker_mpi_enabled")

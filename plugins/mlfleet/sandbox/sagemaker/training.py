@@ -25,6 +25,8 @@ _CONTAINER_ROOT = "/opt/ml/"
 
 
 class TrainingRun(Run):
+    cuts_lines = True
+
     @property
     def _isolated(self) -> bool:
         return bool(self._job.request.get("EnableNetworkIsolation"))
@@ -50,7 +52,7 @@ class TrainingRun(Run):
         )
         self._advance("Uploading")
         self._upload(hosts, "output/data", "output")
-        if failed:
+        if failed and not script.swallows(failed.child.log):
             file = failed.program.folder.parent / "output/failure"
             message = file.read_text(errors="replace") if file.is_file() else failed.lines.last
             code = failed.child.process.returncode

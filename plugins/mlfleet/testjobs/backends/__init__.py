@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -17,14 +17,15 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.core.jobs.goal import JobGoal
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.steps import Done, Fail
-from mlfleet.testjobs.judge.metrics import Log
+from mlfleet.testjobs.backends.outputs import OutputFile
 from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest
+from mlfleet.testjobs.runner.records import JobOutput
 
 
 @dataclass(frozen=True)
 class Code:
-    """A test's script. The plan uploads its folder to ``uri``, as a tar.gz."""
+    """A test's script. The plan uploads its folder to ``uri``, as a tar.gz with the runner in it."""
 
     path: Path
     uri: str
@@ -80,19 +81,22 @@ class Backend(ABC):
         """Read how one of this backend's goals ended."""
 
     @abstractmethod
-    async def logs(self, test: Expectation, job: JobSummary) -> Sequence[Log]:
-        """Return the log of each instance, the first instance first. A failed read raises."""
+    def log(self, test: Expectation, job: JobSummary, is_awaited: Callable[[], bool]) -> JobOutput:
+        """Yield what each rank printed, from the start, and its records. A failed read raises.
+
+        :param is_awaited: asked when there is nothing more for now. While it says so, late output is waited for.
+        """
 
     @abstractmethod
-    async def output(self, test: Expectation, job: JobSummary, name: str) -> bytes:
-        """Return a file that the script wrote under ``SM_OUTPUT_DATA_DIR``, or raise ``junit.Unusable``."""
+    async def outputs(self, test: Expectation, job: JobSummary, names: Collection[str]) -> list[OutputFile]:
+        """Return those of the named files that the script wrote under ``SM_OUTPUT_DATA_DIR``, on any host."""
 
     async def attach_junit(self, memory: Mapping[str, Any], uri: str) -> None:  # noqa: B027 - only tickets take one
         """Add a job's JUnit report to whatever else keeps a record of the job. ``memory`` is its goal's."""
 
-    async def without_secrets(self, job: JobSummary, text: str) -> str:
-        """Return a part of the job's log as it may be shown."""
-        return text
+    async def secrets(self, job: JobSummary) -> list[str]:
+        """Return the values to hide wherever a part of the job's log is shown."""
+        return []
 
     async def links(self, job: JobSummary) -> dict[str, str]:
         """Return the job's pages for a browser, by their titles."""

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from mlfleet.core.aws.cloudwatch import LogGroup
 from mlfleet.core.aws.console import console_of
 from mlfleet.core.errors import NoCapacity, WrongRequest
-from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.core.registry import systems
-from mlfleet.core.secrets import hide
 from mlfleet.pool.logs import attach_report
 from mlfleet.pool.model import Ticket
 from mlfleet.sagemaker import hook
@@ -24,23 +23,18 @@ from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.model import secrets_in
 from mlfleet.sagemaker.request import fallback_types, load_config
 from mlfleet.sagemaker.training import TrainingGoal
-from mlfleet.testjobs import s3
-from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles
-from mlfleet.testjobs.judge import junit
-from mlfleet.testjobs.judge.metrics import Log
-from mlfleet.testjobs.judge.metrics.printed import LogEntry
+from mlfleet.testjobs import runner, s3
+from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles, cloudwatch
+from mlfleet.testjobs.backends.outputs import MAX_ARCHIVE_BYTES, MAX_FILE_BYTES, OutputFile, extract, too_large
 from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest, Verdict
+from mlfleet.testjobs.runner.records import JobOutput
 
 OWNER_TAG = "mlfleet-owner"
 #: The causes of a failed job that are the test's own doing. ``TrainingJobOperator`` does not retry these.
 _OWN_CAUSES = ("workload", "max_runtime", "rule", "request")
 #: A job meets our own "timeout" before its MaxRuntimeInSeconds only if its machines came late.
 _CAPACITY_CAUSES = ("capacity", "quota", "ticket", "timeout")
-#: SageMaker logs a control character as # and its octal code. These are backspace, tab, return and escape.
-_ESCAPE = re.compile(r"#(010|011|015|033)")
-#: Above this line the training toolkit lists the hyperparameters, which may be named like a metric.
-_SCRIPT_STARTS = "Invoking script with the following command:"
 
 
 class SageMakerBackend(Backend):
@@ -56,7 +50,10 @@ class SageMakerBackend(Backend):
                 if channels.setdefault("code", directory) != directory:
                     raise WrongRequest("channels.code: with network isolation the script comes under this name; rename")
                 directory = f"/opt/ml/input/data/code/{posixpath.basename(directory)}"
-            arguments["sagemaker_program"] = json.dumps(files.code.path.name)
+            settings = runner.Settings(
+                script=files.code.path.name, distribution=test.distribution, silence_timeout=test.silence_timeout
+            )
+            arguments = runner.toolkit_hyperparameters(settings, arguments)
             arguments["sagemaker_submit_directory"] = json.dumps(directory)
         request: dict[str, Any] = {
             "TrainingJobName": _prefix(test.name),
@@ -134,47 +131,36 @@ class SageMakerBackend(Backend):
         if own := memory.get("own_ticket"):
             await attach_report(Ticket.parse(own["ticket"]), uri)
 
-    async def logs(self, test: Expectation, job: JobSummary) -> Sequence[Log]:
-        streams = await (group := LogGroup(self.aws, TRAINING.log_group)).streams(f"{job.job_name}/")
-        # <job>/algo-2-<time>. An instance that restarts gets another.
-        hosts = grouped((re.sub(r"-[0-9]{6,}$", "", stream), stream) for stream in streams)
-        return [_pages(group, hosts[host]) for host in sorted(hosts, key=lambda host: (len(host), host))]
+    def log(self, test: Expectation, job: JobSummary, is_awaited: Callable[[], bool]) -> JobOutput:
+        read = cloudwatch.runners_output if test.runner else cloudwatch.plain_output
+        return read(LogGroup(self.aws, TRAINING.log_group), job.job_name, is_awaited)
 
-    async def output(self, test: Expectation, job: JobSummary, name: str) -> bytes:
-        if not job.output_uri:
-            raise junit.Unusable(f"the job left no output, so there is no {name}")
-        # With CompressionType NONE the output is a folder.
-        packed = not job.output_uri.endswith("/")
-        uri = job.output_uri if packed else job.output_uri + posixpath.normpath(name)
-        limit = junit.MAX_OUTPUT_BYTES if packed else junit.MAX_JUNIT_BYTES
+    async def outputs(self, test: Expectation, job: JobSummary, names: Collection[str]) -> list[OutputFile]:
+        if not (uri := job.output_uri):
+            return []
+        if uri.endswith("/"):  # With CompressionType NONE the output is a folder.
+            return [file for name in names if (file := await self._output(name, uri + posixpath.normpath(name)))]
         if (size := await s3.size(self.aws, uri)) is None:
-            raise junit.Unusable(f"the script wrote no {name} in SM_OUTPUT_DATA_DIR")
-        if size > limit:
-            raise junit.Unusable(f"{uri} is over the limit of {limit >> 20} MiB, so {name} is unread")
-        content = await s3.get(self.aws, uri)
-        return junit.extract(content, name) if packed else content
+            return []
+        if size > MAX_ARCHIVE_BYTES:
+            over = f"{uri} is over the limit of {MAX_ARCHIVE_BYTES >> 20} MiB"
+            return [OutputFile(name, problem=f"{over}, so {name} is unread") for name in names]
+        return await asyncio.to_thread(extract, await s3.get(self.aws, uri), names)
 
-    async def without_secrets(self, job: JobSummary, text: str) -> str:
+    async def _output(self, name: str, uri: str) -> OutputFile | None:
+        if (size := await s3.size(self.aws, uri)) is None:
+            return None
+        return too_large(name) if size > MAX_FILE_BYTES else OutputFile(name, await s3.get(self.aws, uri))
+
+    async def secrets(self, job: JobSummary) -> list[str]:
         described = await hook.describe(self.aws, job.job_name)
-        return hide(text, secrets_in(described.description)) if described else text
+        return secrets_in(described.description) if described else []
 
     async def links(self, job: JobSummary) -> dict[str, str]:
         if not console_of(client := await self.aws.client("logs")):
             return {}
         where = client.meta.region_name, job.job_name
         return {"SageMaker": TRAINING.job_page(*where), "CloudWatch": TRAINING.logs_page(*where)}
-
-
-async def _pages(group: LogGroup, streams: list[str]) -> Log:
-    for stream in sorted(streams, reverse=True):
-        async for events in group.backwards(stream):
-            starts = [place for place, event in enumerate(events) if event["message"].startswith(_SCRIPT_STARTS)]
-            yield [
-                LogEntry(event["timestamp"], _ESCAPE.sub(lambda code: chr(int(code[1], 8)), event["message"]))
-                for event in events[starts[0] if starts else 0 :]
-            ]
-            if starts:
-                break
 
 
 def _repeated(config: Mapping[str, Any], instance_type: str) -> dict[str, Any]:

@@ -3,52 +3,113 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.reconcile.goal import Terms, task_log
+from mlfleet.core.secrets import hide
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Backend
+from mlfleet.testjobs.backends.outputs import OutputFile
 from mlfleet.testjobs.judge import junit
-from mlfleet.testjobs.judge.metrics import LogReading, read_logs
+from mlfleet.testjobs.judge.metrics import MetricReader
+from mlfleet.testjobs.judge.ranks import Ranks
 from mlfleet.testjobs.judge.verdicts import judge
-from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, JUnitCase, Result, Verdict
+from mlfleet.testjobs.model import Expectation, JobEnding, JUnitCase, Result, Verdict
+from mlfleet.testjobs.runner.records import Lines
 
-#: A job's last lines can reach its log after the job has ended.
-_LOG_DELAY = timedelta(seconds=10)
-_TAIL_LINE_LENGTH = 300
+#: How long after its job's end a log is waited for, while a rank's last record is missing from it.
+LONGEST_WAIT = timedelta(seconds=120)
+#: The same for a job that failed, which has its verdict already. A rank that was killed leaves no last record.
+WAIT_AFTER_FAILURE = timedelta(seconds=10)
+#: A log with no records has settled when its job ended this long ago, and it has not grown for a third of that.
+SETTLING = timedelta(seconds=30)
 
 
 async def judge_job(backend: Backend, test: Expectation, ending: JobEnding, terms: Terms) -> Result:
     job = ending.jobs[-1]
-    cases: list[JUnitCase] | str = []
-    if test.junit and test.junit_uri:
+    hidden = partial(hide, values=await backend.secrets(job))
+    seconds = (terms.deadline - utcnow()).total_seconds() / 2 if terms.deadline else None
+    metrics = MetricReader(test.thresholds, seconds, hidden)
+    names = {*metrics.files, *filter(None, [test.junit])}
+    files = await backend.outputs(test, job, names) if names else []
+    for file in files:
+        if file.problem:
+            metrics.refuse_file(file.name, file.problem)
+        elif file.name in metrics.files:
+            await asyncio.to_thread(metrics.read_file, file.name, file.where, file.content)
+    cases = await _keep_cases(backend, test, [file for file in files if file.name == test.junit]) if test.junit else []
+
+    ranks = Ranks(hidden)
+    decides = not ending.failure and (test.runner or metrics.reads_log)
+    if decides or judge(test, ending, metrics.measurements(), cases).verdict is not Verdict.PASSED:
         try:
-            xml = await backend.output(test, job, test.junit)
-            cases = junit.read_cases(xml)
-            await s3.put(backend.aws, test.junit_uri, xml, "application/xml")
-        except junit.Unusable as why:
-            cases = str(why)
-    needs_log = bool(test.thresholds) and not ending.failure
-    log = await _read_log(backend, test, job, terms, needed=True) if needs_log else None
-    result = judge(test, ending, log.metrics if log else {}, cases)
-    if result.verdict is not Verdict.PASSED:
-        try:
-            log = log or await _read_log(backend, test, job, terms, needed=False)
-            tail = (await backend.without_secrets(job, "\n".join(log.tail))).splitlines()
-            result = judge(test, ending, log.metrics, cases).but(log_tail=[line[:_TAIL_LINE_LENGTH] for line in tail])
+            await _read_log(backend, test, ending, ranks, metrics)
         except WrongRequest as refusal:
+            if decides:
+                raise
             task_log.warning("The report goes without the end of the job's log: %s", refusal)
+    result = await asyncio.to_thread(judge_read, test, ending, ranks, metrics, cases)
     return result.but(junit_uri=test.junit_uri if isinstance(cases, list) and cases else None)
 
 
-async def _read_log(backend: Backend, test: Expectation, job: JobSummary, terms: Terms, *, needed: bool) -> LogReading:
-    for _ in range(5):
-        seconds = (terms.deadline - utcnow()).total_seconds() / 2 if terms.deadline else None
-        log = await read_logs(await backend.logs(test, job), test.thresholds, seconds)
-        just_ended = job.ended_at and utcnow() < job.ended_at + _LOG_DELAY
-        if not needed or not just_ended or log.metrics.keys() == test.thresholds.keys():
-            break
-        await asyncio.sleep(_LOG_DELAY.total_seconds() / 5)
-    return log
+def judge_read(
+    test: Expectation, ending: JobEnding, ranks: Ranks, metrics: MetricReader, cases: Sequence[JUnitCase] | str
+) -> Result:
+    """Judge a job whose output has all been given to ``ranks`` and ``metrics``."""
+    if trouble := ranks.trouble(test, ending):
+        ending = ending.model_copy(update={"failure": trouble.verdict, "message": trouble.reason})
+    result, records = judge(test, ending, metrics.measurements(), cases), ranks.records
+    return result.but(
+        log_tail=trouble.lines if trouble else [] if result.verdict is Verdict.PASSED else ranks.tail,
+        host_broke=bool(trouble and trouble.host_broke),
+        hosts=list(dict.fromkeys(record.host for record in records)),
+        packages=next((record.packages for record in records if record.packages), {}),
+        driver=", ".join(sorted({record.driver for record in records if record.driver})),
+    )
+
+
+async def _read_log(
+    backend: Backend, test: Expectation, ending: JobEnding, ranks: Ranks, metrics: MetricReader
+) -> None:
+    job, grew_at = ending.jobs[-1], utcnow()
+
+    def is_awaited() -> bool:
+        if not job.ended_at or (since := utcnow() - job.ended_at) > LONGEST_WAIT:
+            return False
+        if ending.failure:
+            crashed = test.runner and ending.failure is Verdict.TEST_FAILED and job.started_at
+            return bool(crashed and since < WAIT_AFTER_FAILURE and ranks.unfinished and not ranks.has_a_culprit)
+        if test.runner:
+            return bool(ranks.unfinished) and not ranks.has_a_culprit
+        return metrics.reads_log and (since < SETTLING or utcnow() < grew_at + SETTLING / 3)
+
+    async for part in backend.log(test, job, is_awaited):
+        ranks.take(part)
+        grew_at = utcnow()
+        if isinstance(part, Lines) and part.rank is not None:
+            writer = f"rank {part.rank}" if test.runner else f"instance {part.rank + 1}"
+            await asyncio.to_thread(metrics.read, writer, part.lines)
+
+
+async def _keep_cases(backend: Backend, test: Expectation, reports: Sequence[OutputFile]) -> list[JUnitCase] | str:
+    """Return the script's cases, or why there are none, and store its report. Of several hosts', a failing one."""
+    if not reports:
+        return f"the script wrote no {test.junit} in SM_OUTPUT_DATA_DIR"
+    kept: tuple[bytes, list[JUnitCase]] | None = None
+    for report in reports:
+        if report.problem:
+            return report.problem
+        try:
+            cases = await asyncio.to_thread(junit.read_cases, report.content)
+        except junit.Unusable as why:
+            return str(why)
+        if kept is None or (any(case.failed for case in cases) and not any(case.failed for case in kept[1])):
+            kept = report.content, cases
+    assert kept
+    assert test.junit_uri
+    await s3.put(backend.aws, test.junit_uri, kept[0], "application/xml")
+    return kept[1]

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlfleet.core.text import first_few
-from mlfleet.testjobs.judge.metrics.printed import LastValue
+from mlfleet.testjobs.judge.metrics import Measurement
+from mlfleet.testjobs.matrix.fields import Threshold
 from mlfleet.testjobs.model import Expectation, JobEnding, JUnitCase, MetricReading, Result, Verdict
 
 _LISTED_CASES = 20
@@ -14,17 +15,17 @@ _CASES_IN_A_REASON = 3
 
 
 def judge(
-    test: Expectation, ending: JobEnding, metrics: Mapping[str, LastValue], cases: Sequence[JUnitCase] | str
+    test: Expectation, ending: JobEnding, metrics: Mapping[str, Measurement], cases: Sequence[JUnitCase] | str
 ) -> Result:
     """Judge a job that has ended.
 
-    :param metrics: what the job's log gave.
+    :param metrics: what the job's log and results files gave.
     :param cases: the script's JUnit cases, or why they could not be had.
     """
     readings = [
-        MetricReading(name=name, value=found.value, unreadable=found.problem, min=limits.min, max=limits.max)
+        _reading(name, limits, measured)
         for name, limits in test.thresholds.items()
-        if (found := metrics.get(name, None if ending.failure else LastValue()))
+        if (measured := metrics.get(name, Measurement(found=False))).found or not ending.failure
     ]
     listed = [] if isinstance(cases, str) else cases
     failed = [case for case in listed if case.failed]
@@ -49,6 +50,21 @@ def judge(
         failed_case_count=len(failed),
         skipped_case_count=sum(case.status == "skipped" for case in listed),
         failed_cases=failed[:_LISTED_CASES],
+    )
+
+
+def _reading(name: str, limits: Threshold, measured: Measurement) -> MetricReading:
+    return MetricReading(
+        name=name,
+        value=measured.value,
+        rank=measured.rank,
+        advice=measured.advice,
+        min=limits.min,
+        max=limits.max,
+        unreadable=measured.problem,
+        unit=None if measured.value is None else measured.unit,
+        resolution=measured.resolution,
+        sketch=measured.sketch,
     )
 
 

@@ -252,6 +252,8 @@ class Defaults(Axes):
     """The size of each instance's disk."""
     timeout: Seconds = 3600
     """Seconds that the job may run. Passing it fails the test."""
+    silence_timeout: Seconds | None = None
+    """Seconds with no output from any rank, after which the job is ended and the test fails."""
     queue_timeout: Seconds = 3600
     """Seconds that each try may wait for instances."""
     priority: int = Field(default=0, ge=-100, le=100)

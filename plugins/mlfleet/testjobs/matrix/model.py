@@ -188,6 +188,10 @@ def _check_complete(test: Cell, settings: MatrixSettings, origin: str) -> None:
     for field in ("owner", "image", "instance_type") if on_sagemaker else ("owner", "script"):
         if not getattr(test, field):
             raise WrongRequest(f"{origin}: tests: {test.name!r} has no {field}; give it one, or put one under defaults")
+    if test.silence_timeout and not test.script:
+        raise WrongRequest(
+            f"{origin}: tests: {test.name!r}: silence_timeout needs a script; give one, or say silence_timeout: null"
+        )
     for field in ("role", "pool_bucket") if on_sagemaker else ():
         if not getattr(settings, field):
             raise WrongRequest(f"{origin}: {field}: this is required, as {test.name!r} runs on SageMaker; give a value")

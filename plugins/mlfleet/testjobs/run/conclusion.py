@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -18,10 +20,10 @@ from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import backend_for
 from mlfleet.testjobs.history.records import RunRecord, SeriesKey
 from mlfleet.testjobs.history.store import History, Past
-from mlfleet.testjobs.judge import junit
 from mlfleet.testjobs.judge.baseline import regressions, with_history
+from mlfleet.testjobs.judge.junit import read_cases
 from mlfleet.testjobs.model import JobSummary, Result, RunSettings, Verdict, total
-from mlfleet.testjobs.publish import report
+from mlfleet.testjobs.publish import junit, report
 from mlfleet.testjobs.run.results import PLAN, SETTINGS_KEY, SUPERSEDE, TRAIN, gather_results, planned_tests, sibling
 from mlfleet.testjobs.run.supersede import SUPERSEDED_KEY
 
@@ -44,6 +46,8 @@ class Report:
     recorded: bool = False
     html: str = ""
     junit: str = ""
+    #: All of a JUnit file that is too large for ``junit``.
+    junit_parts: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         failing = [result for result in self.results if result.fails_the_run]
@@ -93,7 +97,8 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
         task_log.warning("%s", problem)
     page = report.render(run, settings, results, series, written.problems, utcnow()).encode(errors="replace")
     await s3.put(aws, written.html_uri, page, "text/html; charset=utf-8")
-    written.html, written.junit = page.decode(), await _write_junit(aws, run, results, written.junit_uri)
+    written.html = page.decode()
+    written.junit, written.junit_parts = await _write_junit(aws, run, results, written.junit_uri)
     return written
 
 
@@ -139,15 +144,24 @@ async def _with_links(aws: Aws, result: Result, task: Owner, base_url: str) -> R
     return result.but(links=links, jobs=jobs)
 
 
-async def _write_junit(aws: Aws, run: Owner, results: list[Result], uri: str) -> str:
-    """Store the run's JUnit file, and return it at a size that XCom can hold."""
-    cases = {each.test.name: junit.read_cases(await s3.get(aws, each.junit_uri)) for each in results if each.junit_uri}
+async def _write_junit(aws: Aws, run: Owner, results: list[Result], uri: str) -> tuple[str, list[str]]:
+    """Store the run's JUnit file. Return it at a size that an XCom can hold, and if that is not all, all in parts."""
     title = f"{run.dag_id} {run.run_id}"
-    xml = junit.write(title, results, cases)
-    await s3.put(aws, uri, xml, "application/xml")
+    with tempfile.TemporaryFile() as scratch, tempfile.TemporaryFile() as file:
+        whole = junit.RunFile(title, scratch)
+        for each in results:
+            cases = await asyncio.to_thread(read_cases, await s3.get(aws, each.junit_uri)) if each.junit_uri else []
+            await asyncio.to_thread(whole.add, each, cases)
+        await asyncio.to_thread(whole.write, file)
+        file.seek(0)
+        xml = file.read(_MAX_JUNIT_IN_XCOM + 1)
+        file.seek(0)
+        parts = await asyncio.to_thread(junit.in_parts, file) if len(xml) > _MAX_JUNIT_IN_XCOM else []
+        file.seek(0)
+        await s3.put(aws, uri, file, "application/xml")
     if len(xml) > _MAX_JUNIT_IN_XCOM:
-        xml = junit.write(title, results, {each.test.name: each.failed_cases for each in results})
-    return xml.decode()
+        xml = junit.in_memory(title, [(each, each.failed_cases) for each in results])
+    return xml.decode(), parts
 
 
 def _brief(result: Result) -> dict[str, Any]:

@@ -184,7 +184,7 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
             experiment=self.memory.experiment,
             order=job.order,
             result=result,
-            may_relaunch=job.ending.may_relaunch and not about_the_test,
+            may_relaunch=(job.ending.may_relaunch or result.host_broke) and not about_the_test,
             void=job.unwanted or (job.cleared and not about_the_test),
         )
 

@@ -199,6 +199,8 @@ class ReportOperator(QuickOperator):
     def deliver(self, result: Report, context: Context) -> Any:
         context["ti"].xcom_push("html", result.html)
         context["ti"].xcom_push("junit", result.junit)
+        for number, part in enumerate(result.junit_parts):
+            context["ti"].xcom_push(f"junit_part_{number}", part)
         given = result.as_json()
         if given["passed"]:
             return given

@@ -18,6 +18,7 @@ from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Code, JobFiles, backend_for
 from mlfleet.testjobs.matrix.model import Cell, Matrix, Names, load_matrix
 from mlfleet.testjobs.model import Expectation, PlannedTest
+from mlfleet.testjobs.runner import with_runner
 
 #: A job's clock for ``timeout`` starts only once the instances are up, and the upload comes after it.
 _START_AND_UPLOAD_SECONDS = 1800
@@ -72,7 +73,7 @@ def _code(plan: RunPlan, test: Cell, digests: dict[Path, str]) -> Code | None:
         digests[path.parent] = hashlib.sha256(archive).hexdigest()[:12]
     code = Code(path, s3.join(plan.folder, "code", digests[path.parent], "sourcedir.tar.gz"), digests[path.parent])
     if archive is not None:
-        plan.uploads[code.uri] = archive
+        plan.uploads[code.uri] = with_runner(archive)
     return code
 
 
@@ -89,6 +90,7 @@ def _plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
         instance_type=request.instance_type,
         instances=test.instances,
         script=f"{code.path.name}@{code.digest}" if code else "",
+        runner=code is not None,
         variables=plan.matrix.variables | test.axis_values,
         request=fingerprint(request.config),
         thresholds=test.metrics,

@@ -189,9 +189,11 @@ class Output:
         self._file = open(f"{self._stem}.log", "wb", buffering=0) if self._stem else None  # noqa: SIM115
         self._held, self._held_at, self._kind = b"", 0.0, LINE
         self.size = self.ink = 0
+        self.recent = b""
 
     def write(self, data: bytes) -> None:
         self.size += len(data)
+        self.recent = (self.recent + data[-2000:])[-2000:]
         if self._file:
             with suppress(OSError):  # A full disk leaves the file shorter than the record says, which is noticed.
                 self._file.write(data)
@@ -255,6 +257,8 @@ class Output:
 def _cut(text: bytes, limit: int) -> int:
     """Return where to end a piece of a line: not after a space, which a log would trim, nor inside a character."""
     piece = text[:limit]
+    if limit >= _PIECE_BYTES:  # Between words if it can be, since half a secret would not be hidden.
+        piece = piece[: piece.rfind(b" ", limit // 2) + 1] or piece
     whole = re.sub(rb"[\xc0-\xff][\x80-\xbf]{0,2}\Z", b"", piece).rstrip()
     return len(whole) or (limit if limit >= _PIECE_BYTES else 0)
 
@@ -414,8 +418,8 @@ class Script:
         # Every rank is frozen before any dies. Otherwise the others would wake with a lost connection.
         self._signal_all(signal.SIGSTOP)
         time.sleep(3 * silence.pace + 0.5)
-        # One at a time, so that their stacks do not mix.
-        for pid in (self._descendants() or [self._pid])[:32]:
+        # One at a time, so that their stacks do not mix, and the script's own last.
+        for pid in reversed((self._descendants() or [self._pid])[:32]):
             with suppress(OSError, AttributeError):
                 resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
             _kill(pid, signal.SIGABRT)
@@ -453,6 +457,13 @@ def _kill(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def _explain_to_sagemaker(rank: int, status: int, recent: bytes) -> None:
+    """Give the job its FailureReason, unless the script has. The toolkit would quote the record."""
+    last_line = recent.strip().rpartition(b"\n")[2]
+    with suppress(OSError, KeyError), open(os.path.join(os.environ["SM_OUTPUT_DIR"], "failure"), "xb") as file:
+        file.write(b"rank %d ended with status %d: %s" % (rank, status, last_line))
+
+
 def main() -> int:
     settings = load_settings()
     record = identify(settings)
@@ -474,7 +485,11 @@ def main() -> int:
     record.update(silent_for=silence.limit if silence and script.hung else None, size=output.size, ink=output.ink)
     # A host's ranks have the same packages, and a list of them is long.
     output.leave({**record, **(installed() if record["local_rank"] == 0 else {})})
+    if silence and script.hung:
+        time.sleep(2 * silence.pace + 0.5)  # This exit ends the job, and other ranks may still be printing stacks.
     status = script.status or int(script.hung)
+    if status and not script.stopped and not settings.get("folder"):
+        _explain_to_sagemaker(record["rank"], status, output.recent)
     return status if status >= 0 else 128 - status
 
 

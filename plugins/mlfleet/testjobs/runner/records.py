@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,5 +57,3 @@ class Recorded:
 
 
 JobOutput = AsyncIterator[Lines | Recorded]
-#: Says, from the records so far, whether to go on waiting for a log that may be late.
-WaitsFor = Callable[[Mapping[int, RankRecord]], bool]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import product
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
@@ -14,18 +15,19 @@ from mlfleet.core.identity import fingerprint
 from mlfleet.core.jobs.goal import JobGoal
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.steps import Done, Fail
-from mlfleet.core.secrets import hide
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.jobs.request import JobRequest, check_options
 from mlfleet.slurm.jobs.status import OWN_CAUSES, Cause
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles
+from mlfleet.testjobs.backends.outputs import MAX_FILE_BYTES, OutputFile, too_large
 from mlfleet.testjobs.backends.slurm.model import HOSTS, LOGS, SECRETS, SlurmTest
-from mlfleet.testjobs.judge import junit
-from mlfleet.testjobs.judge.metrics import Log
-from mlfleet.testjobs.judge.metrics.printed import LogEntry
+from mlfleet.testjobs.backends.slurm.mpi import rank_options
 from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest, Verdict
+from mlfleet.testjobs.runner.console import Console
+from mlfleet.testjobs.runner.folder import read_folder
+from mlfleet.testjobs.runner.records import JobOutput, Lines
 
 if TYPE_CHECKING:
     from mlfleet.slurm.jobs.files import ClusterFiles
@@ -36,7 +38,7 @@ _SET_ELSEWHERE = {
     "array": "give the test axes",
     **dict.fromkeys(("chdir", "output", "error"), "give the connection's jobs_dir"),
 }
-_PAGE_BYTES = 1 << 20
+_LAUNCHER_TAIL_BYTES = 64 << 10
 _SCHEME = "slurm://"
 
 
@@ -50,8 +52,8 @@ class SlurmBackend(Backend):
         for name in files.channels:
             if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9._-]*", name):
                 raise WrongRequest(f"channels: {name!r} cannot name a folder; use letters, digits, '.', '_' and '-'")
-        if test.distribution == "mpi" and not options.keys() & {"ntasks", "ntasks-per-node"}:
-            options["ntasks-per-node"] = str(options.get("gpus-per-node", 1)).rpartition(":")[2]
+        if test.distribution == "mpi":
+            options |= rank_options(options, test.instances)
         partition = str(options.get("partition", "slurm"))
         size = {"nodes": str(test.instances), "time": str(math.ceil(test.timeout / 60))}
         request = SlurmTest(
@@ -63,6 +65,7 @@ class SlurmBackend(Backend):
             options={"job-name": s3.slug(test.name, 60), **options, **size},
             image=test.image if test.slurm.pyxis else "",
             distribution=test.distribution,
+            silence_timeout=test.silence_timeout,
             hyperparameters=test.hyperparameters,
             environment=test.environment,
             channels=files.channels,
@@ -93,7 +96,7 @@ class SlurmBackend(Backend):
             conn_id=test.conn_id,
             # Only its secrets are read. ``stage`` returns the request that is sent.
             request=JobRequest(environment=test.hyperparameters | test.environment),
-            request_hash=fingerprint(test.model_dump()),
+            request_hash=fingerprint(planned.config),
             queue_timeout=planned.queue_timeout,
             retry_failed_workload=False,
         )
@@ -120,28 +123,37 @@ class SlurmBackend(Backend):
             ending.jobs = [JobSummary(job_name=goal.label, status="Not seen to end", billable_seconds=None)]
         return ending
 
-    async def logs(self, test: Expectation, job: JobSummary) -> Sequence[Log]:
+    async def log(self, test: Expectation, job: JobSummary, is_awaited: Callable[[], bool]) -> JobOutput:
         files, folder = await _open(job)
-        sizes = await files.sizes(f"{folder}/{LOGS}", "*.log")
+        # Only a record can show that something is missing, and a failed job may well lack one.
+        waits = test.runner and job.status == "Completed"
+        async for part in read_folder(files, f"{folder}/{LOGS}", lambda: waits and is_awaited()):
+            yield part
         # A job that failed before its script began has only Slurm's own output.
-        sizes = sizes or await files.sizes(folder.rpartition("/")[0], f"{folder.rpartition('/')[2]}.*.out")
-        return [_pages(files, path, sizes[path]) for path in sorted(sizes, key=lambda path: (len(path), path))]
+        jobs_dir, _, name = folder.rpartition("/")
+        for path, size in ({} if job.status == "Completed" else await files.sizes(jobs_dir, f"{name}.*.out")).items():
+            tail, _ = await files.read(path, max(size - _LAUNCHER_TAIL_BYTES, 0), _LAUNCHER_TAIL_BYTES)
+            for part in Console().read(path, [tail.decode(errors="replace")]):
+                if isinstance(part, Lines) and part.rank is None:
+                    yield part
 
-    async def output(self, test: Expectation, job: JobSummary, name: str) -> bytes:
+    async def outputs(self, test: Expectation, job: JobSummary, names: Collection[str]) -> list[OutputFile]:
         files, folder = await _open(job)
-        # As on SageMaker, any node may write it.
-        for number in range(test.instances):
-            content, size = await files.read(f"{folder}/{HOSTS}/{number}/output/data/{name}", 0, junit.MAX_JUNIT_BYTES)
-            if size > junit.MAX_JUNIT_BYTES:
-                raise junit.Unusable(f"{name} is larger than the limit of {junit.MAX_JUNIT_BYTES >> 20} MiB")
-            if content:
-                return content
-        raise junit.Unusable(f"the script wrote no {name} in SM_OUTPUT_DATA_DIR")
+        found = []
+        # As on SageMaker, any node may write them.
+        for number, name in product(range(test.instances), names):
+            content, size = await files.read(f"{folder}/{HOSTS}/{number}/output/data/{name}", 0, MAX_FILE_BYTES)
+            if size:
+                where = f"node {number}"
+                found.append(
+                    too_large(name, where) if size > MAX_FILE_BYTES else OutputFile(name, content, where=where)
+                )
+        return found
 
-    async def without_secrets(self, job: JobSummary, text: str) -> str:
+    async def secrets(self, job: JobSummary) -> list[str]:
         files, folder = await _open(job)
-        secrets, _ = await files.read(f"{folder}/{SECRETS}", 0, _PAGE_BYTES)
-        return hide(text, json.loads(secrets or "[]"))
+        content, _ = await files.read(f"{folder}/{SECRETS}", 0, MAX_FILE_BYTES)
+        return list(json.loads(content or "[]"))
 
 
 def _summary(conn_id: str, result: Mapping[str, Any], failure: str | None) -> JobSummary:
@@ -170,16 +182,3 @@ async def _open(job: JobSummary) -> tuple[ClusterFiles, str]:
 
     conn_id, _, folder = (job.output_uri or "").removeprefix(_SCHEME).partition("/")
     return await cluster_files(unquote(conn_id)), f"/{folder}"
-
-
-async def _pages(files: ClusterFiles, path: str, end: int) -> Log:
-    while end > 0:
-        start = max(end - _PAGE_BYTES, 0)
-        page, _ = await files.read(path, start, end - start)
-        if len(page) < end - start:
-            raise WrongRequest(f"{path} has changed since its job ended, so its metrics cannot be trusted")
-        # The first line may have begun on the page before, and is read again with it.
-        line_end = re.search(rb"[\r\n]", page[:-1]) if start else None
-        cut = line_end.end() if line_end else 0
-        end = start + cut
-        yield [LogEntry(0, line) for line in page[cut:].decode(errors="replace").split("\n") if line]

@@ -17,9 +17,9 @@ from mlfleet.slurm.jobs.goal import SlurmJobGoal, SlurmJobNotes
 from mlfleet.slurm.jobs.hook import connect_queue
 from mlfleet.slurm.jobs.queue import JobQueue
 from mlfleet.slurm.jobs.request import JobRequest
-from mlfleet.testjobs import s3
+from mlfleet.testjobs import runner, s3
 from mlfleet.testjobs.backends.slurm import scripts
-from mlfleet.testjobs.backends.slurm.model import CODE, DATA, HOST_SCRIPT, SECRETS, SlurmTest
+from mlfleet.testjobs.backends.slurm.model import CODE, DATA, HOST_SCRIPT, RUNNER_SETTINGS, SECRETS, SlurmTest
 
 #: A channel passes through the worker. One that is larger belongs on the cluster.
 MAX_CHANNEL_BYTES = 10 << 30
@@ -56,6 +56,10 @@ class SlurmTestGoal(SlurmJobGoal):
             script = 'rm -rf -- "$1" && mkdir -m 700 -- "$1" && mkdir -- "$1/$2" && tar -xzf - -C "$1/$2"'
             await files.shell(f"unpack into {folder}", script, folder, CODE, stdin=await s3.get(self.aws, test.code))
             await files.write(f"{folder}/{HOST_SCRIPT}", scripts.host_script(test, folder).encode())
+            await files.write(f"{folder}/{RUNNER_SETTINGS}", scripts.runner_settings(test, folder).document().encode())
+            # The code's archive has the runner too, unless an earlier release planned the run.
+            for file in (runner.PROGRAM, runner.STARTER):
+                await files.write(f"{folder}/{file.name}", file.read_bytes())
             if secrets := secret_values(test.environment | test.hyperparameters):
                 await files.write(f"{folder}/{SECRETS}", json.dumps([each.strip('"') for each in secrets]).encode())
             notes.staging, notes.staged = folder, 0

@@ -12,9 +12,10 @@ CODE = "code"
 DATA = "input/data"
 #: Has a folder for each node, by its number, with ``model`` and ``output/data``. A requeue empties it.
 HOSTS = "hosts"
-#: Has a log for each process, by its rank.
+#: Has a log and a record for each process, by its rank.
 LOGS = "logs"
 HOST_SCRIPT = "host.sh"
+RUNNER_SETTINGS = "runner.json"
 #: The values to hide wherever the job's log is shown.
 SECRETS = "secrets.json"
 
@@ -31,6 +32,7 @@ class SlurmTest(BaseModel):
     #: Empty to run on the nodes themselves.
     image: str = ""
     distribution: Literal["torchrun", "mpi"] | None = None
+    silence_timeout: int | None = None
     #: As SageMaker takes them: text, which is JSON for anything but a string.
     hyperparameters: dict[str, str] = {}
     environment: dict[str, str] = {}

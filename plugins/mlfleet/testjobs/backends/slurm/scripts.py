@@ -1,18 +1,18 @@
-"""The two shell scripts that start a test's own the way SageMaker's training toolkit does. Everything here is pure."""
+"""What starts the runner on a job's nodes, with the variables of SageMaker's training toolkit. Everything is pure."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
 from shlex import join, quote
-from typing import Any
 
-from mlfleet.testjobs.backends.slurm.model import CODE, DATA, HOST_SCRIPT, HOSTS, LOGS, SlurmTest
+from mlfleet.testjobs import runner
+from mlfleet.testjobs.backends.slurm.model import CODE, DATA, HOST_SCRIPT, HOSTS, LOGS, RUNNER_SETTINGS, SlurmTest
 
 # The batch script, on the first node. What an earlier run left is no evidence about this one.
+# Each script ends with exec, so that no shell stands between a signal and the runner.
 _BATCH = """#!/bin/sh
-cd {folder} && rm -rf {hosts} {logs} && mkdir {hosts} {logs} || exit
+cd {folder} && rm -rf {hosts} {logs} && mkdir -m 700 {hosts} {logs} || exit
 if [ "$SLURM_JOB_NUM_NODES" = 1 ]; then
   nodes=$SLURM_JOB_NODELIST MASTER_ADDR=127.0.0.1
 else
@@ -24,8 +24,9 @@ exec {launcher} sh {host_script}
 """
 # On each node, or for MPI in each rank.
 _HOST = """#!/bin/sh
+trap '' USR1 USR2
 folder={folder}
-host=$folder/{hosts}/${{SLURM_NODEID:-0}} log=$folder/{logs}/${{SLURM_PROCID:-0}}
+host=$folder/{hosts}/${{SLURM_NODEID:-0}} packages=$folder/{logs}/${{SLURM_PROCID:-0}}.packages
 mkdir -p "$host/model" "$host/output/data" "$host/output/intermediate" && cd "$folder/{code}" || exit
 export SM_MODEL_DIR="$host/model" SM_OUTPUT_DIR="$host/output" SM_OUTPUT_DATA_DIR="$host/output/data"
 export SM_OUTPUT_INTERMEDIATE_DIR="$host/output/intermediate" SM_CURRENT_HOST="$SLURMD_NODENAME" PYTHONUNBUFFERED=1
@@ -33,20 +34,30 @@ export SM_NUM_CPUS="${{SLURM_CPUS_ON_NODE:-1}}" SM_NUM_GPUS="${{SLURM_GPUS_ON_NO
 where="\\"current_host\\":\\"$SM_CURRENT_HOST\\",\\"hosts\\":$SM_HOSTS"
 export SM_RESOURCE_CONFIG="{{$where}}"
 export SM_TRAINING_ENV="{{$where,\\"num_cpus\\":$SM_NUM_CPUS,\\"num_gpus\\":$SM_NUM_GPUS,"{summary}
-run() {{
-  if [ -f requirements.txt ] && ! python3 -m pip install --dry-run --no-index -r requirements.txt >/dev/null 2>&1; then
-    python3 -m pip install --target "$log.packages" -r requirements.txt || return
-    export PYTHONPATH="$log.packages${{PYTHONPATH:+:$PYTHONPATH}}"
-  fi
-  env {variables} {command}
-}}
-{{ run; echo $? >"$log.status"; }} 2>&1 | tee "$log.log" && read -r status <"$log.status" || exit
-exit "$status"
+if [ -f requirements.txt ] && ! python3 -m pip install --dry-run --no-index -r requirements.txt >/dev/null 2>&1; then
+  python3 -m pip install --target "$packages" -r requirements.txt || exit
+  export PYTHONPATH="$packages${{PYTHONPATH:+:$PYTHONPATH}}"
+fi
+{start}
 """
-_TORCHRUN = (
-    'torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node "$((SM_NUM_GPUS ? SM_NUM_GPUS : 1))" '
-    '--node_rank "${SLURM_NODEID:-0}" --master_addr "$MASTER_ADDR" --master_port "$MASTER_PORT"'
-)
+_ALONE = 'exec sh "$folder/{starter}" {arguments}'
+# torchrun would die of a warning signal, and never passes one on. So it ignores them, and its ranks get them from here.
+_TORCHRUN = """command -v torchrun >/dev/null || {{ echo "mlfleet: there is no torchrun on PATH" >&2; exit 127; }}
+torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node "$((SM_NUM_GPUS ? SM_NUM_GPUS : 1))" \\
+  --node_rank "${{SLURM_NODEID:-0}}" --master_addr "$MASTER_ADDR" --master_port "$MASTER_PORT" \\
+  "$folder/{program}" {arguments} &
+launcher=$!
+for signal in USR1 USR2; do
+  trap "again=1; kill -s $signal \\$(cat /proc/$launcher/task/*/children) 2>/dev/null" $signal
+done
+trap 'again=1; kill $launcher 2>/dev/null' TERM INT HUP
+again=1 status=129
+while [ "$again" ] && [ $status -gt 128 ]; do
+  again=
+  wait $launcher
+  status=$?
+done
+exit $status"""
 
 
 def batch_script(test: SlurmTest, folder: str) -> str:
@@ -55,42 +66,46 @@ def batch_script(test: SlurmTest, folder: str) -> str:
 
 
 def host_script(test: SlurmTest, folder: str) -> str:
-    values = {name: _decoded(text) for name, text in sorted(test.hyperparameters.items())}
-    arguments = [part for name, value in values.items() for part in ("-" * min(len(name), 2) + name, _argument(value))]
-    channels = {
-        name: place if place.startswith("/") else f"{folder}/{DATA}/{name}" for name, place in test.channels.items()
-    }
-    facts = {
-        "user_entry_point": test.program,
-        "module_name": test.program.removesuffix(".py"),
-        "module_dir": f"{folder}/{CODE}",
-        "input_dir": f"{folder}/input",
-        "log_level": 20,
-    }
-    variables = {
-        **facts,
-        "hps": values,
-        "channels": sorted(channels),
-        "user_args": arguments,
-        **{f"channel_{name}": path for name, path in channels.items()},
-        **{f"hp_{name}": value for name, value in values.items()},
-    }
-    summary = facts | {"job_name": test.name, "hyperparameters": values, "channel_input_dirs": channels}
-    interpreter = "python3" if test.program.endswith(".py") else "sh"
-    launcher = _TORCHRUN if test.distribution == "torchrun" else interpreter
+    summary = _places(folder) | {"job_name": test.name, "channel_input_dirs": _channels(test, folder)}
+    start = (_TORCHRUN if test.distribution == "torchrun" else _ALONE).format(
+        starter=runner.STARTER.name,
+        program=runner.PROGRAM.name,
+        arguments=f'{runner.SETTINGS_OPTION} "$folder/{RUNNER_SETTINGS}"',
+    )
     return _HOST.format(
-        folder=quote(folder),
-        hosts=HOSTS,
-        logs=LOGS,
-        code=CODE,
-        summary=quote(_text(summary).removeprefix("{")),
-        variables=join(f"SM_{name.upper()}={_text(value)}" for name, value in variables.items()),
-        command=f"{launcher} {join([f'./{test.program}', *arguments])}",
+        folder=quote(folder), hosts=HOSTS, logs=LOGS, code=CODE, summary=quote(json.dumps(summary)[1:]), start=start
     )
 
 
+def runner_settings(test: SlurmTest, folder: str) -> runner.Settings:
+    channels = _channels(test, folder)
+    variables = {
+        **_places(folder),
+        "channels": json.dumps(sorted(channels), separators=(",", ":")),
+        **{f"channel_{name}": path for name, path in channels.items()},
+    }
+    return runner.Settings(
+        script=test.program,
+        distribution=test.distribution,
+        silence_timeout=test.silence_timeout,
+        hyperparameters=runner.decoded(test.hyperparameters),
+        variables={f"SM_{name.upper()}": str(value) for name, value in variables.items()},
+        folder=f"{folder}/{LOGS}",
+    )
+
+
+def _places(folder: str) -> dict[str, object]:
+    return {"module_dir": f"{folder}/{CODE}", "input_dir": f"{folder}/input", "log_level": 20}
+
+
+def _channels(test: SlurmTest, folder: str) -> dict[str, str]:
+    return {name: at if at.startswith("/") else f"{folder}/{DATA}/{name}" for name, at in test.channels.items()}
+
+
 def _srun(test: SlurmTest, folder: str) -> list[str]:
-    if test.nodes == 1 and not test.image and test.distribution != "mpi":
+    # Without "B:", Slurm sends the option's signal only to what srun started.
+    signals_steps = "signal" in test.options and not re.match("R?BR?:", str(test.options["signal"]), re.IGNORECASE)
+    if test.nodes == 1 and not (test.image or test.distribution == "mpi" or signals_steps):
         return []
     command = ["srun", "--export=ALL", "--kill-on-bad-exit=1"]
     if test.distribution != "mpi":
@@ -105,22 +120,12 @@ def _srun(test: SlurmTest, folder: str) -> list[str]:
 
 
 def _for_enroot(image: str) -> str:
-    """Enroot parts a registry from its repository with #."""
-    return image if "#" in image else re.sub(r"^([\w-]+(?:[.:][\w-]+)+)/", r"\1#", image)
-
-
-def _decoded(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
-
-
-def _argument(value: object) -> str:
-    if isinstance(value, Mapping):
-        return ",".join(f"{name}={inner}" for name, inner in sorted(value.items()))
-    return "" if value is None else str(value)
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, separators=(",", ":"))
+    """Enroot parts a registry from its repository with #, and knows Docker Hub only by its API's host."""
+    if image.startswith(("/", "./")) or image.endswith(".sqsh") or "://" in image:
+        return image
+    name = re.sub(r"^(index\.|registry-1\.)?docker\.io[/#]", "", image)
+    if "#" in name:
+        return name
+    if re.match(r"(localhost|[\w-]+(?:[.:][\w-]+)+)/", name):
+        return name.replace("/", "#", 1)
+    return f"registry-1.docker.io#{name if '/' in name else f'library/{name}'}"

@@ -3,9 +3,8 @@
 Nothing here imports Airflow or an SDK, or waits for anything.
 """
 
-from mlfleet.testjobs.judge.metrics.backwards import Log, LogReading, read_logs
 from mlfleet.testjobs.judge.metrics.from_file import MAX_FILE_BYTES
 from mlfleet.testjobs.judge.metrics.reader import MetricReader
 from mlfleet.testjobs.judge.metrics.series import Measurement
 
-__all__ = ["MAX_FILE_BYTES", "Log", "LogReading", "Measurement", "MetricReader", "read_logs"]
+__all__ = ["MAX_FILE_BYTES", "Measurement", "MetricReader"]

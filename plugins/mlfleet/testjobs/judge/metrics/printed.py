@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
 
 #: Colours, cursor movements and window titles.
 _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
@@ -30,30 +28,6 @@ _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 #: Returns a line as a reason may show it: short, around a place in it, and without secrets.
 Quote = Callable[[str, int], str]
-
-
-class LogEntry(NamedTuple):
-    """One or more lines as the script wrote them. ``time`` orders the entries of different instances."""
-
-    time: float
-    text: str
-
-
-@dataclass(frozen=True)
-class LastValue:
-    """A metric's last value, or why there is none that can be trusted."""
-
-    time: float = 0
-    value: float | None = None
-    problem: str | None = None
-    #: Lower is a closer match for the metric's name.
-    rank: int = 0
-
-    @classmethod
-    def of(cls, metric: str, text: str, time: float, rank: int = 0) -> Self:
-        value = number(text)
-        problem = f"the last {metric} in the log is {text.strip()[:40]!r}, not a number" if value is None else None
-        return cls(time, value, problem, rank)
 
 
 def visible_lines(lines: Sequence[str]) -> list[str]:
