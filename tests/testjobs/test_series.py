@@ -1,6 +1,7 @@
 """Which earlier runs a test is compared with: its definition, history from before an upgrade, and deleted records."""
 
 import json
+import re
 
 import pytest
 
@@ -14,6 +15,20 @@ from tests.testjobs.test_history import SPEED, STEADY, night, one
 
 BIG, SMALL = (one(hyperparameters={"batch": size}) for size in (256, 32))
 WRITTEN = {"hyperparameters": {"batch": 256, "tag": "${tag}"}, "environment": {"A": 1}, "image": "i:${tag}"}
+
+
+@pytest.fixture
+def command(aws, tmp_path, monkeypatch, capsys):
+    """``mlfleet history``, with ``tmp_path`` as its include folder."""
+    for name, value in (aws.environment() | {"AIRFLOW__MLFLEET__INCLUDE_FOLDER": str(tmp_path)}).items():
+        monkeypatch.setenv(name, value)
+
+    def command(*words, code=0):
+        capsys.readouterr()
+        assert cli.main(["history", *words]) == code
+        return capsys.readouterr()
+
+    return command
 
 
 def read():
@@ -38,7 +53,7 @@ def test_a_definition_is_what_the_matrix_says_of_the_jobs_inputs(changes, parts)
     assert [part for part in before if before[part] != after[part]] == parts
 
 
-def test_stored_history_goes_to_the_first_definition_and_another_has_its_own_series(suite):
+def test_stored_history_goes_to_the_first_definition_and_another_has_its_own_series(suite, command, tmp_path):
     suite.seed(STEADY)
     assert night(suite, 100, document=BIG)["notes"] == []
     big_run = suite.run_id
@@ -54,6 +69,12 @@ def test_stored_history_goes_to_the_first_definition_and_another_has_its_own_ser
     suite.s3.delete_object(Bucket="artifacts", Key="runs/history/summary-1.json")
     for series in (summarised, read().series):
         assert sorted(each.trend("speed", {}).good for each in series.values()) == [[50], [*STEADY, 100]]
+
+    (tmp_path / "training_tests.yaml").write_text(json.dumps(BIG))
+    assert len(set(re.findall(r"definition (\w+)", command().out))) == 2
+    assert command("accept", "one").out.endswith("the baseline of speed is now 50\n")
+    (tmp_path / "training_tests.yaml").write_text(json.dumps(one()))
+    assert "has not run as its matrix now defines it" in command("accept", "one", code=1).err
 
 
 @pytest.mark.parametrize(("kept", "good"), [(slice(0), []), (slice(2), [[100, 101]]), (slice(1, None), [STEADY])])
@@ -72,19 +93,13 @@ def test_a_record_of_twenty_megabytes_is_read(suite):
     assert (past.skipped, len(past.series)) == ([], 1)
 
 
-def test_accept_finds_all_the_cells_of_another_matrixs_test(suite, aws, tmp_path, monkeypatch, capsys):
-    for name, value in (aws.environment() | {"AIRFLOW__MLFLEET__INCLUDE_FOLDER": str(tmp_path)}).items():
-        monkeypatch.setenv(name, value)
+def test_accept_finds_all_the_cells_of_another_matrixs_test(suite, command, tmp_path):
     other = matrix({"name": "matmul", "axes": {"size": [1, 2]}, "metrics": SPEED})
     (tmp_path / "training_tests.yaml").write_text(json.dumps(matrix(artifacts="s3://artifacts/elsewhere")))
     (tmp_path / "other.json").write_text(json.dumps(other))
     suite.seed(STEADY, name="matmul-1")
     suite.seed([50] * 5, name="matmul-2")
-    assert cli.main(["history", "accept", "matmul"]) == 0
-    assert [(line.split()[0], line.split()[-1]) for line in capsys.readouterr().out.splitlines()] == [
-        ("matmul-1", "100"),
-        ("matmul-2", "50"),
-    ]
+    lines = [line.split() for line in command("accept", "matmul").out.splitlines()]
+    assert [(words[0], words[-1]) for words in lines] == [("matmul-1", "100"), ("matmul-2", "50")]
     (tmp_path / "third.json").write_text(json.dumps(other))
-    assert cli.main(["history", "accept", "matmul"]) == 1
-    assert "other.json and third.json each have a test 'matmul'; choose one with --matrix" in capsys.readouterr().err
+    assert "other.json and third.json each have a test 'matmul'; choose one" in command("accept", "matmul", code=1).err

@@ -15,6 +15,7 @@ from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.identity import fingerprint
 from mlfleet.core.text import printable, table
 from mlfleet.testjobs.history.records import MetricRecord
 from mlfleet.testjobs.history.rule import WINDOW
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     series = [past.series[key] for key in sorted(past.series) if past.series[key].runs]
     series = _series_of(name, series, matrix) if name else series
     if args.accepted:
-        now = utcnow()
+        now, series = utcnow(), _as_now_defined(name, series, matrix)
         record = run_sync(patiently(lambda: history.accept(name, series, now), _PATIENCE_SECONDS))
         value: Any = record.model_dump(mode="json")
         text = "\n".join(
@@ -66,7 +67,11 @@ def run(args: argparse.Namespace) -> int:
         )
     else:
         value = [_as_json(each) for each in series]
-        text = "\n\n".join(map(_runs_table, series)) if name else _overview(series, artifacts)
+        text = (
+            "\n\n".join(_runs_table(each, _title(each, series)) for each in series)
+            if name
+            else _overview(series, artifacts)
+        )
     print(json.dumps(value, indent=2) if args.json else "\n".join(map(printable, text.split("\n"))))
     return 0
 
@@ -84,17 +89,30 @@ def _matrix_with(name: str | None) -> str:
 
 
 def _series_of(name: str, series: Sequence[Series], matrix: Matrix | None) -> list[Series]:
-    """Return the series of a test, or of all its cells. Another matrix's test of the same name is left out."""
-    cells = {test.name: test.definition for test in matrix.tests if name in (test.name, test.family)} if matrix else {}
-    named = [each for each in series if each.key.name in (name, *cells) or each.runs[-1].family == name]
-    current = [each for each in named if not cells or each.runs[-1].definition in ({}, cells.get(each.key.name))]
-    if current:
-        return current
-    if named:
-        raise WrongRequest(f"{name!r} has not run as its matrix now defines it; give --artifacts for its other series")
+    """Return the series of a test, or of all its cells."""
+    # Records of the first release do not name the family.
+    cells = {test.name for test in matrix.tests if test.family == name} if matrix else set()
+    if found := [each for each in series if each.key.name in cells or name in (each.key.name, each.runs[-1].family)]:
+        return found
     nearest = difflib.get_close_matches(name[:100], {each.key.name for each in series}, n=1, cutoff=0.4)
     hint = f"did you mean {nearest[0]!r}?" if nearest else "'mlfleet history' lists those that it has"
     raise WrongRequest(f"the history has no test {name[:100]!r}; {hint}")
+
+
+def _as_now_defined(name: str, series: Sequence[Series], matrix: Matrix | None) -> list[Series]:
+    """Leave out a test's earlier definitions, and another matrix's test of the same name."""
+    now = {test.name: test.definition for test in matrix.tests} if matrix else {}
+    if found := [
+        each for each in series if each.key.name not in now or each.runs[-1].definition in ({}, now[each.key.name])
+    ]:
+        return found
+    raise WrongRequest(f"{name!r} has not run as its matrix now defines it, so there is no level to accept")
+
+
+def _title(series: Series, among: Sequence[Series]) -> str:
+    """Return its machines, and what tells it from the other definitions of its test."""
+    twins = sum(each.key._replace(definition=()) == series.key._replace(definition=()) for each in among) > 1
+    return series.key.machines + f", definition {fingerprint(series.key.definition, 4)}" * twins
 
 
 def _as_json(series: Series) -> dict[str, Any]:
@@ -113,12 +131,12 @@ def _overview(series: Sequence[Series], artifacts: str) -> str:
     if not series:
         return f"No run is recorded under {artifacts} yet"
     headings = ("TEST", "ON", "LAST RUN", "VERDICT", "PASSED", "METRIC", "LAST", "BASELINE", "STATUS", "TREND")
-    return table(headings, [row for each in series for row in _overview_rows(each)])
+    return table(headings, [row for each in series for row in _overview_rows(each, _title(each, series))])
 
 
-def _overview_rows(series: Series) -> Iterator[Sequence[str]]:
+def _overview_rows(series: Series, title: str) -> Iterator[Sequence[str]]:
     last = series.runs[-1]
-    test = [last.name, series.key.machines, _day(last), _verdict(last), "{} of {}".format(*series.pass_rate)]
+    test = [last.name, title, _day(last), _verdict(last), "{} of {}".format(*series.pass_rate)]
     for name in series.metric_names:
         measured = series.measured(name, series.how_read(name))
         values = [metric for point, metric in measured if point.verdict][-WINDOW:]
@@ -132,7 +150,7 @@ def _overview_rows(series: Series) -> Iterator[Sequence[str]]:
         yield test + [""] * 5
 
 
-def _runs_table(series: Series) -> str:
+def _runs_table(series: Series, title: str) -> str:
     def cell(metric: MetricRecord | None) -> str:
         remark = f" ({metric.status})" if metric and metric.status not in (None, "new", "steady") else ""
         return number(metric.value) + remark if metric else ""
@@ -144,7 +162,7 @@ def _runs_table(series: Series) -> str:
         if point.started_at >= since
     ]
     headings = ("DAY (UTC)", "VERDICT", *names, "RUN", "IMAGE")
-    return f"{series.key.name} on {series.key.machines}\n{table(headings, rows)}"
+    return f"{series.key.name} on {title}\n{table(headings, rows)}"
 
 
 def _day(point: Point) -> str:
