@@ -9,7 +9,7 @@ from mlfleet.core.errors import TryAgain, WrongRequest
 class Source:
     def __init__(self, unlisted=(), listing_error=None):
         self.unlisted, self.listing_error = unlisted, listing_error
-        self.reads, self.surveys = [], []
+        self.reads, self.listings = [], []
         self.may_answer = asyncio.Event()
         self.may_answer.set()
 
@@ -19,8 +19,8 @@ class Source:
             raise WrongRequest("broken")
         return f"read {key}"
 
-    async def survey(self, keys):
-        self.surveys.append(list(keys))
+    async def listing(self, keys):
+        self.listings.append(list(keys))
         await self.may_answer.wait()
         if self.listing_error:
             raise self.listing_error
@@ -34,7 +34,7 @@ async def ask(watcher, keys):
 async def test_a_lone_waiter_never_lists():
     source = Source()
     assert await Watcher("toy", source).read("a") == "read a"
-    assert source.surveys == []
+    assert source.listings == []
 
 
 async def test_waiters_that_start_apart_share_one_listing_from_the_next_poll():
@@ -47,7 +47,7 @@ async def test_waiters_that_start_apart_share_one_listing_from_the_next_poll():
 
     await next_poll(0.2)
     assert await asyncio.gather(*map(wait, range(1000))) == [f"listed {key}" for key in range(1000)]
-    assert (len(source.surveys), source.reads) == (1, [])
+    assert (len(source.listings), source.reads) == (1, [])
 
 
 async def test_what_the_listing_leaves_out_is_read_directly_and_fails_alone():
@@ -61,7 +61,7 @@ async def test_a_cancelled_waiter_takes_no_one_with_it():
     source.may_answer.clear()
     watcher = Watcher("toy", source)
     first, second = (asyncio.create_task(watcher.read(key)) for key in "ab")
-    while not source.surveys:  # noqa: ASYNC110
+    while not source.listings:  # noqa: ASYNC110
         await asyncio.sleep(0.005)
     first.cancel()
     source.may_answer.set()
@@ -76,4 +76,4 @@ async def test_a_failing_listing_gives_way_to_direct_reads(error, failed_polls):
         assert [type(answer) for answer in await ask(watcher, "ab")] == [ListingFailed] * 2
     for _ in range(2):
         assert await ask(watcher, "ab") == ["read a", "read b"]
-    assert len(source.surveys) == failed_polls + 1
+    assert len(source.listings) == failed_polls + 1

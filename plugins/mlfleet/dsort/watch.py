@@ -32,7 +32,7 @@ class DsortReader:
     async def read(self, key: Watched) -> DsortJob | None:
         return await self._hook.get_job(key.job_id)
 
-    async def survey(self, keys: Sequence[Watched]) -> Mapping[Watched, DsortJob | None]:
+    async def listing(self, keys: Sequence[Watched]) -> Mapping[Watched, DsortJob | None]:
         ours = [key for key in keys if key.token]
         if len(ours) < len(keys) and self._worth_listing("", keys):
             jobs = await self._list_broadly("")

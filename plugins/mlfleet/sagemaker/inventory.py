@@ -119,7 +119,7 @@ async def _list(aws: Aws, api: Api) -> AsyncIterator[tuple[SageMakerJob, dict[st
                 if page and page[-1].created_at < utcnow() - _OLDEST_LIVE:
                     return
     except AwsRefusal as refusal:
-        # A policy that was written for training jobs alone must not end the sweep of those.
+        # An IAM policy may allow listing only training jobs. Those must still be swept.
         if refusal.code != "AccessDeniedException" or f"List{api.name}Jobs" not in str(refusal):
             raise
         log.warning("No %s is looked for, since the connection may not list them", api.noun)

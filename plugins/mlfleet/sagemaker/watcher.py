@@ -71,7 +71,7 @@ class SageMakerReader:
         budget(self._aws, self._api).spend(_REST_PER_DESCRIBE)
         return await hook.describe(self._aws, key[0], self._api)
 
-    async def survey(self, keys: Sequence[Key]) -> Mapping[Key, SageMakerJob | None]:
+    async def listing(self, keys: Sequence[Key]) -> Mapping[Key, SageMakerJob | None]:
         # A triggerer takes on its waits in small batches, each too small to be worth paging down to. Once twice as
         # many jobs are read directly as the largest such batch had, a listing may save calls, so try it again.
         outgrown = sum(key in self._too_far for key in keys) >= 2 * self._too_few > 0

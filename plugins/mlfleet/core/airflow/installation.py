@@ -12,7 +12,7 @@ import secrets
 from collections.abc import Collection
 from datetime import datetime
 
-from mlfleet.core.airflow import runtime, settings, variables
+from mlfleet.core.airflow import internals, runtime, settings, variables
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TimedOut, TryAgain
 from mlfleet.core.grouping import grouped
@@ -43,7 +43,7 @@ async def current() -> Installation:
 
 def stored() -> Installation:
     """Read the identity in the API server or a command. It has no ``id`` until a task has run."""
-    return _parse(variables.stored_keys(PREFIX))
+    return _parse(internals.variable_keys(PREFIX))
 
 
 async def wait_for(task: Owner, deadline: datetime | None, poll_interval: float) -> Installation:

@@ -228,6 +228,16 @@ def read_database_directly() -> None:
     os.environ["_AIRFLOW_PROCESS_CONTEXT"] = "server"
 
 
+def variable_keys(prefix: str) -> list[str]:
+    """List the Variables' keys in the API server or a command, which cannot ask the SDK for a listing."""
+    from airflow.models.variable import Variable as Row
+    from airflow.utils.session import create_session
+    from sqlalchemy import select
+
+    with create_session(scoped=False) as session:
+        return list(session.scalars(select(Row.key).where(Row.key.startswith(prefix, autoescape=True))))
+
+
 def encrypt(text: str) -> str:
     """Encrypt with ``[core] fernet_key``. With no key the text stays plain."""
     with suppress(AirflowException):

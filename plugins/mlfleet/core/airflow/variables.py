@@ -7,7 +7,7 @@ from typing import TypeVar
 from airflow.sdk import Variable
 from pydantic import TypeAdapter, ValidationError
 
-from mlfleet.core.airflow import runtime
+from mlfleet.core.airflow import internals, runtime
 from mlfleet.core.errors import TryAgain
 from mlfleet.core.reconcile.goal import task_log
 
@@ -41,14 +41,6 @@ async def delete(key: str) -> None:
 
 async def keys(prefix: str) -> list[str]:
     """List keys. Unlike a value, a key can only come from Airflow's database."""
-    return await runtime.request(lambda: list(Variable.keys(prefix)) if runtime.in_task() else stored_keys(prefix))
-
-
-def stored_keys(prefix: str) -> list[str]:
-    """List keys in the API server or a command, which have the database and cannot ask the SDK for a listing."""
-    from airflow.models.variable import Variable as Row
-    from airflow.utils.session import create_session
-    from sqlalchemy import select
-
-    with create_session(scoped=False) as session:
-        return list(session.scalars(select(Row.key).where(Row.key.startswith(prefix, autoescape=True))))
+    return await runtime.request(
+        lambda: list(Variable.keys(prefix)) if runtime.in_task() else internals.variable_keys(prefix)
+    )

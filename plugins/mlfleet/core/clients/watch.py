@@ -94,7 +94,7 @@ class Reader(Protocol[KeyT, ValueT_co]):
     async def read(self, key: KeyT) -> ValueT_co:
         """Read one thing directly. This is the only answer trusted for an ending or an absence."""
 
-    async def survey(self, keys: Sequence[KeyT]) -> Mapping[KeyT, ValueT_co]:
+    async def listing(self, keys: Sequence[KeyT]) -> Mapping[KeyT, ValueT_co]:
         """Answer for as many keys as a listing can vouch for cheaply. The rest are read directly."""
 
 
@@ -104,7 +104,7 @@ class Watcher(Generic[KeyT, ValueT]):
     def __init__(self, name: str, reader: Reader[KeyT, ValueT]) -> None:
         self._name = name
         self._reader = reader
-        self._listings = Merger(self._survey, polls=name)
+        self._listings = Merger(self._list, polls=name)
         self._failures = 0
         self._resting_until = 0.0
 
@@ -113,11 +113,11 @@ class Watcher(Generic[KeyT, ValueT]):
         # The direct read runs in the waiter's own task, so its failure or cancellation is its own.
         return listed[key] if key in listed else await self._reader.read(key)
 
-    async def _survey(self, keys: Sequence[KeyT]) -> Mapping[KeyT, ValueT]:
+    async def _list(self, keys: Sequence[KeyT]) -> Mapping[KeyT, ValueT]:
         if len(keys) < 2 or monotonic() < self._resting_until:
             return {}
         try:
-            listed = await self._reader.survey(keys)
+            listed = await self._reader.listing(keys)
         except Exception as error:
             self._failures += 1
             if isinstance(error, TryAgain) and self._failures < _LISTING_FAILURES_BEFORE_REST:

@@ -29,7 +29,7 @@ class _Reader:
     async def read(self, key: Key) -> Resource | None:
         return await hook.describe(self._aws, Kind.ENDPOINT, key[0])
 
-    async def survey(self, keys: Sequence[Key]) -> Mapping[Key, Resource | None]:
+    async def listing(self, keys: Sequence[Key]) -> Mapping[Key, Resource | None]:
         """Page down to the oldest that is wanted, for as long as the rest would cost more to describe."""
         wanted, found, spent = {key[0]: key for key in keys}, dict[Key, Resource](), 0
         oldest = min(created_at for _, created_at in keys)

@@ -46,7 +46,7 @@ class VmReader:
     async def read(self, key: frozenset[str]) -> list[Vm]:
         return _among(await self._list(key), key)
 
-    async def survey(self, keys: Sequence[frozenset[str]]) -> Mapping[frozenset[str], list[Vm]]:
+    async def listing(self, keys: Sequence[frozenset[str]]) -> Mapping[frozenset[str], list[Vm]]:
         vms = await self._list(frozenset().union(*keys))
         return {key: _among(vms, key) for key in keys}
 
@@ -72,7 +72,7 @@ class OperationReader:
         # Finished operations are kept for as little as an hour. What they made still shows.
         return found or Operation(key, done=True)
 
-    async def survey(self, keys: Sequence[str]) -> Mapping[str, Operation]:
+    async def listing(self, keys: Sequence[str]) -> Mapping[str, Operation]:
         running: dict[str, Operation] = {}
         for collection, waiting in Counter(key.rpartition("/")[0] for key in keys).items():
             if waiting > 1:

@@ -47,7 +47,7 @@ class QueueReader:
             found += await queue.read(key.job_id)
         return found
 
-    async def survey(self, keys: Sequence[Sought]) -> Mapping[Sought, list[JobRecord]]:
+    async def listing(self, keys: Sequence[Sought]) -> Mapping[Sought, list[JobRecord]]:
         queue = await connect_queue(self.conn_id)
         ours, anyones = [key for key in keys if key.token], [key for key in keys if not key.token]
         found = _matching(ours, await queue.listing()) if ours else {}

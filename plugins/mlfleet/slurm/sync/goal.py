@@ -36,9 +36,9 @@ from mlfleet.slurm.controller import Controller, NodeChange, SlurmJob
 from mlfleet.slurm.cooldown import CoolDown, change_cool_down
 from mlfleet.slurm.google import GoogleCause
 from mlfleet.slurm.google.errors import real_cause
+from mlfleet.slurm.sync.census import POLICIES, Census, take_census
 from mlfleet.slurm.sync.lifetimes import MAINTENANCE
 from mlfleet.slurm.sync.plan import SyncPlan, plan_sync
-from mlfleet.slurm.sync.survey import POLICIES, Survey, take_survey
 from mlfleet.slurm.sync.table import REPORTED
 
 _LOST_RESUME = "its resume has not arrived"
@@ -82,7 +82,7 @@ class SyncNotes(Notes):
 @dataclass(frozen=True)
 class SyncSnapshot:
     #: None once there is nothing left to plan or to watch in the cluster.
-    survey: Survey | None
+    census: Census | None
     #: Operations that have ended since the last look, with the cause if they failed.
     ended: dict[str, GoogleCause | None] = field(default_factory=dict)
 
@@ -91,7 +91,7 @@ class SyncSnapshot:
 class Apply:
     plan: SyncPlan
     parts: list[str]
-    survey: Survey
+    census: Census
 
 
 class SyncGoal(ClusterGoal[SyncSnapshot]):
@@ -109,25 +109,25 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
         if ended or not (self._parts_left(progress) or progress.suspects):
             return SyncSnapshot(None, ended)
         slurm = await controller.connect(self.slurm_conn_id)
-        return SyncSnapshot(await take_survey(self._google, slurm, self.cluster, dry_run=self.dry_run))
+        return SyncSnapshot(await take_census(self._google, slurm, self.cluster, dry_run=self.dry_run))
 
     def decide(self, snapshot: SyncSnapshot, now: datetime) -> Step:
-        survey, progress = snapshot.survey, self.notes.progress
+        census, progress = snapshot.census, self.notes.progress
         if snapshot.ended:
             return Act("Reading how the changes ended", snapshot.ended)
         stranded: set[str] = set()
-        if survey and (step := self._next_plan(survey, progress, now)):
+        if census and (step := self._next_plan(census, progress, now)):
             return step
-        if survey and progress.suspects:
+        if census and progress.suspects:
             suspects = hostlist.expand(progress.suspects)
-            readable = self.cluster.by_nodeset(suspects).keys() - survey.machines.unread.keys()
-            stranded = plan_sync(self.cluster, survey, readable, now).resume.intersection(suspects)
+            readable = self.cluster.by_nodeset(suspects).keys() - census.machines.unread.keys()
+            stranded = plan_sync(self.cluster, census, readable, now).resume.intersection(suspects)
         left = ((progress.applied_at or now) + timedelta(seconds=self.grace) - now).total_seconds()
         if left > 0 and (stranded or progress.operations) and not self.dry_run:
             if not self.terms.overdue(now):
                 return Wait("Waiting for a late resume" if stranded else "Waiting for the changes to end", left)
             stranded = set()
-        return self._verdict(progress, stranded, survey.jobs.values() if survey else ())
+        return self._verdict(progress, stranded, census.jobs.values() if census else ())
 
     async def act(self, action: Apply | dict[str, GoogleCause | None]) -> None:
         progress = self.notes.progress
@@ -140,16 +140,16 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
     def _parts_left(self, progress: SyncProgress) -> list[str]:
         return [part for part in (*self.cluster.nodesets, POLICIES) if part not in progress.parts]
 
-    def _next_plan(self, survey: Survey, progress: SyncProgress, now: datetime) -> Step | None:
+    def _next_plan(self, census: Census, progress: SyncProgress, now: datetime) -> Step | None:
         """Plan for each nodeset once. One that met a passing error has its turn later."""
         configured = {node for nodeset in self.cluster.nodesets.values() for node in self.cluster.nodes(nodeset)}
-        if unlisted := configured - survey.nodes.keys():
+        if unlisted := configured - census.nodes.keys():
             return Fail(_unlisted(unlisted))
-        left, unread = self._parts_left(progress), survey.machines.unread
+        left, unread = self._parts_left(progress), census.machines.unread
         if parts := [part for part in left if not isinstance(unread.get(part), TryAgain)]:
-            plan = plan_sync(self.cluster, survey, [part for part in parts if part not in unread], now)
+            plan = plan_sync(self.cluster, census, [part for part in parts if part not in unread], now)
             words = f"Plan: {in_words(_summary(plan)) or 'no changes'}"
-            return Act("Dry run: nothing will be changed" if self.dry_run else words, Apply(plan, parts, survey))
+            return Act("Dry run: nothing will be changed" if self.dry_run else words, Apply(plan, parts, census))
         if not left:
             return None
         return Fail(TimedOut(str(unread[left[0]]))) if self.terms.overdue(now) else Wait(str(unread[left[0]]))
@@ -168,13 +168,13 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
                 )
             await self._keep_records(plan)
             # Slurm first, while what we read of it is fresh, and so that a job is requeued before its VM restarts.
-            await self._tell_slurm(slurm, plan, action.survey, progress)
+            await self._tell_slurm(slurm, plan, action.census, progress)
             sent: list[Sent] = []
             try:
                 await send_changes(self._google, plan.changes, f"{self.terms.owner.key}/{self.terms.try_number}", sent)
             finally:
                 progress.note_sent(sent)
-            await self._tell_slurm(slurm, SyncPlan(_reported(sent)), action.survey, progress)
+            await self._tell_slurm(slurm, SyncPlan(_reported(sent)), action.census, progress)
             await node_claims(self.cluster.name).sweep()
         progress.suspects = with_names(progress.suspects, plan.resume)
         progress.twins = with_names(progress.twins, plan.twins)
@@ -182,8 +182,8 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
             task_log.warning(
                 "%s have twin VMs, which stay until Slurm shows which it uses or the node is idle", progress.twins
             )
-        machines = action.survey.machines
-        progress.unknown = hostlist.compress(machines.strays | action.survey.foreign)
+        machines = action.census.machines
+        progress.unknown = hostlist.compress(machines.strays | action.census.foreign)
         unread = [(GoogleCause.of(error), [part]) for part, error in machines.unread.items() if part in action.parts]
         blame(progress.failed, unread)
         progress.parts += action.parts
@@ -200,10 +200,10 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
             )
             await change_cool_down(name, nodeset, count)
 
-    async def _tell_slurm(self, slurm: Controller, plan: SyncPlan, survey: Survey, progress: SyncProgress) -> None:
+    async def _tell_slurm(self, slurm: Controller, plan: SyncPlan, census: Census, progress: SyncProgress) -> None:
         tell = partial(_told, progress)
         for update in plan.updates:
-            await tell(SyncPlan([update]), update.nodes, send_update(slurm, update, survey.nodes, survey.jobs.values()))
+            await tell(SyncPlan([update]), update.nodes, send_update(slurm, update, census.nodes, census.jobs.values()))
         if plan.addresses:
             await tell(SyncPlan(addresses=plan.addresses), plan.addresses, slurm.set_addresses(plan.addresses))
         for name in plan.unreserve:

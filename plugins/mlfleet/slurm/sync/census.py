@@ -26,7 +26,7 @@ _DECISIVE = POWER_FLAGS | {"DOWN", "DRAIN", "POWER_UP"}
 
 
 @dataclass
-class Survey:
+class Census:
     machines: Machines
     nodes: dict[str, Node]
     jobs: dict[int, SlurmJob] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Survey:
     slurm_reservations: set[str] | None = None
 
 
-async def take_survey(google: GoogleHook, slurm: Controller, cluster: Cluster, *, dry_run: bool) -> Survey:
+async def take_census(google: GoogleHook, slurm: Controller, cluster: Cluster, *, dry_run: bool) -> Census:
     """Read Slurm before and after Google.
 
     "A node is up and has no VM" needs the node read first, and "a VM runs for a powered-down node" needs it read
@@ -55,34 +55,34 @@ async def take_survey(google: GoogleHook, slurm: Controller, cluster: Cluster, *
     machines = await read_machines(google, cluster)
     stamps = await our_stamps(cluster.name, machines, before, dry_run=dry_run)
     machines = only_ours(machines, stamps)
-    survey = Survey(machines, {}, foreign={*machines.managed, *machines.anothers})
+    census = Census(machines, {}, foreign={*machines.managed, *machines.anothers})
     for name, nodeset in cluster.nodesets.items():
         future = isinstance(nodeset, Nodeset) and nodeset.future_reservation and nodeset
         if future and (reservation := await read_for(machines.unread, [name], google.reservation(future))):
-            survey.reservations[name] = reservation
+            census.reservations[name] = reservation
     policies = await read_for(machines.unread, [POLICIES], google.policies()) or []
-    survey.policies = [policy for policy in policies if policy.stamp in stamps]
-    await _read_repairs(survey, google, before)
+    census.policies = [policy for policy in policies if policy.stamp in stamps]
+    await _read_repairs(census, google, before)
     backed = {vm.name for vm in machines.vms} | machines.anothers
     up = [name for name, node in before.items() if name not in backed and not is_released(node)]
     # A second look before any node is taken down. It also finds VMs whose template lacks the label.
     for vm in await google.vms_named([name for name in up if isinstance(cluster.nodeset_of(name), Nodeset)]):
-        (survey.unsettled if vm.cluster == cluster.name else survey.foreign).add(vm.name)
+        (census.unsettled if vm.cluster == cluster.name else census.foreign).add(vm.name)
     if limited_by_job(cluster) and not isinstance(slurm, RestController):
-        survey.slurm_reservations = await slurm.reservations()
+        census.slurm_reservations = await slurm.reservations()
     claimed |= await claims.claimed()
-    survey.jobs, survey.nodes = await slurm.jobs(), await slurm.nodes()
+    census.jobs, census.nodes = await slurm.jobs(), await slurm.nodes()
     # After the nodes, since a rest is stored before its nodes are drained.
-    survey.cool_downs = await read_cool_downs(cluster)
-    survey.unsettled |= claimed | await asyncio.to_thread(_changed, before, survey.nodes)
-    return survey
+    census.cool_downs = await read_cool_downs(cluster)
+    census.unsettled |= claimed | await asyncio.to_thread(_changed, before, census.nodes)
+    return census
 
 
-async def _read_repairs(survey: Survey, google: GoogleHook, nodes: dict[str, Node]) -> None:
-    for vm in survey.machines.vms:
+async def _read_repairs(census: Census, google: GoogleHook, nodes: dict[str, Node]) -> None:
+    for vm in census.machines.vms:
         if vm.name in nodes and is_in_repair(nodes[vm.name]):
             try:
-                survey.repairs[vm.name] = await google.repair(vm)
+                census.repairs[vm.name] = await google.repair(vm)
             except FleetError as error:
                 task_log.warning("%s stays drained, as its repair cannot be read: %s", vm.name, error)
 
