@@ -57,6 +57,9 @@ class ExperimentOnSageMaker(_Experiment, TrainingOnItsOwnTicket):
     def arguments(self):
         return {"retry_delay": 0}
 
+    def is_swept_elsewhere(self, point):
+        return point.operation.startswith("s3.") and "/runs/" not in point.target  # The pool's calls.
+
     def finish(self, job):
         if len(self.jobs) == 1:
             self.sagemaker.move(job.name, "Failed", reason="AlgorithmError: exit code 1")

@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 
 from airflow.sdk._shared.secrets_masker import reset_secrets_masker
 
+from mlfleet.core.grouping import grouped
 from mlfleet.sandbox.aws import AwsStandIn, error
 from mlfleet.sandbox.faults import Faults
 from mlfleet.sandbox.simulator import Simulator
@@ -60,6 +61,10 @@ class Scenario:
 
     def rehearse(self, airflow):
         """Run any tasks that come before the one on trial."""
+
+    def is_swept_elsewhere(self, point):
+        """Say whether another scenario has the same code meet refusals and errors at this call."""
+        return False
 
     def edited(self):
         """Return the arguments that make it a request for other work, if the task owns a job."""
@@ -137,7 +142,7 @@ class Sweep:
         runs = [self._record() for _ in range(_RECORDINGS)]
         yield from dict.fromkeys(line for _, clean in runs for line in clean)
         calls = reduce(and_, (calls for calls, _ in runs))
-        points = [Point(*kind, nth) for kind, count in calls.items() for nth in range(count)]
+        points = [Point(*kind, nth, self._targets[kind][nth]) for kind, count in calls.items() for nth in range(count)]
         for point, mishap in product(points, Mishap):
             if can_befall(self.scenario, point, mishap) and chosen(point, mishap):
                 yield from self._try(point, mishap)
@@ -145,8 +150,9 @@ class Sweep:
     def _record(self):
         with self._staged() as trial:
             trial.run()
-            calls = [(at, call.operation) for at, each in enumerate(trial.stand_ins) for call in each.faults.calls]
-            return Counter(calls), self._audit(trial, "a clean run")
+            calls = [(at, call) for at, each in enumerate(trial.stand_ins) for call in each.faults.calls]
+            self._targets = grouped(((at, call.operation), call.target) for at, call in calls)
+            return Counter((at, call.operation) for at, call in calls), self._audit(trial, "a clean run")
 
     def _try(self, point, mishap):
         for _ in range(_TRIES_TO_FIRE):

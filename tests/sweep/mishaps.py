@@ -46,6 +46,8 @@ class Point:
     stand_in: int
     operation: str
     nth: int
+    #: What the call was for, in a clean run.
+    target: str = ""
 
     @property
     def writes(self):

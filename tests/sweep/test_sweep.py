@@ -89,9 +89,10 @@ def test_doubt_about_any_write_keeps_the_contract(sweep_of, scenario):
 def test_any_other_mishap_at_any_call_keeps_the_contract(sweep_of, scenario):
     def chosen(point, mishap):
         # A death at a read is played with changes to follow, and by itself in the deferred tier.
-        return not leaves_doubt(point, mishap) and (point.writes or mishap is not Mishap.DIE_AFTER)
+        other = not leaves_doubt(point, mishap) and (point.writes or mishap is not Mishap.DIE_AFTER)
+        return other and not sweep.scenario.is_swept_elsewhere(point)
 
-    check(sweep_of(scenario), chosen)
+    check(sweep := sweep_of(scenario), chosen)
 
 
 @pytest.mark.long
