@@ -43,6 +43,10 @@ class _Experiment:
     def rehearse(self, airflow):
         airflow.task(lambda: BaseOperator(task_id="plan"), run_id="run").xcom.update(self.published)
 
+    def is_swept_elsewhere(self, point):
+        """The calls of one job, and of its ticket, are those of its system's own operator."""
+        return "/runs/" not in point.target
+
     def edited(self):
         return {}
 
@@ -56,9 +60,6 @@ class ExperimentOnSageMaker(_Experiment, TrainingOnItsOwnTicket):
 
     def arguments(self):
         return {"retry_delay": 0}
-
-    def is_swept_elsewhere(self, point):
-        return point.operation.startswith("s3.") and "/runs/" not in point.target  # The pool's calls.
 
     def finish(self, job):
         if len(self.jobs) == 1:

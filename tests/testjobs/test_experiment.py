@@ -95,6 +95,19 @@ def test_a_lost_job_is_relaunched_after_a_pause_and_only_twice(suite, sagemaker,
     assert (reported(suite)[0]["verdict"], len(sagemaker.jobs)) == ("infrastructure failed", 3)
 
 
+def test_a_retry_that_is_refused_once_is_not_lost(suite, sagemaker, aws):
+    sagemaker.planted += [HANG, PASS]
+    suite.plan(quick({"name": "one", "retries": 1}))
+    train = suite.train(deferrable=True).start().wait("deferred")
+    aws.refuse("ValidationException", "sagemaker.CreateTrainingJob")
+    sagemaker.move(next(iter(sagemaker.jobs)), "Failed", reason="AlgorithmError: exit code 1")
+    assert [step["verdict"] for step in train.wait().result["steps"]] == [
+        "test failed",
+        "infrastructure failed",
+        "passed",
+    ]
+
+
 def test_machines_that_come_too_late_are_no_failure_of_the_test(suite, sagemaker, clock):
     sagemaker.planted += [HANG, PASS]
     suite.plan(quick())

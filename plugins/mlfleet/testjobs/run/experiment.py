@@ -27,7 +27,17 @@ from mlfleet.testjobs.backends import backend_for
 from mlfleet.testjobs.history.store import History, Past
 from mlfleet.testjobs.judge.evidence import judge_job
 from mlfleet.testjobs.judge.verdicts import judge
-from mlfleet.testjobs.model import Expectation, JobEnding, Order, Outcome, PlannedTest, Result, RunSettings, Verdict
+from mlfleet.testjobs.model import (
+    Expectation,
+    JobEnding,
+    Order,
+    Outcome,
+    PlannedTest,
+    Purpose,
+    Result,
+    RunSettings,
+    Verdict,
+)
 from mlfleet.testjobs.run.journal import Journal
 from mlfleet.testjobs.run.policy import next_step
 
@@ -179,12 +189,15 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
     def _outcome(self, job: RunningJob, result: Result) -> Outcome:
         assert job.ending
         about_the_test = result.verdict.is_about_the_test
+        # The same request was accepted for an earlier job, so this refusal may pass.
+        refused = job.order.purpose is not Purpose.FIRST and not job.ending.jobs
+        refused &= result.verdict is Verdict.INFRASTRUCTURE_FAILED
         return Outcome(
             number=job.number,
             experiment=self.memory.experiment,
             order=job.order,
             result=result,
-            may_relaunch=(job.ending.may_relaunch or result.host_broke) and not about_the_test,
+            may_relaunch=(job.ending.may_relaunch or result.host_broke or refused) and not about_the_test,
             void=job.unwanted or (job.cleared and not about_the_test),
         )
 
@@ -231,7 +244,7 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
         else:
             goal.memory = goal.fresh_memory(job.number * _GENERATIONS_PER_JOB)
         goal.notes = type(goal.notes).model_validate(self.notes.of_jobs.get(job.number, {}))
-        goal.notes.under_way |= bool(job.memory)
+        goal.notes.under_way |= bool(job.memory or job.number)
         return goal
 
     async def _insisting(self, work: Callable[[], Awaitable[T]]) -> T:
