@@ -8,9 +8,9 @@ from mlfleet.slurm import hostlist
 if TYPE_CHECKING:
     from mlfleet.slurm.jobs.operators import CancelSlurmJobOperator, SlurmJobOperator, SlurmJobSensor
     from mlfleet.slurm.ready import NodesReadySensor
-    from mlfleet.slurm.resume import ResumeNodesOperator
-    from mlfleet.slurm.suspend import SuspendNodesOperator
-    from mlfleet.slurm.sync import SyncNodesOperator
+    from mlfleet.slurm.resume.operator import ResumeNodesOperator
+    from mlfleet.slurm.suspend.operator import SuspendNodesOperator
+    from mlfleet.slurm.sync.operator import SyncNodesOperator
 
 __all__ = [
     "CancelSlurmJobOperator",
@@ -28,7 +28,7 @@ __getattr__ = on_first_use(
     __name__,
     "jobs.operators",
     NodesReadySensor="ready",
-    ResumeNodesOperator="resume",
-    SuspendNodesOperator="suspend",
-    SyncNodesOperator="sync",
+    ResumeNodesOperator="resume.operator",
+    SuspendNodesOperator="suspend.operator",
+    SyncNodesOperator="sync.operator",
 )

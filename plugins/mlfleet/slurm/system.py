@@ -134,5 +134,5 @@ SYSTEM = System(
     },
     permissions="mlfleet.slurm.permissions:grants",
     panel=Panel("mlfleet.slurm", "Slurm", dag_id=_SYNC_DAG),
-    task_imports=[f"mlfleet.slurm.{name}" for name in ("jobs.operators", "resume", "suspend")],
+    task_imports=[f"mlfleet.slurm.{name}" for name in ("jobs.operators", "resume.operator", "suspend.operator")],
 )

@@ -1,5 +1,1 @@
 """Start the machines of the nodes that Slurm is powering up, and hand back those that cannot be had."""
-
-from mlfleet.slurm.resume.operator import ResumeNodesOperator
-
-__all__ = ["ResumeNodesOperator"]
