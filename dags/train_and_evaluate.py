@@ -5,14 +5,16 @@ A processing job splits the digits, a training job learns them, a transform job 
 processing job scores it. The score is in the `evaluate` task's `OutputFiles`.
 
 Training and inference each hold a ticket, so the bucket needs the pools `<instance type>-training` and
-`<instance type>-inference`. Each task's config takes its addresses from the results of the tasks before it.
+`<instance type>-inference`. Both are checked before anything is billed. Each task's config takes its addresses from
+the results of the tasks before it.
 """
 
 from typing import Any
 
 from airflow.sdk import Asset, Param, dag
 
-from mlfleet.pool import AcquireTicketOperator, ReleaseTicketOperator, UpdateTicketOperator
+from mlfleet.pool import AcquireTicketOperator, CheckPoolOperator, ReleaseTicketOperator, UpdateTicketOperator
+from mlfleet.runs import CheckRunOperator
 from mlfleet.sagemaker import ProcessingJobOperator, TrainingJobOperator, TransformJobOperator
 
 BUCKET = "{{ params.bucket }}"
@@ -20,7 +22,7 @@ RUN_KEY = "train-and-evaluate/{{ run_id }}"
 RUN = f"s3://{BUCKET}/{RUN_KEY}"
 ROLE, IMAGE = "{{ params.role }}", "{{ params.image }}"
 INSTANCE = {"InstanceType": "{{ params.instance_type }}", "InstanceCount": 1}
-POOLS = {"bucket": "{{ params.pool_bucket }}", "instance_type": "{{ params.instance_type }}"}
+POOLS: dict[str, Any] = {"bucket": "{{ params.pool_bucket }}", "instance_type": "{{ params.instance_type }}"}
 LOCAL = "/opt/ml/processing"
 
 
@@ -145,6 +147,7 @@ def train_and_evaluate() -> None:
         config=processing("prepare", {"shards": "{{ params.shards }}"}, ["train", "images", "labels"]),
     )
     prepared: Any = prepare.output
+    [CheckPoolOperator(task_id=f"{use}_pool", job_type=use, **POOLS) for use in ("training", "inference")] >> prepare
 
     training_ticket = AcquireTicketOperator(task_id="training_ticket", job_type="training", **POOLS)
     for_training: Any = training_ticket.output
@@ -156,7 +159,9 @@ def train_and_evaluate() -> None:
     )
     trained: Any = train.output
     release_training = ReleaseTicketOperator(task_id="release_training", ticket=for_training)
-    prepare >> training_ticket >> train >> release_training.as_teardown(setups=training_ticket)
+    # With the second argument, a release adds no check of its own. The last task of this DAG checks both.
+    release_training.as_teardown(setups=training_ticket, on_failure_fail_dagrun=False)
+    prepare >> training_ticket >> train >> release_training
 
     # A job moves its ticket on by itself. The two updates are what any other kind of task needs around it.
     inference_ticket = AcquireTicketOperator(task_id="inference_ticket", job_type="inference", **POOLS)
@@ -165,22 +170,20 @@ def train_and_evaluate() -> None:
     predict = TransformJobOperator(task_id="predict", config=inference(trained["model_uri"]), ticket=for_inference)
     completed = UpdateTicketOperator(task_id="mark_completed", ticket=for_inference, status="completed")
     release_inference = ReleaseTicketOperator(task_id="release_inference", ticket=for_inference)
-    (
-        train
-        >> inference_ticket
-        >> running
-        >> predict
-        >> completed
-        >> release_inference.as_teardown(setups=inference_ticket)
-    )
+    release_inference.as_teardown(setups=inference_ticket, on_failure_fail_dagrun=False)
+    train >> inference_ticket >> running >> predict >> completed >> release_inference
 
     predicted: Any = predict.output
     compared = {"guesses": predicted["output_uri"], "labels": f"{RUN}/labels/"}
-    completed >> ProcessingJobOperator(
+    evaluate = ProcessingJobOperator(
         task_id="evaluate",
         config=processing("evaluate", compared, ["score"], "{{ params.least_accuracy }}"),
         output_files_to_xcom=[{"result_name": "score", "output_name": "score", "file_name": "score.json"}],
     )
+    completed >> evaluate
+
+    # Without this, a run that is marked failed would end green once its tickets have been released.
+    [evaluate, release_training, release_inference] >> CheckRunOperator(task_id="check")
 
 
 train_and_evaluate()

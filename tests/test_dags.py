@@ -41,7 +41,7 @@ def test_a_dag_explains_itself_and_waits_deferred(dags, dag_id):
     assert dag.params
     assert all(dag.params.get_param(name).description for name in dag.params)
     # The pipeline's own tasks only read and write a few files.
-    waiting = [task for task in dag.tasks if re.match(r"mlfleet\.(?!testjobs)", type(task).__module__)]
+    waiting = [task for task in dag.tasks if re.match(r"mlfleet\.(?!testjobs|core)", type(task).__module__)]
     assert waiting
     assert all(task.deferrable for task in waiting)
     assert DagSerialization.from_dict(DagSerialization.to_dict(dag)).task_ids == dag.task_ids

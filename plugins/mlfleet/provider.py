@@ -9,9 +9,8 @@ from mlfleet.core.registry import systems
 
 _OPTIONS = {
     "deployment": (
-        "A name for this Airflow, unique among those that share an account or a cluster. It is written on "
-        "every job and agent, and nothing with another name is ever touched. The janitor only reports until "
-        "it is set.",
+        "A name for this Airflow, for people to read. It is written on every job and agent, beside the identity "
+        "that mlfleet makes by itself and keeps in the database.",
         "ml-platform-prod",
     ),
     "guard_resumes": (

@@ -10,6 +10,7 @@ import pytest
 from pydantic import RootModel
 
 import mlfleet
+from mlfleet.core.airflow import installation
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.identity import Owner, OwnerTags
 from mlfleet.core.migrations import MOVED_GOALS, migrate_goal
@@ -27,6 +28,7 @@ from mlfleet.pool.model import Ledger, Ticket, is_from, parse_record
 from mlfleet.pool.store.queue import Queue
 from mlfleet.sagemaker.request import job_name
 from mlfleet.slurm import claims, cooldown
+from mlfleet.slurm.ownership import stamp_of
 from mlfleet.testjobs.history.records import RunRecord
 from mlfleet.testjobs.history.store import Summary
 from mlfleet.testjobs.publish.news import Told
@@ -150,6 +152,17 @@ def test_marks_on_running_jobs_are_read():
     )
     assert OwnerTags.from_tags(tags) == MARK
     assert Description.parse(description) == Description("my text", token(OWNER, 1), MARK)
+
+
+def test_an_identity_and_the_names_that_derive_from_it_stay_the_same(airflow):
+    airflow.identity_variables = {
+        f"mlfleet.installation.{end}": "" for end in ("0123456789ab", "none", "cluster.lab.none")
+    }
+    here, owner = run_sync(installation.current()), OWNER.but(installation="0123456789ab")
+    assert (here.id, here.owns_unmarked, "cluster.lab.none" in here.inherited) == (owner.installation, True, True)
+    assert OwnerTags(owner=owner).to_tags()["mlfleet:installation"] == here.id
+    derived = owner.key, owner.run_key, Fleet("prod", "ci", here.id).id, stamp_of("prod", here.id)
+    assert derived == ("8cae31ac8c235051", "197b8c99", "1e8b3ddc48c93691", "0123456789ab-4120bf")
 
 
 def test_the_names_by_which_running_work_is_found_stay_the_same():

@@ -93,13 +93,25 @@ class TestRefusals:
     @pytest.mark.parametrize(
         "options", [{}, {"retries": 3, "retry_policy": ExceptionRetryPolicy([RetryRule(CannotSee, RetryAction.FAIL)])}]
     )
-    def test_a_task_that_fails_for_good_stops_its_work(self, toy, running, clock, options):
+    def test_the_last_try_waits_on(self, toy, running, clock, caplog, options):
         task = running(**options)
         refuse(toy)
         until_blind(task)
-        clock.advance(minutes=10)
-        task.wait("failed")
-        assert toy.states() == ["failed"]
+        clock.advance(minutes=11)
+        until_logged(caplog, "this try goes on waiting")
+        shows_a_look(toy)
+        toy.faults.clear()
+        toy.end("succeeded")
+        task.wait("success")
+        assert toy.faults.count("stop") == 0
+
+    def test_a_retry_waits_out_a_reply_that_makes_no_sense_before_it_has_adopted(self, toy, running):
+        task = running(retries=1)
+        task.crash()
+        toy.end("<html>")
+        until_blind(task.start())
+        toy.end("succeeded")
+        task.wait("success")
 
     def test_they_do_not_put_off_the_deadline(self, toy, running, clock):
         task = running(timeout=300, retries=1)
@@ -169,20 +181,23 @@ class TestTheFileIsAway:
         ("then", "state", "job"),
         [("comes back", "success", "succeeded"), ("stays away", "failed", "failed"), ("marked", "failed", "failed")],
     )
-    def test_the_last_try_waits_for_it(self, toy, running, file, clock, caplog, then, state, job):
-        task = running(request=file, retries=1)
+    @pytest.mark.parametrize("harm", ["unlink", "touch"], ids=["gone", "half written"])
+    def test_the_last_try_waits_for_it(self, toy, running, file, clock, caplog, harm, then, state, job):
+        task = running(request=file, retries=1, timeout=3600)
         task.crash()
-        file.unlink()
+        file.write_text("")
+        getattr(file, harm)()
         task.start()
         until_logged(caplog, "Waiting to read the request")
         if then == "comes back":
+            clock.advance(minutes=30)
             toy.end("succeeded")
             file.write_text("a")
         elif then == "marked":
             wait_until(lambda: task.operator._try.worker and task.operator._try.worker.event_loop, "the wait")
             task.mark("failed")
         else:
-            wait_until(lambda: clock.advance(minutes=1) or task.error, "the patience to end")
+            wait_until(lambda: clock.advance(minutes=10) or task.error, "the deadline")
         assert (task.wait().state, toy.states()) == (state, [job])
 
     @pytest.mark.parametrize("ending", ["succeeded", "failed"])

@@ -121,7 +121,7 @@ def test_a_mistake_in_a_file_is_a_problem_that_names_its_place(doctor, include, 
     assert advice in next(line for line in found["problem"].splitlines() if line.startswith(f"{file}: "))
 
 
-def test_other_files_and_an_unset_deployment_only_warn(doctor, include, monkeypatch):
+def test_other_files_only_warn_and_an_unset_deployment_does_not(doctor, include, monkeypatch):
     monkeypatch.delenv("AIRFLOW__MLFLEET__DEPLOYMENT")
     (include / "notes.yaml").write_text("a: [")
     (include / "digits" / "helper.py").write_text("\ndef broken(:")
@@ -129,7 +129,6 @@ def test_other_files_and_an_unset_deployment_only_warn(doctor, include, monkeypa
     code, found = doctor("--files-only")
     assert code == 0
     assert [line.partition(": ")[0] for line in found["warning"].splitlines()] == [
-        "[mlfleet] deployment",
         "notes.yaml",
         "digits/helper.py",
     ]

@@ -12,6 +12,7 @@ from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase
+from tests.logs import until_logged
 from tests.sagemaker.samples import CREATE, DESCRIBE, STOP, TAGS, config, details, shows, writes
 
 on_worker = pytest.mark.parametrize("deferrable", [False])
@@ -238,3 +239,16 @@ def test_a_detached_job_runs_on_and_carries_a_deadline(sagemaker, airflow, make,
     assert abs(mark.deadline - datetime.now(UTC) - timedelta(hours=hours)) < timedelta(minutes=2)
     assert (result["model_uri"], result["Training"]["TrainingJobStatus"]) == (None, "InProgress")
     assert sagemaker.states() == ["InProgress"]
+
+
+def test_with_no_retry_and_no_timeout_refused_reads_end_the_task_only_at_the_jobs_own_limit(
+    sagemaker, running, clock, caplog
+):
+    task, _ = running(config=config(StoppingCondition={"MaxRuntimeInSeconds": 7 * 86400}))
+    sagemaker.faults.inject(Fault.ERROR, DESCRIBE, times=math.inf, status=403)
+    shows(task, "Cannot see")
+    clock.advance(days=6)
+    until_logged(caplog, "this try goes on waiting")
+    assert (task.error, sagemaker.states()) == (None, ["InProgress"])
+    wait_until(lambda: clock.advance(days=1) or task.error, "the job's own limit")
+    assert task.xcom["outcome"]["kind"] == "cannot_see"

@@ -38,13 +38,13 @@ def run(args: argparse.Namespace) -> int:
     site.enter(args)
     from mlfleet.doctor import airflow_setup, verification
 
-    airflow_setup.open_database()
+    records, _ = airflow_setup.open_database()
     ready, left_out = run_sync(verification.prepare(args.systems, site.load_files()))
     print(*(f"Left out: {each}" for each in left_out), "This will create, and then remove:", sep="\n")
     print(*(f"  {name}: {creates}" for name, (_, creates) in ready.items()), sep="\n")
     if not (args.yes or _agreed()):
         raise WrongRequest("Nothing was created. Answer yes, or pass --yes")
-    runs = {name: Verification(partial(_show, name), timeout) for name in ready}
+    runs = {name: Verification(partial(_show, name), timeout, installation=records.installation) for name in ready}
     finished = run_sync(_run_all([(ready[name][0], each) for name, each in runs.items()]))
 
     results = {name: each.checks for name, each in runs.items()}

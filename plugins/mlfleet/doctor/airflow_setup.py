@@ -25,6 +25,7 @@ class Records:
 
     unpaused: frozenset[str] = frozenset()
     conn_ids: frozenset[str] = frozenset()
+    installation: str = ""
 
 
 def check_airflow() -> Finding:
@@ -41,14 +42,7 @@ def check_airflow() -> Finding:
 
 def check_settings() -> Iterator[Finding]:
     yield check_airflow()
-    if settings.deployment() == settings.DEFAULT_DEPLOYMENT:
-        advice = (
-            "It is not set, so the janitor only reports, and another Airflow in the same account could take this "
-            "one's work for its own. Set AIRFLOW__MLFLEET__DEPLOYMENT to a name that only this Airflow has"
-        )
-        yield Finding(Level.WARNING, "[mlfleet] deployment", advice)
-    else:
-        yield Finding(Level.OK, "[mlfleet] deployment", settings.deployment())
+    yield Finding(Level.OK, "[mlfleet] deployment", settings.deployment())
     for name, read in {
         "rate_limits": lambda: settings.rate_limit(""),
         "guard_resumes": settings.guards_resumes,
@@ -77,7 +71,10 @@ def open_database() -> tuple[Records, Finding]:
             "Check [database] sql_alchemy_conn, or run 'airflow db migrate'"
         )
         return Records(), Finding(Level.PROBLEM, _DATABASE, advice)
+    from mlfleet.core.airflow import installation
     from mlfleet.core.airflow.internals import read_database_directly
 
     read_database_directly()
-    return Records(unpaused, conn_ids), Finding(Level.OK, _DATABASE, url.get_backend_name())
+    identity = installation.stored().id
+    about = f"its identity is {identity}" if identity else "the first task will give it an identity"
+    return Records(unpaused, conn_ids, identity), Finding(Level.OK, _DATABASE, f"{url.get_backend_name()}; {about}")

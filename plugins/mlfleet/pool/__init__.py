@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from mlfleet.pool.dlc.executor import update_pool
     from mlfleet.pool.operators import (
         AcquireTicketOperator,
+        CheckPoolOperator,
         ReleaseTicketOperator,
         SetPoolLimitOperator,
         TicketSensor,
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AcquireTicketOperator",
+    "CheckPoolOperator",
     "ReleaseTicketOperator",
     "SetPoolLimitOperator",
     "TicketSensor",

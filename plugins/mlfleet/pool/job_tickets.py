@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
@@ -32,6 +33,7 @@ from mlfleet.pool.model import (
     ticket_name,
 )
 from mlfleet.pool.store import tickets
+from mlfleet.pool.store.ledger import NoSuchPool
 from mlfleet.pool.store.pool import over_limit, pool_at
 from mlfleet.pool.store.tickets import Location
 
@@ -106,7 +108,7 @@ def demand(ticket: Mapping[str, Any]) -> asyncio.Event:
 async def give_back(ticket: Mapping[str, Any], *, ended: str = "", succeeded: bool = False) -> dict[str, Any]:
     own = Ticket.parse(ticket)
     pool, granted_at = pool_at(own), own.granted_at
-    while not (location := await tickets.locate(own)).gone:
+    while location := await _unless_gone(own):
         holder = location.holder
         job, granted_at = (holder.job, max(holder.granted_at, own.requested_at)) if holder else (None, granted_at)
         status = Status.COMPLETED if succeeded else Status.RUNTIME_ERROR
@@ -125,6 +127,13 @@ async def give_back(ticket: Mapping[str, Any], *, ended: str = "", succeeded: bo
             break
     waited = own.waited(granted_at or utcnow()) if granted_at or not ended else None
     return own.but(granted_at=granted_at, queue_seconds=waited).model_dump(mode="json")
+
+
+async def _unless_gone(ticket: Ticket) -> Location | None:
+    with suppress(NoSuchPool):  # Then it was never queued.
+        if not (location := await tickets.locate(ticket)).gone:
+            return location
+    return None
 
 
 def _ended(location: Location, fate: Status | str | None, terms: Terms) -> LeaseLost:

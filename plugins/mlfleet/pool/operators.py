@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from airflow.sdk import Context
 
 from mlfleet.core.airflow import runtime
+from mlfleet.core.airflow.run_check import CheckRunOperator
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs import config
 from mlfleet.core.inputs.arguments import Duration, is_unset, optional_seconds, whole_number
@@ -16,7 +17,7 @@ from mlfleet.core.reconcile.goal import Goal, Terms
 from mlfleet.core.reconcile.operator import AwsTask, ReconcileOperator, ReconcileSensor
 from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal
-from mlfleet.pool.goals.update import SetLimitGoal, UpdateGoal
+from mlfleet.pool.goals.update import CheckPoolGoal, SetLimitGoal, UpdateGoal
 from mlfleet.pool.goals.watch import WatchGoal
 from mlfleet.pool.model import DEFAULT_LEASE, MAX_INSTANCES, PoolRef, Status, Ticket
 
@@ -62,6 +63,25 @@ class SetPoolLimitOperator(_PoolOperator):
         limit = whole_number("limit", self.limit, 0, MAX_INSTANCES)
         ageing = optional_seconds("ageing", self.ageing, allow_zero=True)
         return SetLimitGoal(terms=terms, ref=self._ref(), limit=limit, ageing=ageing)
+
+
+class CheckPoolOperator(_PoolOperator):
+    """Fail unless a pool exists and its limit allows so many instances. Put it before work that is billed.
+
+    :param bucket: the bucket that holds the pools.
+    :param instance_type: with ``job_type``, names the pool.
+    :param instances: how many a later task will ask for.
+    """
+
+    template_fields = (*_PoolOperator.template_fields, "instances")
+
+    def __init__(self, *, instances: int | str = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.instances = instances
+
+    def goal(self, terms: Terms, context: Context) -> Goal[Any]:
+        instances = whole_number("instances", self.instances, 1, MAX_INSTANCES)
+        return CheckPoolGoal(terms=terms, ref=self._ref(), instances=instances)
 
 
 class AcquireTicketOperator(_PoolOperator):
@@ -133,6 +153,19 @@ class ReleaseTicketOperator(ReconcileOperator):
         self.ticket = ticket
         self.status = status
         self.report = report
+
+    def as_teardown(self, *, setups: Any = None, on_failure_fail_dagrun: bool | None = None) -> Self:
+        """Given ``setups`` alone, also add the task ``<task_id>_check``, which fails the run if this one fails.
+
+        Airflow ignores a teardown's failure, so a run that had lost its ticket would end green. Its own switch,
+        ``on_failure_fail_dagrun=True``, would make it ignore a failure of the work instead.
+        """
+        group, checked = self.task_group, self.is_teardown
+        super().as_teardown(setups=setups, on_failure_fail_dagrun=on_failure_fail_dagrun)
+        if group is not None and setups is not None and on_failure_fail_dagrun is None and not checked:
+            name = f"{self.task_id.removeprefix(group.child_id(''))}_check"
+            self >> CheckRunOperator(task_id=name, dag=self.dag, task_group=group, allow_skipped=True, retries=0)
+        return self
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
         status = None if is_unset(self.status) else Status.parse(self.status)

@@ -93,6 +93,13 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
         return owner_tags.but(deadline=deadline)
 
     @property
+    def work_deadline(self) -> datetime | None:
+        if (began := self.memory.started_at) is None:
+            return None
+        life = longest_life(json.loads(self.request), self.api)
+        return max(began, self.memory.plan_ends_at or began) + life + self.stop_grace
+
+    @property
     def place(self) -> Aws:
         """The connection and region of the present generation, which a clear may have left behind."""
         place = self.memory.place

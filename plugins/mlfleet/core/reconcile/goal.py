@@ -80,6 +80,11 @@ class Goal(BaseModel, Generic[SnapshotT]):
         return self.terms.deadline
 
     @property
+    def work_deadline(self) -> datetime | None:
+        """When the work has certainly ended by its own limit, if it has one."""
+        return None
+
+    @property
     def stop_grace(self) -> timedelta:
         """How long the work may take to end once the deadline has passed. SageMaker allows 120 s, then uploads."""
         return timedelta(minutes=15)

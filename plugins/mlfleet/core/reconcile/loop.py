@@ -216,6 +216,7 @@ class Loop:
             notes.refused_since = notes.refused_since or now
             if now - notes.refused_since >= withdrawal.PATIENCE and not self.goal.terms.overdue(now):
                 minutes = (now - notes.refused_since) // timedelta(minutes=1)
+                notes.refused_since = None  # A last try waits on.
                 raise CannotSee(f"The task has not been able to see its work for {minutes} minutes: {cause}") from None
             raise _Refused(cause) from None
 

@@ -17,7 +17,7 @@ from airflow.sdk import NEVER_EXPIRE, Context, RetryAction  # type: ignore[attr-
 from mlfleet.core.airflow import installation, internals, runtime, settings
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import CannotSee, FleetError, TimedOut, Unavailable, WrongRequest
+from mlfleet.core.errors import CannotSee, FleetError, TimedOut, WrongRequest
 from mlfleet.core.identity import Holding, Owner, fingerprint
 from mlfleet.core.reconcile import withdrawal
 from mlfleet.core.reconcile.goal import Goal, Restart, Terms, task_log
@@ -104,7 +104,11 @@ class Try:
             return Fail(FleetError.from_json(event["error"]))
         goal = self._take(_unpack(packed) or self._build(record.terms, record), record)
         goal.notes = type(goal.notes).model_validate(event["notes"])
-        return self._new_worker().give_up(FleetError.from_json(event["error"])) if event["exit"] == "raised" else None
+        if event["exit"] == "raised":
+            worker, error = self._new_worker(), FleetError.from_json(event["error"])
+            if not worker.waits_on(error):
+                worker.give_up(error)
+        return None
 
     def recover(self, error: FleetError, *, timed_out: bool) -> Exit:
         """Pick up after Airflow itself ended the deferral. It then runs no hook and drops the trigger with its goal."""
@@ -118,8 +122,10 @@ class Try:
             raise error
         try:
             goal = self._take(goal or self._maker.goal(stored.terms, self._context), stored)
-        except WrongRequest:
-            self._give_up(TimedOut(str(error)) if timed_out else error, stored.terms, stored)
+        except WrongRequest as refusal:
+            if timed_out or not (rebuilt := self._wait_for_request(refusal, stored.terms, stored)):
+                self._give_up(TimedOut(str(error)) if timed_out else error, stored.terms, stored)
+            goal = self._take(rebuilt, stored)
         task_log.warning("%s\nThis worker takes over the wait", error)
         goal.notes.under_way = True
         return self.run(leave_to_wait=False)
@@ -157,22 +163,29 @@ class Try:
         except WrongRequest as error:
             if stored is None:
                 raise
-            # A failure of the last try would stop the work, so that try waits for an unreadable file to come back.
-            at_stake = isinstance(error, Unavailable) and not stored.settled and not self._retry_follows(_unseen(error))
-            if at_stake and self._take_leftover(terms, stored):
-                task_log.warning("Waiting to read the request again, since its work may be running: %s", error)
-                return self._new_worker().attempt(lambda: self._build_patiently(terms))
+            refusal = withdrawal.after_refusal(error, self._restart(stored), settled=stored.settled)
+            if refusal is Refusal.LEAVE and (goal := self._wait_for_request(error, terms, stored)):
+                return goal
             self._refuse(error, terms, stored)
 
+    def _wait_for_request(self, error: WrongRequest, terms: Terms, stored: Record) -> Goal[Any] | None:
+        """On a last try, whose failure would stop the work, wait until the request can be read again."""
+        if stored.settled or self._retry_follows(_unseen(error)) or not self._take_leftover(terms, stored):
+            return None
+        status = f"Waiting to read the request again, since its work may be running: {error}"
+        task_log.warning("%s", status)
+        run_sync(runtime.publish(terms.owner, runtime.STATUS_KEY, status))
+        self._publish_holding()
+        return self._new_worker().attempt(lambda: self._build_patiently(terms))
+
     async def _build_patiently(self, terms: Terms) -> Goal[Any]:
-        until = utcnow() + withdrawal.PATIENCE
         while True:
             await asyncio.sleep(min(terms.poll_interval, 10))
             try:
                 return await asyncio.to_thread(self._maker.goal, terms, self._context)
             except WrongRequest as error:
-                if utcnow() >= until or terms.overdue(utcnow()):
-                    raise _unseen(error) from None
+                if terms.overdue(utcnow()):
+                    raise TimedOut(f"The deadline passed. {_unseen(error)}") from None
 
     def _refuse(self, error: WrongRequest, terms: Terms, stored: Record) -> NoReturn:
         refusal = withdrawal.after_refusal(error, self._restart(stored), settled=stored.settled)

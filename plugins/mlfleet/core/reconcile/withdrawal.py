@@ -1,7 +1,8 @@
 """When a task may stop its work. Pure, and the same for every system.
 
 Work is withdrawn for four reasons only: the task was ended from outside, its deadline passed, a clear changed
-its request, or its try failed and no other will follow. Not being able to see the work is none of them.
+its request, or its try failed and no other will follow. Not being able to see the work is none of them, so a
+try that no other will follow does not fail for that.
 """
 
 from __future__ import annotations
@@ -10,10 +11,10 @@ from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import Any
 
-from mlfleet.core.errors import FleetError, TimedOut, Unavailable, WrongRequest
+from mlfleet.core.errors import CannotSee, FleetError, TimedOut, Unavailable, WrongRequest
 from mlfleet.core.reconcile.goal import Goal, Restart, Terms
 
-#: How long a try waits for a credential, a permission or a file to come back before it fails.
+#: How long a try waits for a credential or a permission to come back before it hands over to a retry.
 PATIENCE = timedelta(minutes=10)
 
 
@@ -45,6 +46,13 @@ def after_error(error: Exception, *, retry_follows: bool) -> str | None:
     return None if retry_follows else "the task has failed, and no retry will follow"
 
 
+def waits_on(error: Exception, goal: Goal[Any], now: datetime) -> bool:
+    """Say whether a try that no other will follow goes on after this error, since failing would stop its work."""
+    return isinstance(error, CannotSee) and not any(
+        limit and now >= limit for limit in (goal.terms.deadline, goal.work_deadline)
+    )
+
+
 def after_refusal(error: WrongRequest, restart: Restart, *, settled: bool) -> Refusal:
     """Decide about a task that has run before. ``settled`` means that its last try left nothing under way."""
     if restart is Restart.RETRY:
@@ -61,5 +69,6 @@ def is_waited_out(error: Exception, goal: Goal[Any], *, acting: bool) -> bool:
     """
     if not isinstance(error, WrongRequest):
         # A reply that makes no sense, such as a proxy's page, says nothing about the work either.
-        return goal.has_work and not acting and not isinstance(error, FleetError)
+        may_have_work = goal.has_work or (goal.notes.under_way and bool(goal.work_name))
+        return may_have_work and not acting and not isinstance(error, FleetError)
     return goal.has_work or (goal.notes.under_way and (not acting or isinstance(error, Unavailable)))

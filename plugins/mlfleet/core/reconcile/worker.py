@@ -13,7 +13,8 @@ from typing import Any, NoReturn, TypeVar
 
 from mlfleet.core.airflow import runtime
 from mlfleet.core.clients.shared import run_sync
-from mlfleet.core.errors import FleetError
+from mlfleet.core.clock import utcnow
+from mlfleet.core.errors import CannotSee, FleetError
 from mlfleet.core.reconcile import withdrawal
 from mlfleet.core.reconcile.goal import Goal, task_log
 from mlfleet.core.reconcile.loop import Exit, Loop
@@ -49,6 +50,12 @@ class WorkerLoop:
 
     def run(self, *, leave_to_wait: bool) -> Exit:
         return self.attempt(partial(self._run, leave_to_wait))
+
+    def waits_on(self, error: FleetError) -> bool:
+        """Say whether the loop goes on after an error, and if so log why."""
+        if waits := withdrawal.waits_on(error, self._loop.goal, utcnow()) and not self._retry_follows(error):
+            task_log.warning("%s. No retry would follow, so this try goes on waiting", error)
+        return waits
 
     def give_up(self, error: FleetError) -> NoReturn:
         """Raise an error from elsewhere as if the loop had, which withdraws the work if that is due."""
@@ -88,7 +95,13 @@ class WorkerLoop:
             self.thread.join(_KILL_SECONDS)
 
     async def _run(self, leave_to_wait: bool) -> Exit:
-        step = await self._loop.run(leave_to_wait=leave_to_wait)
+        step = None
+        while step is None:
+            try:
+                step = await self._loop.run(leave_to_wait=leave_to_wait)
+            except CannotSee as error:
+                if not await asyncio.to_thread(self.waits_on, error):
+                    raise
         # A mark reaches a worker only with its next heartbeat. If the task defers first, no hook ever runs.
         if isinstance(step, Wait) and (reason := await runtime.marked_ended(self._loop.goal.terms.owner)):
             raise FleetError(f"Interrupted: {reason}", retryable=False)

@@ -43,6 +43,8 @@ class Verification:
     #: Ctrl-C ends a suite at its next check or wait, never inside a call: a removal must not overtake a creation.
     interrupted: bool = False
     undoing: bool = False
+    #: The identity of the Airflow whose janitor is to end what a killed suite leaves, if its database can be read.
+    installation: str = ""
     checks: list[Check] = field(default_factory=list)
     undoings: list[tuple[str, Callable[[], Awaitable[object]]]] = field(default_factory=list)
 
@@ -50,6 +52,7 @@ class Verification:
     def owner_tags(self) -> OwnerTags:
         """Tags by which the janitor ends a job after an hour, should this process be killed outright."""
         owner = Owner(deployment=settings.deployment(), dag_id="mlfleet_verify", task_id="verify", run_id=self.token)
+        owner = owner.but(installation=self.installation)
         return OwnerTags(owner=owner, request_hash=self.token, detached=True, deadline=utcnow() + timedelta(hours=1))
 
     def expect(self, claim: str, holds: object, seen: object = "") -> None:

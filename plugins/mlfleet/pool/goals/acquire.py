@@ -28,6 +28,7 @@ from mlfleet.pool.model import (
     ticket_name,
 )
 from mlfleet.pool.store import tickets
+from mlfleet.pool.store.ledger import NoSuchPool
 from mlfleet.pool.store.pool import over_limit, pool_at
 from mlfleet.pool.store.tickets import Location, Look
 
@@ -164,6 +165,8 @@ class AcquireGoal(Goal[AcquireSnapshot]):
         if self.memory.ticket:
             try:
                 await self._withdraw()
+            except NoSuchPool:
+                return  # So no ticket was ever queued.
             except Unreadable:
                 # The ledger is damaged and must stay as it is. Leave the queue, or a dead waiter would be granted
                 # later.

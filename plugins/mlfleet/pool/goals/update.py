@@ -1,4 +1,4 @@
-"""The goals of setting a pool's limit and of advancing a held ticket's status."""
+"""The goals of setting and checking a pool's limit, and of advancing a held ticket's status."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from mlfleet.core.errors import TimedOut
 from mlfleet.core.reconcile.goal import Goal
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Step, Wait
 from mlfleet.pool import upkeep
-from mlfleet.pool.model import PoolRef, Status, Ticket
+from mlfleet.pool.model import Ledger, PoolRef, Status, Ticket
 from mlfleet.pool.store import tickets
-from mlfleet.pool.store.pool import pool_at
+from mlfleet.pool.store.pool import over_limit, pool_at
 
 Result = dict[str, Any] | None
 
@@ -46,6 +46,20 @@ class SetLimitGoal(_OneWrite):
     async def wrap_up(self) -> None:
         if self._result:
             await pool_at(self.ref).grant_to_old_requesters()
+
+
+class CheckPoolGoal(Goal[Ledger]):
+    ref: PoolRef
+    instances: int
+
+    async def observe(self) -> Ledger:
+        return (await pool_at(self.ref).ledger.read()).ledger
+
+    def decide(self, snapshot: Ledger, now: datetime) -> Step:
+        pool, limit = self.ref.pool, snapshot.limit
+        if self.instances > limit:
+            return Fail(over_limit(self.instances, pool, limit))
+        return Done(f"{pool} has a limit of {limit}", {"pool": pool, "limit": limit, "in_use": snapshot.in_use})
 
 
 class UpdateGoal(_OneWrite):

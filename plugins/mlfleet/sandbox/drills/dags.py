@@ -95,7 +95,8 @@ def _training(case: Case, job_name: str, timeout: int | None, options: dict[str,
     work = TrainingJobOperator(
         config=_config(job_name), ticket=held, timeout=timeout, poll_interval=_POLL_SECONDS, print_log=False, **options
     )
-    work >> ReleaseTicketOperator(task_id="release", ticket=held, **waiting).as_teardown(setups=ticket)
+    release = ReleaseTicketOperator(task_id="release", ticket=held, **waiting)
+    work >> release.as_teardown(setups=ticket, on_failure_fail_dagrun=False)
 
 
 def _stock(case: Case, job_name: str, timeout: int | None, options: dict[str, Any]) -> None:

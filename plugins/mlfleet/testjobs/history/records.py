@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import AwareDatetime, BaseModel
 
-from mlfleet.core.identity import Owner, fingerprint
+from mlfleet.core.identity import Owner, fingerprint, home_of
 from mlfleet.testjobs.history.rule import Finding
 from mlfleet.testjobs.judge.metrics.sketch import Sketch
 from mlfleet.testjobs.model import Expectation, Result, RunSettings, Verdict
@@ -109,6 +109,7 @@ class RunRecord(BaseModel):
     format: Literal[1] = 1
     kind: Literal["run", "acceptance"] = "run"
     deployment: str = ""
+    installation: str = ""
     dag_id: str = ""
     run_id: str
     started_at: AwareDatetime
@@ -123,7 +124,7 @@ class RunRecord(BaseModel):
     @classmethod
     def of(cls, run: Owner, settings: RunSettings, results: Sequence[Result], report_uri: str) -> Self:
         return cls(
-            **run.model_dump(include={"deployment", "dag_id", "run_id"}),
+            **run.model_dump(include={"deployment", "installation", "dag_id", "run_id"}),
             started_at=settings.started_at,
             matrix=settings.matrix,
             recorded=settings.record,
@@ -135,5 +136,5 @@ class RunRecord(BaseModel):
     def file_name(self) -> str:
         """The same for every try of one run's report, and different for every other run."""
         countdown = _END_OF_TIME - round(self.started_at.timestamp() * 1000)
-        run = fingerprint([self.deployment, self.dag_id, self.run_id], 12)
+        run = fingerprint([home_of(self.deployment, self.installation), self.dag_id, self.run_id], 12)
         return f"{countdown:013}-{self.started_at.astimezone(UTC):%Y%m%dT%H%M%SZ}-{run}.json"

@@ -156,7 +156,9 @@ class SuiteReader:
             self._known[listed] = self._packed(record) if record.kind == "run" else _acceptances(record)
 
     def _packed(self, record: RunRecord) -> SuiteRun:
-        report = Owner(deployment=record.deployment, dag_id=record.dag_id, run_id=record.run_id, task_id="report")
+        report = Owner(
+            **record.model_dump(include={"deployment", "installation", "dag_id", "run_id"}), task_id="report"
+        )
         run = partial(SuiteRun, report, record.started_at.astimezone(UTC), record.simulated, _spent(record.tests))
         if not record.recorded:
             return run()
