@@ -31,12 +31,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     kind = parser.add_mutually_exclusive_group()
     about = f"play the drills of Slurm and Jenkins scaling instead: {', '.join(_CLUSTER_NAMES)}"
     kind.add_argument("--clusters", action="store_true", help=about)
+    about = "instead, run two Airflows with the same settings side by side"
+    kind.add_argument("--two-airflows", action="store_true", help=about)
     kind.add_argument(
         "--compare-stock", action="store_true", help="also play them on the Amazon provider's SageMaker operator"
     )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.two_airflows and (args.drills or args.slurm):
+        raise WrongRequest("--two-airflows is one drill, so give no drill's name and no --slurm with it")
     known = _CLUSTER_NAMES if args.clusters else _NAMES
     for name in args.drills:
         if name not in known:
@@ -44,12 +48,13 @@ def run(args: argparse.Namespace) -> int:
     console = Console(markup=False, highlight=False)
     console.width = max(console.width, 130)
     with Workspace(Path.cwd(), "drill") as workspace:
-        problems, failed = (_drill_clusters if args.clusters else _drill_jobs)(args, workspace.folder, console)
+        drill = _drill_two_airflows if args.two_airflows else _drill_clusters if args.clusters else _drill_jobs
+        problems, failed = drill(args, workspace.folder, console)
     for dag_id, problem in problems.items():
         if problem:
             console.print(f"{dag_id} proved nothing: {problem}", soft_wrap=True)
     console.print(f"Failed: {', '.join(failed)}" if failed else "mlfleet passed every drill.", soft_wrap=True)
-    console.print(f"Logs: {workspace.folder / 'airflow' / 'logs'}", soft_wrap=True)
+    console.print(f"Logs: {workspace.folder / 'airflow' / ('' if args.two_airflows else 'logs')}", soft_wrap=True)
     return 1 if failed else 0
 
 
@@ -82,6 +87,20 @@ def _drill_clusters(args: argparse.Namespace, folder: Path, console: Console) ->
     console.print("", table, "", sep="\n")
     failed = [trial.scene.case.dag_id for trial in trials if not trial.passed]
     return {trial.scene.case.dag_id: trial.problem for trial in trials}, failed
+
+
+def _drill_two_airflows(_: argparse.Namespace, folder: Path, console: Console) -> tuple[dict[str, str], list[str]]:
+    from mlfleet.sandbox.drills.two_airflows import KINDS, conduct
+
+    sides = conduct(folder, _timed(console))
+    made = (f"{kind.title()}s" for kind in KINDS)
+    table = Table("Airflow", *made, "Harmed", "Left behind", "Failed sweeps", box=None, pad_edge=False)
+    for side in sides:
+        counts = [sum(kind == each for kind, _ in side.made) for each in KINDS]
+        counts += [len(side.harmed), len(side.left), side.failed_runs]
+        table.add_row(side.name, *map(str, counts), style="" if side.passed else "red")
+    console.print("", table, "", sep="\n")
+    return {}, [side.name for side in sides if not side.passed]
 
 
 def _timed(console: Console) -> Callable[[str], None]:

@@ -85,9 +85,10 @@ class LiveAirflow:
         wait_until(lambda: self._parsed(dag_id), f"the DAG {dag_id} to be parsed", _START_SECONDS, interval=0.5)
         self.api("PATCH", f"/dags/{dag_id}", {"is_paused": False})
 
-    def trigger(self, dag_id: str, conf: dict[str, Any] | None = None) -> Run:
+    def trigger(self, dag_id: str, conf: dict[str, Any] | None = None, *, run_id: str | None = None) -> Run:
         self.unpause(dag_id)
-        started = self.api("POST", f"/dags/{dag_id}/dagRuns", {"logical_date": None, "conf": conf or {}})
+        body = {"logical_date": None, "conf": conf or {}, "dag_run_id": run_id}
+        started = self.api("POST", f"/dags/{dag_id}/dagRuns", body)
         return Run(self, dag_id, started["dag_run_id"])
 
     def runs(self, dag_id: str) -> list[Run]:

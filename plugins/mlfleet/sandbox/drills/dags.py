@@ -93,7 +93,12 @@ def _training(case: Case, job_name: str, timeout: int | None, options: dict[str,
     ticket = AcquireTicketOperator(task_id="ticket", **pool, **waiting)
     held: Any = ticket.output
     work = TrainingJobOperator(
-        config=_config(job_name), ticket=held, timeout=timeout, poll_interval=_POLL_SECONDS, print_log=False, **options
+        config=training_config(job_name),
+        ticket=held,
+        timeout=timeout,
+        poll_interval=_POLL_SECONDS,
+        print_log=False,
+        **options,
     )
     release = ReleaseTicketOperator(task_id="release", ticket=held, **waiting)
     work >> release.as_teardown(setups=ticket, on_failure_fail_dagrun=False)
@@ -103,7 +108,7 @@ def _stock(case: Case, job_name: str, timeout: int | None, options: dict[str, An
     from airflow.providers.amazon.aws.operators.sagemaker import SageMakerTrainingOperator
 
     SageMakerTrainingOperator(
-        config=_config(job_name),
+        config=training_config(job_name),
         check_interval=_POLL_SECONDS,
         max_attempts=(timeout or 3600) // _POLL_SECONDS,
         print_log=False,
@@ -149,7 +154,7 @@ def _janitor() -> DAG:
     return dag
 
 
-def _config(job_name: str) -> dict[str, Any]:
+def training_config(job_name: str) -> dict[str, Any]:
     return {
         "TrainingJobName": job_name,
         "AlgorithmSpecification": {"TrainingImage": "example.invalid/trainer:1", "TrainingInputMode": "File"},
