@@ -31,8 +31,8 @@ def wrong_controller(snapshot: FleetSnapshot, strangers: set[str]) -> str:
     lacks = "a connected node" if any(node.name in strangers for node in snapshot.nodes) else "a node"
     return (
         f"None of the fleet's {len(live)} instances has {lacks} on {snapshot.address}, so they may be another "
-        f"controller's{_launched_for(live)} and nothing was changed. Give this controller a `controller` key or a "
-        f"[mlfleet] deployment of its own. If they really are its own, terminate them by their tag "
+        f"controller's{_launched_for(live)} and nothing was changed. Give this controller a `controller` key "
+        f"of its own. If they really are its own, terminate them by their tag "
         f"mlfleet:fleet={' or '.join(snapshot.fleet.ids)}"
     )
 

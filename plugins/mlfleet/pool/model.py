@@ -149,7 +149,7 @@ class Ticket(PoolRef):
     queue_seconds: float | None = None
     #: How many exchanges lie between the first ticket and this one.
     exchanges: int = 0
-    #: A task took it for one job of its own, so no other work can be under it.
+    #: No work but a job can be under it: a task took it for its own job, or ``airflow tasks test`` took it.
     one_job: bool = False
 
     @classmethod

@@ -227,7 +227,8 @@ class AcquireGoal(Goal[AcquireSnapshot]):
     def _fresh(self, generation: int, now: datetime) -> AcquireMemory:
         assert self.request
         name = ticket_name(self.terms.owner, generation, now)
-        ticket = Ticket(**self.request.model_dump(), name=name, owner=self.terms.owner, requested_at=now)
+        whose = {"name": name, "owner": self.terms.owner, "one_job": self.terms.throwaway}
+        ticket = Ticket(**self.request.model_dump() | whose, requested_at=now)
         return AcquireMemory(generation=generation, ticket=ticket)
 
     def _unchanged(self) -> bool:
