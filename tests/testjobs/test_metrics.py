@@ -58,6 +58,7 @@ def last(log, name="loss", **keys):
         ("took: 59 s\ntook: 1min 3s\ntook: 1h 2min 3.5s", "took", 3723.5),
         ("loss=0.25 min 0.1 max 0.3\nloss=0.5 h: 4\nloss=0.75 on 8 GPUs", "loss", 0.75),
         ("\u0130stanbul loss=0.25", "loss", 0.25),
+        ("loss=0.25\nUserWarning: slow\n  print(f'step {step} {loss:.4f} {2 * loss:8.3e}')", "loss", 0.25),
         # The same metric in other words
         ("step 1 loss=0.9\nfinal loss=0.25", "loss", 0.25),
         ("step 1 took 12 ms loss=0.9\nINFO loss=0.5\ndone with loss=0.25", "loss", 0.25),
@@ -170,6 +171,11 @@ def test_a_regex_that_fits_only_good_values_still_sees_the_last(decimals, width,
         ("batch 39/40 Acc@1: 87.5\n * Acc@1 61.25", "Acc@1", [87.5, 61.25]),
         ("Eval [39/40] Acc@1: 87.500 (61.200)", "Acc@1", [87.5, 61.2]),
         ("Loss 1.2000e+00 (1.3000e+00)", "Loss", [1.2, 1.3]),
+        ("error: 0.9 -> 0.3", "error", [0.9, 0.3]),
+        ("INFO Validation set, BLEU 33.4\nINFO Dev set, BLEU 33.8", "BLEU", [33.4, 33.8]),
+        ("INFO test run, acc=0.5\nINFO step 9 acc=0.9", "acc", [0.5, 0.9]),
+        ("acc=0.5 split=val\nacc=0.9 split=train", "acc", [0.5, 0.9]),
+        ("acc: 0.5 on the test set\nacc: 0.9 (train)", "acc", [0.5, 0.9]),
     ],
 )
 def test_two_candidates_fail_and_the_reason_has_a_way_to_write_each(log, name, values):
@@ -272,7 +278,17 @@ def test_a_regex_that_would_never_end_is_stopped():
 @pytest.mark.parametrize("regex", [None, r"error=(\d\.\d)"])
 @pytest.mark.parametrize("order", [[0, 1], [1, 0]])
 @pytest.mark.parametrize(
-    "tag", [None, "[1,mpirank:{},algo-1]<stdout>:", "[1,{}]<stdout>:", "[rank{}]: ", "Rank {}: ", "[default{}]:"]
+    "tag",
+    [
+        None,
+        "[1,mpirank:{},algo-1]<stdout>:",
+        "[1,{}]<stdout>:",
+        "[rank{}]: ",
+        "Rank {}: ",
+        "[INFO] [rank {}] ",
+        "02:00:01 rank {}/2 ",
+        "[default{}]:",
+    ],
 )
 @pytest.mark.parametrize(("other", "value"), [("1.0", 1), ("nan", SPOILED)])
 def test_a_limit_holds_on_every_rank(regex, order, tag, other, value):

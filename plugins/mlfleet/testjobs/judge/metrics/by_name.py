@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from mlfleet.testjobs.judge.metrics import labels, units
-from mlfleet.testjobs.judge.metrics.printed import VALUE, Page, Quote
+from mlfleet.testjobs.judge.metrics.printed import VALUE, Page, Quote, lower
 from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
 from mlfleet.testjobs.matrix.fields import Threshold
 
@@ -20,8 +20,14 @@ _SEPARATOR = r"(?:(?P<quote>[\"'])?\s*+(?P<sign>[=:\u2502\u2503]|,\s*+\"value\":
 _WRAPPED_VALUE = (
     rf"(?:[A-Za-z][\w.]{{0,20}}\()?(?P<list>\[++\s*+)?[\"']?(?P<value>{VALUE})(?=(?P<more>[,\s]++[-+.0-9ni])?)"
 )
-#: A meter prints this batch's value, and then the average so far: ``87.500 (61.200)``.
-_AVERAGE = re.compile(r"(?P<percent>%)? *\( *(?:avg:? *)?(?P<value>-?[0-9]+\.[0-9]+(?:e[-+][0-9]+)?)(?(percent)%)\)")
+#: A meter prints this batch's value and then the average so far, as in ``87.500 (61.200)``. Also ``0.9 -> 0.3``.
+_SECOND_NUMBER = re.compile(
+    r"(?P<percent>%)? *(?:(?P<bracket>\() *(?:avg:? *)?|-+> *|\u2192 *)"
+    r"(?P<value>-?[0-9]+\.[0-9]+(?:e[-+][0-9]+)?)(?(percent)%)(?(bracket)\))"
+)
+#: A warning or a traceback may quote the script's own ``{loss:.4f}``.
+_FORMAT_SPEC = re.compile(r"(?<=:)[0-9,]*\.?[0-9]*[defg%]\}")
+_GROUP = "([-0-9.]+)"
 _NOT_A_COUNT = re.compile(r"(?i)nan|inf|\.|[0-9]e")
 
 
@@ -43,7 +49,7 @@ class NameSearch:
 
     def __init__(self, metric: str, limits: Threshold, others: Collection[str]) -> None:
         self._metric = metric
-        self._lowered = metric.replace("\u0130", "I").lower()
+        self._lowered = lower(metric)
         self._limits = limits
         self._longer = tuple(name for name in others if name != metric and name.endswith(metric))
         self._pattern = re.compile(rf"{_START_OF_NAME}(?P<name>(?i:{re.escape(metric)})){_SEPARATOR}{_WRAPPED_VALUE}")
@@ -69,6 +75,8 @@ class NameSearch:
         name, quote, signed, listed, text, more = match.groups()
         if (quote and line[start - 1 : start] != quote) or line.endswith(self._longer, 0, start + len(name)):
             return
+        if signed == ":" and _FORMAT_SPEC.match(line, column):
+            return
         if listed and more:
             text = f"[{text}, ...]"
         text, unit = units.with_unit(text, line, end)
@@ -76,15 +84,15 @@ class NameSearch:
         signed = signed or (len(line) < 300 and line.replace("|", " ").split() == [*self._metric.split(), text])
         if not (signed or unit or _NOT_A_COUNT.search(text)):
             return  # Prose, such as "computed the loss 3 times".
-        average = _AVERAGE.match(line, end) if "." in text else None
+        second = _SECOND_NUMBER.match(line, end) if "." in text else None
         spelling = _Spelling(
             labels.label(line, start),
             labels.phase(page.lowered[index], page.forms[index], start),
             not signed or name != self._metric,
-            bool(average),
+            bool(second),
         )
         printed = Printed(text, unit, line, page.start + index, column)
-        beside = printed._replace(text=average["value"]) if average else None
+        beside = printed._replace(text=second["value"]) if second else None
         if series := self._series.get(spelling):
             self._beside[spelling] = series.last if series.last.place == printed.place else beside
             series.add(printed)
@@ -104,7 +112,7 @@ class NameSearch:
         ]
         beside = self._beside[chosen] if self._limits.take == "last" else None
         if conflicts and not (measured.problem and not chosen.label):
-            measured = Measurement(problem=self._ambiguity([chosen, conflicts[0]], quote))
+            measured = Measurement(problem=self._ambiguity(chosen, conflicts[0], quote))
         elif beside and not measured.problem and not self._agree(measured.value, series.value_of(beside)):
             measured = Measurement(problem=self._two_numbers(series.last, beside, quote))
         return measured, series, label
@@ -144,40 +152,46 @@ class NameSearch:
         only_limited = not limits.better and (limits.min, limits.max) != (None, None)
         return value == other or (only_limited and limits.allows(value) and limits.allows(other))
 
-    def _ambiguity(self, spellings: list[_Spelling], quote: Quote) -> str:
-        spellings.sort(key=lambda each: (self._series[each].last.place, self._series[each].last.column))
-        lines = dict.fromkeys(self._series[each].last.quoted(quote) for each in spellings)
-        if len({each.label for each in spellings}) == 1:
-            fixes = [f"regex: '{self._regex(each)}'" for each in spellings]
-        else:
-            fixes = [
-                f"the name '{each.label}{self._metric}'" if each.label else f"regex: '{self._regex(each)}'"
-                for each in spellings
-            ]
-        return f"{self._metric} is ambiguous, as the log has {' and '.join(lines)}; write {' or '.join(fixes)}"
+    def _ambiguity(self, one: _Spelling, other: _Spelling, quote: Quote) -> str:
+        last = {each: self._series[each].last for each in (one, other)}
+        first, second = sorted(last, key=lambda each: (last[each].place, last[each].column))
+        lines = " and ".join(dict.fromkeys(last[each].quoted(quote) for each in (first, second)))
+        return (
+            f"{self._metric} is ambiguous, as the log has {lines}; "
+            f"write {self._fix(first, second)} or {self._fix(second, first)}"
+        )
 
     def _two_numbers(self, last: Printed, beside: Printed, quote: Quote) -> str:
-        pattern = self._name_as_regex(last)
         fix = "give it a regex that picks one"
         if beside.column == last.column:
-            fix = (
-                rf"write regex: '{pattern}([-0-9.]+)' for the first, or regex: '{pattern}\S+ *\(\D*([0-9.]+)' "
-                "for the average in brackets"
-            )
+            name = self._name_as_regex(last)
+            fix = rf"write regex: '{name}{_GROUP}' for the first, or regex: '{name}\S+ +\D*([0-9.]+)' for the second"
         return f"{self._metric} is ambiguous, as its last line has two numbers for it ({last.quoted(quote)}); {fix}"
 
-    def _regex(self, spelling: _Spelling) -> str:
-        """Return a regex for the lines that start as this spelling's last one does."""
-        last = self._series[spelling].last
-        start = last.line.lower().rfind(self._lowered, 0, last.column)
-        name = self._name_as_regex(last)
-        if spelling.phase:
-            return rf"(?i)\b{spelling.phase}\b.*?\b{name}([-0-9.]+)"
-        first = re.search(r"[^\W\d]{2,20}", last.line[:start])
-        return rf"^[\W\d]*{first[0]}\b.*?\b{name}([-0-9.]+)" if first else rf"^[\W\d]*{name}([-0-9.]+)"
+    def _fix(self, wanted: _Spelling, other: _Spelling) -> str:
+        """Return what to write in the matrix to get one spelling and not the other."""
+        last = self._series[wanted].last
+        start, name = self._start_of_name(last), self._name_as_regex(last)
+        if wanted.label and wanted.label != other.label:
+            return f"the name '{wanted.label}{last.line[start : start + len(self._metric)]}'"
+        if wanted.phase != other.phase:
+            condition = rf"=.*\b{wanted.phase}\b" if wanted.phase else rf"!.*\b{other.phase}\b"
+            return rf"regex: '(?i)^(?{condition}).*?\b{name}{_GROUP}'"
+        if other.label != wanted.label:
+            return rf"regex: '(?<!{_escaped(other.label)})\b{name}{_GROUP}'"
+        word = re.search(r"[^\W\d]{2,20}", last.line[:start])
+        lead = rf"{word[0]}\b.*?\b" if word else ""
+        return rf"regex: '^[\W\d]*{lead}{name}{_GROUP}'"
+
+    def _start_of_name(self, printed: Printed) -> int:
+        return lower(printed.line).rfind(self._lowered, 0, printed.column)
 
     def _name_as_regex(self, printed: Printed) -> str:
-        """Return a regex for the name and what lies between it and its value, to go in YAML's single quotes."""
-        start = printed.line.lower().rfind(self._lowered, 0, printed.column)
-        words = printed.line[start : printed.column].split()
-        return "".join(re.escape(word).replace("'", ".") + r"\s*" for word in words)
+        """Return a regex for the name, and what lies between it and its value."""
+        words = printed.line[self._start_of_name(printed) : printed.column].split()
+        return "".join(_escaped(word) + r"\s*" for word in words)
+
+
+def _escaped(text: str) -> str:
+    """Return a regex for the text that can stand in YAML's single quotes."""
+    return re.escape(text).replace("'", ".").replace("\\ ", " ")

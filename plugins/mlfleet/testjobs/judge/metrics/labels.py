@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from mlfleet.testjobs.matrix import units
 
+_REACH = 1000
 _QUALIFIER = re.compile(
     r"(?<![A-Za-z])(?:train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|eval(?:uation)?|dev|best|min|max|avg|average"
     r"|mean|median|peak|std|p[0-9]{2}|running|ema|aux|top-?[0-9]+|initial|previous|target|baseline|expected)"
@@ -19,9 +20,10 @@ _PROSE = re.compile(
     r"(?i)the|a|an|and|with|of|at|to|is|was|has|got|its|my|our|nan|inf|none|true|false|info|debug|warning|am|pm|utc"
 )
 _TIMES = re.compile(r"(?i)final|current|last|latest")
-_PHASE = re.compile(
-    r"(?<![\w./-])(?:train(?:ing)?|val(?:id(?:at(?:ion|ing|e))?)?|test(?:ing)?|eval(?:uat\w+)?)(?![\w./-])"
-)
+_PHASES = r"(train(?:ing)?|val(?:id(?:at(?:ion|ing|e))?)?|test(?:ing)?|eval(?:uat\w+)?|dev)(?![\w./-])"
+_PHASE = re.compile(rf"(?<![\w./-]){_PHASES}")
+#: After the value, only as in ``(val)``, ``split=val`` or ``on the test set``: a bare word starts the next name.
+_LATER_PHASE = re.compile(rf"(?:[(\[=]|: [\"']|\bon (?:the )?){_PHASES}")
 
 
 def label(line: str, start: int) -> str:
@@ -31,7 +33,7 @@ def label(line: str, start: int) -> str:
     if end == before[-6:] or not (end[-1:].isalpha() or (end[-1:].isdigit() and _has_letters(end))):
         return ""
     words: list[str] = []
-    for token in reversed(before.split(" ")[-4:-1]) if before.endswith(" ") else ():
+    for token in reversed(before.split(" ")[start > 60 : -1][-3:]) if before.endswith(" ") else ():
         if not (word := _word(token)):
             break
         if not _TIMES.fullmatch(word):
@@ -67,8 +69,10 @@ def _has_a_phase(form: str) -> bool:
 
 
 def phase(lowered: str, form: str, start: int) -> str:
-    """Return the nearest word before the name that says which loop printed the line, such as "eval"."""
-    if len(form) < 1000 and not _has_a_phase(form):
+    """Return the word nearest to the name that says which loop printed the line, such as "eval"."""
+    if len(form) < _REACH and not _has_a_phase(form):
         return ""
-    found = _PHASE.findall(lowered, max(start - 1000, 0), start)
-    return str(found[-1]) if found else ""
+    if before := _PHASE.findall(lowered, max(start - _REACH, 0), start):
+        return str(before[-1])
+    after = _LATER_PHASE.search(lowered, start, start + _REACH)
+    return after[1] if after else ""

@@ -63,13 +63,17 @@ class Page:
 
     @cached_property
     def lowered(self) -> list[str]:
-        # The dotted capital I is the one letter that grows in lower case, which would move what follows it.
-        return [line.replace("\u0130", "I").lower() for line in self.lines]
+        return list(map(lower, self.lines))
 
     @cached_property
     def forms(self) -> list[str]:
         """The lines without their digits. Most lines of a log share a few forms."""
         return [line.translate(_NO_DIGITS) for line in self.lines]
+
+
+def lower(text: str) -> str:
+    # The dotted capital I is the one letter that grows in lower case, which would move what follows it.
+    return text.replace("\u0130", "I").lower()
 
 
 def number(text: str) -> float | None:

@@ -24,6 +24,8 @@ _MAX_RANKS = 20_000
 _QUOTED_LENGTH = 140
 #: How mpirun, PyTorch, torchrun's --tee and scripts themselves start the lines of processes that share one log.
 _RANK_TAG = re.compile(r"\[(?:\d+,(?:mpirank:)?|(default))(\d+)[],]|\[?(?i:rank)[ =]?(\d+)\b")
+#: After a logger's prefix, only where "rank" cannot be the name of a number.
+_LATER_RANK_TAG = re.compile(r"(?i)[\[(]rank[ =:]{0,2}(\d+)[\])/]|\brank (\d+)[:/]|\bon rank (\d+)")
 
 
 @dataclass
@@ -70,9 +72,12 @@ class MetricReader:
                 self._read_page((rank, writer), its_lines)
 
     def _writer(self, log: str, line: str) -> str:
-        if len(self._ranks) >= _MAX_RANKS or not (tag := _RANK_TAG.match(line)):
+        if len(self._ranks) >= _MAX_RANKS:
             return log
-        return f"process {tag[2]} of {log}" if tag[1] else f"rank {tag[2] or tag[3]}"
+        if tag := _RANK_TAG.match(line):
+            return f"process {tag[2]} of {log}" if tag[1] else f"rank {tag[2] or tag[3]}"
+        tag = _LATER_RANK_TAG.search(line, 0, 200) if "ank" in line or "ANK" in line else None
+        return f"rank {tag[1] or tag[2] or tag[3]}" if tag else log
 
     def _read_page(self, key: tuple[str, str], lines: Sequence[str]) -> None:
         if key not in self._ranks:
