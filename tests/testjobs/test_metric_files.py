@@ -56,13 +56,16 @@ def test_a_key_a_path_or_a_column_is_a_series(file, content, name, keys, value):
         *(("r.json", f'{{"f1": {text}}}', "not a number") for text in ("NaN", "null", "true", '"good"', "1e999", '""')),
         ("r.json", '{"f1": "0.5 or 0.6"}', "not a number"),
         ("r.json", '{"f1": [0.5, NaN, 0.5]}', "went to 'NaN'"),
-        ("r.jsonl", '{"step": 1, "f1": 0.5}\n{"step": 2}', "no value for it"),
+        ("r.jsonl", '{"step": 1, "f1": 0.5}\n{"step": 2}', "missing from 1 of its records"),
         ("r.csv", "step,f1,loss\n1,0.5,2\n2,0.7", "cut short"),
         ("r.csv", "step,f1\n1,0,75\n", "a row has 3 cells"),
         ("r.csv", "step;f1\n1;1,250\n", "decimal comma"),
         ("r.csv", "step,f1,f1\n1,0.5,0.6\n", "two columns"),
         ("r.csv", "step,f1\n", "has no number"),
         ("r.csv", TABLE + "3,\n", "may stand for nan"),
+        ("r.csv", TABLE + "3,\n4,0.5\n", "may stand for nan"),
+        ("r.csv", TABLE + "3,#DIV/0!\n4,0.5\n", "went to '#DIV/0!'"),
+        ("r.json", '{"f1": [0.5, null, 0.5]}', "went to 'null'"),
         ("r.csv", 'f1\n0.5\n""\n', "may stand for nan"),
         ("r.csv", TABLE.replace("f1", "val_f1"), "did you mean 'val_f1'"),
         ("r.csv", "f1\n" + "9" * 200_000, "field limit"),
@@ -75,6 +78,12 @@ def test_a_bad_file_fails_naming_the_file_and_the_key(file, content, complaint):
     assert file in measured.problem
     assert "f1" in measured.problem
     assert re.search(complaint, measured.problem)
+
+
+@pytest.mark.parametrize("first", ["n/a", "about 2", "\uff12"])
+def test_a_mean_leaves_out_no_cell_but_those_that_are_skipped(first):
+    content = f"f1\n{first}\n0.5\n"
+    assert [measure(content, "f1", file="r.csv", take="mean", skip=skip).value for skip in (0, 1)] == [None, 0.5]
 
 
 def test_two_keys_that_fit_one_path_are_ambiguous():

@@ -1,11 +1,14 @@
-"""The geometry of a metric's chart: its earlier values, its baseline band and this run's jobs."""
+"""The geometry of a metric's two charts: its values over the runs, and its series within this run's job."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from mlfleet.testjobs.history.series import Series
-from mlfleet.testjobs.model import MetricReading, Verdict
+from mlfleet.testjobs.judge.metrics import units
+from mlfleet.testjobs.judge.metrics.sketch import Sketch
+from mlfleet.testjobs.matrix.fields import Threshold
+from mlfleet.testjobs.model import MetricReading, Result, Verdict
 
 #: Of the SVG's view box. The values' labels lie to the left of the plot, and the dates below it.
 WIDTH, HEIGHT = 320, 104
@@ -34,9 +37,79 @@ class Chart:
     band: tuple[float, float, float] | None
 
 
-def chart(reading: MetricReading, series: Series) -> Chart | None:
+@dataclass(frozen=True)
+class JobChart:
+    name: str
+    #: What was taken, and from what, in words.
+    caption: str
+    #: The points of this job's line and of the last good run's, as SVG writes them.
+    now: str
+    good: str
+    lowest: float
+    highest: float
+    count: int
+    #: Where the skipped values end, if any were.
+    skipped_to: float | None
+    #: The value that was taken: a line from the first that counts to the dot.
+    taken: Dot | None
+    taken_from: float
+
+
+def charts_of(result: Result, series: Series) -> list[Chart | JobChart]:
+    """Return each metric's charts, side by side."""
+    limits = result.test.thresholds
+    drawn = (draw(each, limits[each.name], series) for each in result.readings for draw in (job_chart, chart))
+    return [each for each in drawn if each]
+
+
+def job_chart(reading: MetricReading, limits: Threshold, series: Series) -> JobChart | None:
+    """Return None if the job gave the metric fewer than two values."""
+    sketch, record = reading.sketch, series.last_good(reading.name, limits.how_read)
+    if not sketch or len(sketch.points) < 2:
+        return None
+    # In another unit, the last good run's line would be off the scale.
+    good = record.sketch if record and not units.changed(reading.name, record.unit, reading.unit or None) else None
+    sketches = [sketch, good] if good else [sketch]
+    # After reruns the reading's value is that of all the jobs, and the sketch that of the first.
+    taken = reading.comparison.values[0] if reading.comparison else reading.value
+    # A warm-up can be a hundred times slower, and would flatten the values that count.
+    values = [value for each in sketches for place, value in each.points if place >= each.skipped]
+    values = [*(values or (value for _, value in sketch.points)), *([] if taken is None else [taken])]
+    lowest, highest, count = min(values), max(values), max(each.count for each in sketches)
+
+    def x(place: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * min(place / (count - 1), 1), 1)
+
+    def line(drawn: Sketch) -> str:
+        return " ".join(f"{x(place)},{_height(value, lowest, highest)}" for place, value in drawn.points)
+
+    caption = f"{'no value from' if taken is None else f'{limits.take} of'} {sketch.count - sketch.skipped:,} values"
+    caption += f" in {reading.unit}" * bool(reading.unit) + f" on {reading.rank}" * bool(reading.rank)
+    end = x(sketch.count - 1)
+    return JobChart(
+        name=reading.name,
+        caption=caption + f", after {sketch.skipped:,} skipped" * bool(sketch.skipped),
+        now=line(sketch),
+        good=line(good) if good else "",
+        lowest=lowest,
+        highest=highest,
+        count=count,
+        skipped_to=x(sketch.skipped - 0.5) if sketch.skipped else None,
+        taken=None if taken is None else Dot(end, _height(taken, lowest, highest), f"{taken:.6g}", reading.is_bad),
+        taken_from=end if limits.take == "last" else x(sketch.skipped),
+    )
+
+
+def _height(value: float, lowest: float, highest: float) -> float:
+    """A value outside the scale is drawn just beyond its edge."""
+    share = (highest - value) / (highest - lowest) if highest > lowest else 0.5 + (value < lowest) - (value > lowest)
+    return round(TOP + min(max(share, -0.08), 1.08) * (BOTTOM - TOP), 1)
+
+
+def chart(reading: MetricReading, limits: Threshold, series: Series) -> Chart | None:
     """Return None if the metric has no earlier value to draw."""
-    earlier = [(point, metric) for point in series.runs if (metric := point.metric(reading.name))]
+    recent = {point.file_name for point in series.runs}
+    earlier = [each for each in series.measured(reading.name, limits.how_read) if each[0].file_name in recent]
     if not earlier:
         return None
     compared = reading.comparison
@@ -48,8 +121,7 @@ def chart(reading: MetricReading, series: Series) -> Chart | None:
     lowest, highest = min(values), max(values)
 
     def y(value: float) -> float:
-        share = (highest - value) / (highest - lowest) if highest > lowest else 0.5
-        return round(TOP + share * (BOTTOM - TOP), 1)
+        return _height(value, lowest, highest)
 
     dots = [
         Dot(

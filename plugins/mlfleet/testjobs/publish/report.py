@@ -115,10 +115,7 @@ def render(
         bars=bars,
         ticks=ticks,
         frame=charts,
-        charts=[
-            list(filter(None, (charts.chart(each, series.get(result.test.name, Series())) for each in result.readings)))
-            for result in ordered
-        ],
+        charts=[charts.charts_of(result, series.get(result.test.name, Series())) for result in ordered],
     )
 
 

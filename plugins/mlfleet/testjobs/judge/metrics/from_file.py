@@ -61,11 +61,12 @@ def measure_file(name: str, content: bytes, metrics: dict[str, Threshold], quote
 def _series(entries: Iterator[_Entry], file: str, metric: str, limits: Threshold) -> Series:
     series, own_keys = None, frozenset[str]()
     # pandas writes nan as an empty cell, and some loggers leave the key out.
-    without, longest_without = 0, 0
+    without, longest_without, holes = 0, 0, 0
     for place, (text, keys) in enumerate(entries):
         if text is None:
             without += not series or keys < own_keys
             continue
+        holes += without if series else 0
         own_keys, longest_without, without = keys, max(longest_without, without), 0
         value = _VALUE.match(text)
         number, unit = units.with_unit(value[0], text, value.end()) if value else (text, "")
@@ -78,8 +79,9 @@ def _series(entries: Iterator[_Entry], file: str, metric: str, limits: Threshold
             series = Series(metric, limits, printed, file)
     if not series:
         raise _Missing("")
-    if without > longest_without:
-        raise _Unusable(f"its last {without:,} records have no value for it, which may stand for nan")
+    # A value that only some records are meant to have, such as a validation's, is missing from half or more.
+    if without > longest_without or 0 < holes < series.count / 2:
+        raise _Unusable(f"it is missing from {holes + without:,} of its records, which may stand for nan")
     return series
 
 

@@ -19,6 +19,7 @@ from mlfleet.testjobs.matrix.units import convert, same
 MAX_VALUES = 2_000_000
 #: With ``take: last``, a sample of at most this many values is kept for the sketch.
 _SAMPLE = 4096
+_LOG = "the log"
 _DIVERGED = re.compile(r"(?i)nan|inf|∞|#IND|e\+?[0-9]{3}")
 
 
@@ -56,7 +57,7 @@ class Printed(NamedTuple):
 class Series:
     """Takes a metric's values in the order that they were printed."""
 
-    def __init__(self, name: str, limits: Threshold, first: Printed, source: str = "the log") -> None:
+    def __init__(self, name: str, limits: Threshold, first: Printed, source: str = _LOG) -> None:
         self._name = name
         self._source = source
         self._limits = limits
@@ -106,9 +107,10 @@ class Series:
 
     def _spoils(self, printed: Printed) -> bool:
         # Before the first number, a progress bar shows nan and a dump of the settings shows None.
-        if _DIVERGED.search(printed.text):
-            return self._had_a_number or not self._takes_last
-        return not self._takes_last and (self._had_a_number or number(printed.text) is not None)
+        in_a_log = self._source == _LOG
+        if not self._takes_last:
+            return self._had_a_number or not (in_a_log and printed.text.lower() in ("none", "null", "n/a"))
+        return self._had_a_number and (not in_a_log or bool(_DIVERGED.search(printed.text)))
 
     def measure(self, quote: Quote) -> Measurement:
         limits, last = self._limits, self.value_of(self.last)
