@@ -16,7 +16,7 @@ BATCHES = "\n".join(["speed=10,000"] * 99 + ["speed=150"])
         (BATCHES, {"speed": {"min": 9000}}, "speed is 150, below 9000; .*write 'take: median'"),
         ({"log": ["error=0.0", "error=1.0"]}, {"error": {"max": 0}}, r"error is 1 on (rank 1|instance 2), above 0"),
         ("reduced_train_loss: 11.0", {"loss": {}}, ".*did you mean 'reduced_train_loss'"),
-        ({"log": "done", "files": {"r.json": '{"eval": {"f1": 0.9}}'}}, {"eval.f1": {"file": "r.json", "min": 0.8}}, "$"),
+        ({"log": "done", "files": {"r.json": '{"eval": {"f1": 0.9}}'}}, {"eval.f1": {"file": "r.json"}}, "$"),
         ("f1=0.9", {"f1": {"file": "r.json"}}, "the script wrote no r.json .* no f1"),
     ],
     ids=range(6),

@@ -83,7 +83,7 @@ def job_chart(reading: MetricReading, limits: Threshold, series: Series) -> JobC
     def line(drawn: Sketch) -> str:
         return " ".join(f"{x(place)},{_height(value, lowest, highest)}" for place, value in drawn.points)
 
-    caption = f"{'no value from' if taken is None else f'{limits.take} of'} {sketch.count - sketch.skipped:,} values"
+    caption = f"{'none taken' if taken is None else limits.take} of {sketch.count - sketch.skipped:,} values"
     caption += f" in {reading.unit}" * bool(reading.unit) + f" on {reading.rank}" * bool(reading.rank)
     end = x(sketch.count - 1)
     return JobChart(
