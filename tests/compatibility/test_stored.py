@@ -1,5 +1,6 @@
 """What a release has stored must open whole. Add samples to ``stored.jsonl``, and never edit or remove one."""
 
+import base64
 import importlib
 import inspect
 import json
@@ -7,6 +8,7 @@ import pkgutil
 from pathlib import Path
 
 import pytest
+from cryptography.fernet import Fernet
 from pydantic import RootModel
 
 import mlfleet
@@ -65,6 +67,14 @@ async def test_a_task_that_was_deferred_before_an_upgrade_goes_on(name, value):
     path = migrate_goal(name, migrated := json.loads(arguments["goal"]))
     assert (path_of(type(goal)), lost(migrated, goal)) == (path, set())
     assert len(leaves(migrated)) == len(leaves(value))
+
+
+@each("encrypted trigger")
+async def test_an_encrypted_trigger_opens_with_its_key(name, value, monkeypatch):
+    key = Fernet(base64.urlsafe_b64encode(b"sample".ljust(32, b"-")))
+    monkeypatch.setattr("mlfleet.core.airflow.internals.get_fernet", lambda: key)
+    _, fields = json.loads(key.decrypt(value["packed"]))
+    assert lost(fields, (await ReconcileTrigger(**value)._open()).goal) == set()
 
 
 def test_every_goal_that_can_be_deferred_has_a_sample():

@@ -44,7 +44,7 @@ def test_the_policy_does_not_allow_terminating_another_instance(ec2, airflow, en
 
 
 @pytest.mark.parametrize(
-    ("wrong", "claim"),
+    ("wrong", "statement"),
     [
         ("nothing", None),
         ("tokens", "A launch that is sent twice with one token starts one instance"),
@@ -52,7 +52,7 @@ def test_the_policy_does_not_allow_terminating_another_instance(ec2, airflow, en
         ("image", "The life cycle runs to its end"),
     ],
 )
-def test_the_suite_notices_what_is_wrong_and_leaves_nothing(jenkins, ec2, airflow, enforcer, wrong, claim):
+def test_the_suite_notices_what_is_wrong_and_leaves_nothing(jenkins, ec2, airflow, enforcer, wrong, statement):
     submit(jenkins, 1)
     ec2.refuse = lambda wanted: "MaxSpotInstanceCountExceeded" if wanted.spot else None
     if wrong == "tokens":
@@ -65,5 +65,5 @@ def test_the_suite_notices_what_is_wrong_and_leaves_nothing(jenkins, ec2, airflo
     suite, run = JenkinsSuite(), Verification(lambda _: None, patience=1 if wrong == "image" else 60)
     run_sync(suite.prepare(LOADED))
     run_sync(verification.run(suite, run))
-    assert [check.claim for check in run.checks if not check.holds] == [claim] * bool(claim)
+    assert [check.statement for check in run.checks if not check.holds] == [statement] * bool(statement)
     assert (bool(ec2.launched), ec2.running, agents(jenkins), enforcer.refused) == (True, [], [], [])

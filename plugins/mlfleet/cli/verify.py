@@ -80,4 +80,4 @@ async def _run_all(runs: list[tuple[ConformanceSuite, Verification]]) -> bool:
 
 def _show(name: str, check: Check) -> None:
     seen = f" ({printable(' '.join(check.seen.split()))})" if check.seen else ""
-    print(f"  {'ok' if check.holds else 'FAILED':<6} {name}: {check.claim}{seen}", flush=True)
+    print(f"  {'ok' if check.holds else 'FAILED':<6} {name}: {check.statement}{seen}", flush=True)

@@ -17,7 +17,7 @@ from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.doctor.connections import is_present
 from mlfleet.doctor.findings import describe, lacks
 
-#: What names a site. The claims are fixed text, so only what a service said needs this.
+#: What names a site. The statements are fixed text, so only what a service said needs this.
 _NAMES_A_SITE = re.compile(
     r"arn:\S+|\b[a-z][a-z0-9+]*://\S+|\S+@\S+|\bprojects/[^/\s]+|\d{12}|\b\d{1,3}(\.\d{1,3}){3}\b"
     r"|\b([a-z0-9-]+\.){2,}[a-z]{2,}\b|(?<!\w)'[^'\n]*'|\"[^\"\n]*\"",
@@ -91,7 +91,8 @@ def report(results: Mapping[str, Sequence[Check]], versions: Mapping[str, str], 
     for name, checks in results.items():
         lines += ["", f"## {name}", "", "| Check | Holds | Seen |", "|---|---|---|"]
         lines += [
-            f"| {each.claim} | {'yes' if each.holds else '**no**'} | {_bare(each.seen, hidden)} |" for each in checks
+            f"| {each.statement} | {'yes' if each.holds else '**no**'} | {_bare(each.seen, hidden)} |"
+            for each in checks
         ]
     return "\n".join(lines) + "\n"
 

@@ -73,7 +73,7 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
             name=job_name(self.prefix, self.terms.owner, generation),
             place=self.aws.model_dump(exclude={"botocore_config"}),
             earlier=self.memory.earlier,
-            # A name that was never used may change, as one made from the clock does. The type stays.
+            # The same generation may get a new name, as when the prefix holds the time. It keeps its instance type.
             choice=self.memory.choice if generation == self.memory.generation else 0,
         )
 
@@ -150,7 +150,7 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
     def next_step(self, sighting: Seen, now: datetime) -> Step:
         job, memory = sighting.job, self.memory
         if job and sighting.state is JobState.FAILED and memory.inherited is Restart.RETRY and memory.reserved:
-            # Had the last try lived to see this failure, there would be no retry. A second job could hide it.
+            # The last try died before it saw this failure, which allows no retry. Report it, and start no second job.
             cause, message = self._ending(job)
             if cause in _OWN_FAULT and not (failure := self.failure(cause, message, job)).retryable:
                 return Fail(failure)
@@ -241,7 +241,7 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
         except hook.QuotaFull as full:
             return self._pass_over_type(full) if full.for_ever else self._wait_for_quota(full)
         except hook.Invalid as invalid:
-            # The rest of the request was good enough for the first type.
+            # On a fallback only the instance type has changed, so it is the type that SageMaker refuses.
             if self.fallback_types and (self.memory.choice or self.size()[0] in str(invalid)):
                 return self._pass_over_type(invalid)
             raise

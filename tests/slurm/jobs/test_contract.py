@@ -50,7 +50,7 @@ def verified():
 def test_a_site_that_releases_what_was_submitted_held_does_not_conform(slurm, airflow):
     slurm.batch.slots = 0
     slurm.faults.add(Rule("SubmitJob", after=lambda _: slurm.batch.release(slurm.batch.jobs[0])))
-    assert "A job that is submitted held stays held" in [check.claim for check in verified() if not check.holds]
+    assert "A job that is submitted held stays held" in [check.statement for check in verified() if not check.holds]
 
 
 def test_the_stand_in_really_runs_a_script(connect, airflow):

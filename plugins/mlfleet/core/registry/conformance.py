@@ -25,7 +25,7 @@ class Unneeded(WrongRequest):
 
 @dataclass(frozen=True)
 class Check:
-    claim: str
+    statement: str
     holds: bool
     #: What the service did, or a figure such as a lag.
     seen: str = ""
@@ -55,22 +55,22 @@ class Verification:
         owner = owner.but(installation=self.installation)
         return OwnerTags(owner=owner, request_hash=self.token, detached=True, deadline=utcnow() + timedelta(hours=1))
 
-    def expect(self, claim: str, holds: object, seen: object = "") -> None:
-        """Record whether a claim about the service holds. The suite goes on either way."""
-        self.checks.append(check := Check(claim, bool(holds), str(seen)))
+    def expect(self, statement: str, holds: object, seen: object = "") -> None:
+        """Record whether a statement about the service holds. The suite goes on either way."""
+        self.checks.append(check := Check(statement, bool(holds), str(seen)))
         self.show(check)
         if holds:
             self._heed_interrupt()
 
-    async def expect_soon(self, claim: str, look: Callable[[], Awaitable[object]]) -> None:
-        """Record whether a claim comes true in time, and how long that took."""
+    async def expect_soon(self, statement: str, look: Callable[[], Awaitable[object]]) -> None:
+        """Record whether a statement comes true in time, and how long that took."""
         began = monotonic()
         try:
             await self.until("it", look)
         except TimedOut as error:
-            self.expect(claim, False, error)
+            self.expect(statement, False, error)
         else:
-            self.expect(claim, True, f"after {monotonic() - began:.0f} s")
+            self.expect(statement, True, f"after {monotonic() - began:.0f} s")
 
     def undo(self, what: str, step: Callable[[], Awaitable[object]]) -> None:
         """Have something removed at the end, after Ctrl-C too. Call it before creating: the reply may be lost."""
