@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner
 from mlfleet.sandbox.processes import wait_until
@@ -297,3 +298,34 @@ def test_slurms_warning_signal_reaches_the_script(on_the_lab, lab):
         for name, (signal, more) in cases.items()
     ]
     assert on_the_lab(*tests, meanwhile=warn) == dict.fromkeys(cases, ("passed", ""))
+
+
+@pytest.mark.long
+def test_a_rerun_avoids_the_earlier_jobs_nodes_where_there_are_others(lab, aws, connect, airflow, tmp_path):
+    (tmp_path / "train.py").write_text("raise SystemExit(1)")
+    aws.client("s3").create_bucket(Bucket="artifacts")
+    connect({"slurm_default": lab.connection(transport="local")})
+    document = on_slurm(
+        {"name": "moves", "retries": 2},
+        {"name": "needs both", "instances": 2},
+        {"name": "has no other", "slurm": {"options": {"exclude": "lab-cpu-0"}}},
+        script=str(tmp_path / "train.py"),
+        environment={"PATH": f"{Path(sys.executable).parent}:{os.defpath}"},
+        retries=1,
+    )
+    airflow.task(lambda: PlanTestsOperator(task_id="plan", matrix=document), run_id="run").run()
+    tasks = [airflow.task(lambda: RunTestOperator(task_id="test.train"), run_id="run", map_index=n) for n in range(3)]
+    ended = [task.wait(timeout=240) for task in [task.start() for task in tasks]]
+    moves, both, pinned = ([job["hosts"] for job in task.xcom["return_value"]["jobs"]] for task in ended)
+    assert moves[0] != moves[1] == moves[2]
+    assert (both, pinned) == ([["lab-cpu-0", "lab-cpu-1"]] * 2, [["lab-cpu-1"]] * 2)
+
+    def excluded(*earlier):
+        async def ask():
+            return await goal.avoiding(earlier, {}, await goal.cluster_files("slurm_default"))
+
+        return run_sync(ask()).get("exclude")
+
+    for state in ("drain", "down"):
+        lab.run("scontrol", "update", "nodename=lab-cpu-1", f"state={state}", "reason=test")
+        assert (excluded(["lab-cpu-0"]), excluded(["lab-cpu-1"])) == (None, "lab-cpu-1"), state

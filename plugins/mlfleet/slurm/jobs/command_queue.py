@@ -18,6 +18,7 @@ from mlfleet.slurm.controller.commands import CANNOT_RUN, Commands, Finished
 from mlfleet.slurm.jobs.files import ClusterFiles
 from mlfleet.slurm.jobs.model import JobRecord
 from mlfleet.slurm.jobs.refusals import submission_error
+from mlfleet.slurm.jobs.request import as_arguments
 from mlfleet.slurm.jobs.submission import PRIVATE_UMASK, Submission, umask_variables
 
 _COMMON_FIELDS = ("State", "Partition", "NodeList", "WorkDir")
@@ -56,7 +57,7 @@ class CommandQueue:
         return await self.files.jobs_dir()
 
     async def submit_held(self, submission: Submission) -> int:
-        options = [f"--{name}" if value is True else f"--{name}={value}" for name, value in submission.options.items()]
+        options = as_arguments(submission.options)
         script = submission.script.encode()
         self._site = self._site or await self._read_site()
         pinned, env = self._site

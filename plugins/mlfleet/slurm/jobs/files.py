@@ -8,6 +8,7 @@ import re
 from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.slurm.controller import replies
 from mlfleet.slurm.controller.commands import Commands
+from mlfleet.slurm.jobs.request import Options, as_arguments
 
 _DEFAULT_JOBS_DIR = "mlfleet-jobs"
 
@@ -40,6 +41,13 @@ class ClusterFiles:
 
     async def has_pyxis(self) -> bool:
         return b"--container-image" in await self._commands.output("srun", "--help")
+
+    async def could_run(self, options: Options) -> bool:
+        """Ask whether Slurm can name a time at which a job with these options would start. Nothing is submitted."""
+        done = await self._commands.run("sbatch", "--test-only", *as_arguments(options), "--wrap=true")
+        if done.status and isinstance(error := self._commands.error("sbatch", done), TryAgain):
+            raise error
+        return not done.status
 
     async def gather(self, folder: str, pattern: str) -> bytes:
         """Return the content of all the folder's files whose names match."""

@@ -95,6 +95,10 @@ def check_options(given: Mapping[str, Any]) -> Options:
     return options
 
 
+def as_arguments(options: Options) -> list[str]:
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+
+
 def _option_value(name: str, value: object) -> str | bool:
     if value is True and name not in _READ:
         return True

@@ -92,6 +92,7 @@ class SlurmBackend(Backend):
         return SlurmTestGoal(
             terms=terms,
             test=test,
+            avoid=order.avoid,
             aws=self.aws,
             conn_id=test.conn_id,
             # Only its secrets are read. ``stage`` returns the request that is sent.

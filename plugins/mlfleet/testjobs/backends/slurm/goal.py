@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import posixpath
+from collections.abc import Sequence
 
 from pydantic import Field
 
@@ -12,11 +13,12 @@ from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.core.secrets import secret_values
+from mlfleet.slurm import hostlist
 from mlfleet.slurm.jobs.files import ClusterFiles
 from mlfleet.slurm.jobs.goal import SlurmJobGoal, SlurmJobNotes
 from mlfleet.slurm.jobs.hook import connect_queue
 from mlfleet.slurm.jobs.queue import JobQueue
-from mlfleet.slurm.jobs.request import JobRequest
+from mlfleet.slurm.jobs.request import JobRequest, Options
 from mlfleet.testjobs import runner, s3
 from mlfleet.testjobs.backends.slurm import scripts
 from mlfleet.testjobs.backends.slurm.model import CODE, DATA, HOST_SCRIPT, RUNNER_SETTINGS, SECRETS, SlurmTest
@@ -36,6 +38,19 @@ async def cluster_files(conn_id: str) -> ClusterFiles:
     )
 
 
+async def avoiding(earlier: Sequence[Sequence[str]], options: Options, files: ClusterFiles) -> Options:
+    """Exclude the nodes of all the earlier jobs, or else of the first, if the job can run without them."""
+    choices = (
+        hostlist.compress({node for nodes in jobs for node in nodes}, sort=True) for jobs in (earlier, earlier[:1])
+    )
+    for nodes in dict.fromkeys(filter(None, choices)):
+        narrowed = options | {"exclude": f"{options['exclude']},{nodes}" if "exclude" in options else nodes}
+        if await files.could_run(narrowed):
+            task_log.info("This job stays off %s, where the test has already run", nodes)
+            return narrowed
+    return options
+
+
 class SlurmTestNotes(SlurmJobNotes):
     #: The folder that this try is filling, and how many of the channels' objects are in it.
     staging: str = ""
@@ -45,6 +60,8 @@ class SlurmTestNotes(SlurmJobNotes):
 class SlurmTestGoal(SlurmJobGoal):
     notes: SlurmTestNotes = Field(default_factory=SlurmTestNotes)
     test: SlurmTest = SlurmTest()
+    #: The nodes of each of the test's earlier jobs.
+    avoid: tuple[tuple[str, ...], ...] = ()
     aws: Aws = Aws()
 
     async def stage(self, queue: JobQueue, jobs_dir: str) -> JobRequest:
@@ -69,7 +86,7 @@ class SlurmTestGoal(SlurmJobGoal):
                 body = (await self.aws.call("s3", "GetObject", piece))["Body"] if size else b""
                 await files.write(f"{folder}/{DATA}/{path}", body, offset)
             notes.staged += 1
-        options = test.options | {"chdir": folder}
+        options = await avoiding(self.avoid, test.options, files) | {"chdir": folder}
         return JobRequest(script=scripts.batch_script(test, folder), options=options, environment=test.environment)
 
     async def wrap_up(self) -> None:
