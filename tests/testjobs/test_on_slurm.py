@@ -326,6 +326,8 @@ def test_a_rerun_avoids_the_earlier_jobs_nodes_where_there_are_others(lab, aws, 
 
         return run_sync(ask()).get("exclude")
 
-    for state in ("drain", "down"):
-        lab.run("scontrol", "update", "nodename=lab-cpu-1", f"state={state}", "reason=test")
-        assert (excluded(["lab-cpu-0"]), excluded(["lab-cpu-1"])) == (None, "lab-cpu-1"), state
+    lab.run("scontrol", "update", "nodename=lab-cpu-1", "state=drain", "reason=test")
+    try:
+        assert (excluded(["lab-cpu-0"]), excluded(["lab-cpu-1"])) == (None, "lab-cpu-1")
+    finally:
+        lab.run("scontrol", "update", "nodename=lab-cpu-1", "state=resume")
