@@ -27,11 +27,11 @@ from mlfleet.testjobs.matrix import units
 #: A test's first job, and two more for retries and for confirming a regression.
 MAX_ROUNDS = 3
 #: The most that a test may have of each, with those of the defaults.
-MAX_ENTRIES = {"metrics": 40, "hyperparameters": 90, "environment": 100}
+MAX_ENTRIES = {"metrics": 40, "hyperparameters": 90, "environment": 100, "secrets": 50}
 _MAX_TAGS = 100
 _MAX_UNROLLED = 10_000
 _MAX_SECONDS = 28 * 86400
-_MERGED = ("hyperparameters", "metrics", "channels", "environment", "config")
+_MERGED = ("hyperparameters", "metrics", "channels", "environment", "secrets", "config")
 _BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
 
 
@@ -268,6 +268,8 @@ class Defaults(Axes):
         default_factory=dict, max_length=MAX_ENTRIES["environment"]
     )
     """The job's environment variables. null takes one of the defaults away."""
+    secrets: dict[EnvironmentName, Filled | None] = Field(default_factory=dict, max_length=MAX_ENTRIES["secrets"])
+    """More variables for the script, each with the key of the Airflow Variable that holds its value."""
     metrics: dict[Name, Threshold] = Field(default_factory=dict, max_length=MAX_ENTRIES["metrics"])
     """The numbers that the script must print, by name."""
     channels: dict[Name, Channel | None] = Field(default_factory=dict)
@@ -296,7 +298,8 @@ class MatrixEntry(Defaults):
         """Return every field's value. The test's own wins, and mappings are merged key by key."""
         values = dict(defaults) | {field: getattr(self, field) for field in self.model_fields_set}
         values |= {field: getattr(defaults, field) | getattr(self, field) for field in _MERGED}
-        values["environment"] = {name: text for name, text in values["environment"].items() if text is not None}
+        for field in ("environment", "secrets"):
+            values[field] = {name: text for name, text in values[field].items() if text is not None}
         own = self.slurm.model_dump(exclude_unset=True) | {"options": defaults.slurm.options | self.slurm.options}
         values["slurm"] = defaults.slurm.but(**own)
         return values

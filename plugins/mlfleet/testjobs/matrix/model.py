@@ -192,6 +192,12 @@ def _check_complete(test: Cell, settings: MatrixSettings, origin: str) -> None:
         raise WrongRequest(
             f"{origin}: tests: {test.name!r}: silence_timeout needs a script; give one, or say silence_timeout: null"
         )
+    if test.secrets and not test.script:
+        raise WrongRequest(
+            f"{origin}: tests: {test.name!r}: secrets reach only a script; give one, or set each to null"
+        )
+    for name in test.secrets.keys() & test.environment.keys():
+        raise WrongRequest(f"{origin}: tests: {test.name!r}: {name} is in both secrets and environment; keep one")
     for field in ("role", "pool_bucket") if on_sagemaker else ():
         if not getattr(settings, field):
             raise WrongRequest(f"{origin}: {field}: this is required, as {test.name!r} runs on SageMaker; give a value")
