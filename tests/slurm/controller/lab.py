@@ -47,7 +47,7 @@ class Lab(PrivateSlurm):
         self.write_key("jwt.key")
 
     def install_programs(self):
-        for program in (*PROGRAMS, "slurmrestd", "slurmdbd", "sdiag"):
+        for program in (*PROGRAMS, "slurmrestd", "slurmdbd", "sdiag", "sacctmgr"):
             if self.root:
                 quoted = {"root": shlex.quote(str(self.root)), "folder": shlex.quote(str(self.folder))}
                 (self.bin / program).write_text(_IN_ROOT.format(program=program, path=SYSTEM_PATH, **quoted))

@@ -155,6 +155,18 @@ def test_a_job_stays_ours_and_private_under_a_plugins_comment_and_a_banner(site,
 
 
 @over_ssh
+def test_a_later_job_removes_the_files_of_an_old_one(site):
+    output = Path(site.job("true").run(timeout=120)["output"])
+    assert [each.name for each in output.parent.glob(f".mlfleet-*/{output.name.partition('.')[0]}")]
+    old = "mlfleet-0123456789abcdef-0"
+    for path in (stale := output.with_name(f"{old}.1.out"), next(output.parent.glob(".mlfleet-*")) / old):
+        path.touch()
+        os.utime(path, (0, 0))
+    site.job("true").run(timeout=120)
+    assert (stale.exists(), output.exists()) == (False, True)
+
+
+@over_ssh
 def test_a_login_shell_that_runs_nothing_is_not_taken_for_an_empty_queue(site, clusters):
     async def nodes():
         return await (await connect_controller()).nodes()
@@ -163,3 +175,17 @@ def test_a_login_shell_that_runs_nothing_is_not_taken_for_an_empty_queue(site, c
     clusters(False)[1].profile = "echo Down for maintenance; exit 0"
     with pytest.raises(Exception, match="did not run the command: Down for maintenance"):
         run_sync(SYSTEM.live_jobs(JobQueuePlace()))
+
+
+@pytest.mark.parametrize("release", ["real-24.11"])
+def test_in_a_federation_a_job_can_go_to_no_sibling(release, tmp_path, connect, airflow):
+    with Lab(tmp_path, NODES, root=os.environ[ROOT_VARIABLE], accounting=True, settings=SETTINGS) as lab:
+        lab.run("sacctmgr", "-i", "add", "cluster", "other")
+        lab.run("sacctmgr", "-i", "add", "federation", "both", "clusters=lab,other")
+        wait_until(lambda: "other" in lab.run("scontrol", "show", "federation"), "the federation")
+        assert lab.job(lab.submit(), "SiblingsViable") == "lab,other"
+        for transport, connection in {"local": lab.connection(), "rest": lab.start_rest()}.items():
+            connect({transport: connection})
+            site = Site(lab, airflow, tmp_path, transport == "rest")
+            job_id = site.job("true", slurm_conn_id=transport, wait_for_completion=False).run()["job_id"]
+            assert lab.job(job_id, "SiblingsViable") == "lab"

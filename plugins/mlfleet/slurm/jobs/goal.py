@@ -16,10 +16,11 @@ from pydantic import Field
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TimedOut, TryAgain, WrongRequest
 from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobNotes, JobState, Sighting
-from mlfleet.core.reconcile.goal import Restart
+from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.core.secrets import secret_values
 from mlfleet.slurm.controller import DEFAULT_CONN_ID, Refused
+from mlfleet.slurm.jobs.expiry import expire_later
 from mlfleet.slurm.jobs.following import Following
 from mlfleet.slurm.jobs.hook import QueueReader, Sought, connect_queue, watch
 from mlfleet.slurm.jobs.model import REVOKED, UNKNOWN, JobRecord, token
@@ -174,6 +175,7 @@ class SlurmJobGoal(JobGoal[FoundJob]):
     async def start(self) -> Wait | None:
         queue = await connect_queue(self.place_conn_id)
         jobs_dir = await queue.jobs_dir()
+        await self._tidy(queue, jobs_dir)
         submission = prepare(await self.stage(queue, jobs_dir), self.memory.name, self.owner_tags, jobs_dir)
         try:
             job_id = await queue.submit_held(submission)
@@ -222,6 +224,14 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         # A retry replaces only work that failed. Running this again takes a person's clear.
         unknown = status.record.state == UNKNOWN and not memory.stop_asked
         return Fail(self.failure(status)) if unknown and memory.inherited is Restart.RETRY else None
+
+    async def _tidy(self, queue: JobQueue, jobs_dir: str) -> None:
+        # Otherwise the task's log will not hold all the output, and the file is its only copy.
+        if self.print_log and not self.detached and not self.request.array_size:
+            try:
+                await expire_later(queue, jobs_dir, self.terms.owner.installation, self.memory.name)
+            except FleetError as error:
+                task_log.warning("Old jobs' files stay until a later job removes them: %s", error)
 
     def _hold_back(self, now: datetime) -> Step | None:
         """Wait between submissions. Each one needs a worker, and the wait does not."""
