@@ -116,6 +116,7 @@ def test_the_tasks_stay_within_the_policy_and_use_all_of_it(include, printed, co
         run_sync(Region().check())  # As doctor does, and a shared poll.
         assert (enforcer.refused, enforcer.unused, sandbox.sagemaker.hosting.configs) == ([], set(), {})
 
+        assert run_sync(hook.stop(Aws(), "only-reserved")) is hook.StopReply.NO_SUCH_JOB
         sandbox.sagemaker.add_job("theirs", script=[Phase("Training")])
         with pytest.raises(Exception, match="not authorized to perform: sagemaker:StopTrainingJob"):
             run_sync(hook.stop(Aws(), "theirs"))

@@ -130,7 +130,9 @@ async def stop(aws: Aws, name: str, api: Api = TRAINING) -> StopReply:
         # The kinds word this refusal differently, so the job's status decides.
         if refusal.code == "ValidationException" and ("in status" in refusal.text or await _is_ending(aws, name, api)):
             return StopReply.ALREADY_ENDING
-        raise
+        # A policy may allow stopping only the jobs that have our tags, and a job that is absent has none.
+        if not refusal.code.startswith("AccessDenied") or await describe(aws, name, api):
+            raise
     return StopReply.NO_SUCH_JOB
 
 
