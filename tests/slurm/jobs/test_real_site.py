@@ -32,7 +32,9 @@ function slurm_job_submit(job, partitions, uid)
   if job.comment then job.comment = job.comment .. ' {{"billed": "lab"}}' end
   return slurm.SUCCESS
 end
-function slurm_job_modify(job, record, partitions, uid) return slurm.SUCCESS end
+function slurm_job_modify(job, record, partitions, uid)
+  return record.name == "frozen" and slurm.ERROR or slurm.SUCCESS
+end
 """
 PROFILE = """umask 027
 printf 'Quota: 80 GB\\n12 jobs'; echo 'Two-factor authentication is coming' >&2
@@ -85,10 +87,20 @@ def test_a_submit_plugins_refusal_fails_at_once_in_the_sites_words(site):
 
 
 @over_ssh
-def test_options_that_exclude_each_other_are_the_requests_fault(site):
-    task = site.job("true", options={"mem": 1, "mem-per-cpu": 1}, retries=3).start().wait("failed")
+def test_a_job_that_the_plugin_will_not_release_is_cancelled(site):
+    task = site.job("true", options={"job-name": "frozen"}, retries=3).start().wait("failed", timeout=20)
+    assert (cause_of(task), site.jobs(), site.runs()) == ("request", ["CANCELLED"], [])
+
+
+@over_ssh
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [({"mem": 1, "mem-per-cpu": 1}, "are mutually exclusive."), ({"nod1": 1}, "more information")],
+)
+def test_options_that_sbatch_itself_turns_down_are_the_requests_fault(site, options, ending):
+    task = site.job("true", options=options, retries=3).start().wait("failed", timeout=20)
     assert cause_of(task) == "request"
-    assert str(task.error).endswith("are mutually exclusive.")
+    assert str(task.error).endswith(ending)
 
 
 @each_site
@@ -184,8 +196,14 @@ def test_in_a_federation_a_job_can_go_to_no_sibling(release, tmp_path, connect, 
         lab.run("sacctmgr", "-i", "add", "federation", "both", "clusters=lab,other")
         wait_until(lambda: "other" in lab.run("scontrol", "show", "federation"), "the federation")
         assert lab.job(lab.submit(), "SiblingsViable") == "lab,other"
-        for transport, connection in {"local": lab.connection(), "rest": lab.start_rest()}.items():
-            connect({transport: connection})
-            site = Site(lab, airflow, tmp_path, transport == "rest")
-            job_id = site.job("true", slurm_conn_id=transport, wait_for_completion=False).run()["job_id"]
-            assert lab.job(job_id, "SiblingsViable") == "lab"
+        connect({"local": lab.connection(), "rest": lab.start_rest()})
+        site = Site(lab, airflow, tmp_path, rest=False)
+        job_id = site.job("true", slurm_conn_id="local", wait_for_completion=False).run()["job_id"]
+        assert lab.job(job_id, "SiblingsViable") == "lab"
+        # This slurmrestd can read and cancel a federation's jobs, but cannot release one.
+        ended = site.task(CancelSlurmJobOperator, job_id=job_id, slurm_conn_id="rest", poll_interval=0.2).run(
+            timeout=20
+        )
+        assert ended["state"] == "CANCELLED"
+        refused = site.job("true", slurm_conn_id="rest").start().wait("failed", timeout=20)
+        assert ("use the transport local or ssh" in str(refused.error), site.jobs()) == (True, ["CANCELLED"] * 2)

@@ -41,7 +41,8 @@ _FILTERS = (
 _ENV = (*(f"-u{name}" for name in _FILTERS), "SLURM_TIME_FORMAT=%s", "SLURM_BITSTR_LEN=0")
 _USAGE_ERROR = 255
 _SUBMISSION_FAILED = "Batch job submission failed: "
-_SBATCH_PREFIX = re.compile(r"^sbatch: (error: |fatal: )?", re.MULTILINE)
+#: For an unknown option, sbatch gives its whole path.
+_SBATCH_PREFIX = re.compile(r"^(.*/)?sbatch: (error: |fatal: )?", re.MULTILINE)
 #: A fatal error that is about the installation. sbatch also ends so for options that exclude each other.
 _CANNOT_START = re.compile(r"fatal: .*(configuration (source|file)|plugin)")
 _NOTHING = ("(null)", "N/A", "None", "None assigned")

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import FleetError, TimedOut, TryAgain, WrongRequest
+from mlfleet.core.errors import FleetError, TimedOut, TryAgain
 from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobNotes, JobState, Sighting
 from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
@@ -26,7 +26,7 @@ from mlfleet.slurm.jobs.hook import QueueReader, Sought, connect_queue, watch
 from mlfleet.slurm.jobs.model import REVOKED, UNKNOWN, JobRecord, token
 from mlfleet.slurm.jobs.output import OutputTail
 from mlfleet.slurm.jobs.queue import JobQueue
-from mlfleet.slurm.jobs.refusals import NotNow, TurnedAway, refused_job
+from mlfleet.slurm.jobs.refusals import UNSPECIFIED, NotNow, TurnedAway, refused_job
 from mlfleet.slurm.jobs.request import JobRequest
 from mlfleet.slurm.jobs.status import OWN_CAUSES, Cause, JobStatus, Problem
 from mlfleet.slurm.jobs.submission import prepare
@@ -262,9 +262,14 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         queue = await connect_queue(self.place_conn_id)
         try:
             await queue.release(job_id)
-        except Refused as error:
+        except (Refused, TryAgain) as error:
+            if isinstance(error, TryAgain) and UNSPECIFIED not in str(error):  # A submit plugin sees updates too.
+                raise
             if any(record.held for record in await queue.read(job_id)):
-                raise WrongRequest(f"{self.label} cannot be released: {error}") from None
+                self.memory = self.memory.but(
+                    given_up=Problem(cause=Cause.REQUEST, text=f"cannot be released: {error}")
+                )
+                return
         self.memory = self.memory.but(released=True)
 
     def _sought(self) -> Sought:

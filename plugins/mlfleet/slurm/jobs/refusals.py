@@ -19,7 +19,7 @@ _SUBMIT_LIMIT = re.compile(r"(Max|Grp)Submit")
 _LIMIT_NAME = re.compile(r"\b(QOS|Assoc)[A-Z]\w+")
 _POLICY = "violates accounting/QOS policy"
 #: All that Slurm says when a submit plugin returns ``slurm.ERROR``. A few of its own faults read the same.
-_UNSPECIFIED = "Unspecified error"
+UNSPECIFIED = "Unspecified error"
 _DENIED = "permission denied"
 
 #: slurmrestd does not name the limit. One on the number of jobs passes, and one on a job's size never does.
@@ -47,10 +47,10 @@ def submission_error(verdict: str, remarks: str, where: str) -> FleetError:
         return NotNow(message)
     if _POLICY in verdict and not _LIMIT_NAME.search(f"{remarks} {verdict}"):
         return NotNow(message, _UNNAMED_LIMIT_SECONDS)
-    if _UNSPECIFIED in verdict and not remarks.strip():
+    if UNSPECIFIED in verdict and not remarks.strip():
         hint = "which is how a site's submit plugin refuses a job. Only sbatch shows its reason, if it gives one"
         return NotNow(f"{message}, {hint}", _UNEXPLAINED_SECONDS, Cause.REQUEST)
-    if _UNSPECIFIED in verdict or _DENIED in verdict:
+    if UNSPECIFIED in verdict or _DENIED in verdict:
         return Refused(message)
     error = replies.error_for(verdict, where)
     return type(error)(message) if isinstance(error, Refused | TryAgain) else error

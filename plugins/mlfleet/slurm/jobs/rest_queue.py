@@ -10,13 +10,15 @@ import httpx
 
 from mlfleet.core.clients.http import json_object
 from mlfleet.core.errors import TryAgain, WrongRequest
-from mlfleet.slurm.controller import Unsupported, replies
+from mlfleet.slurm.controller import Refused, Unsupported, replies
 from mlfleet.slurm.controller.rest_api import RestApi, is_slurms
 from mlfleet.slurm.jobs.model import JobRecord
 from mlfleet.slurm.jobs.refusals import submission_error
 from mlfleet.slurm.jobs.rest_options import job_description
 from mlfleet.slurm.jobs.submission import PRIVATE_UMASK, Submission, umask_variables
 
+#: A federation's ids begin here. slurmrestd 24.11 calls such an id invalid in a path, as if the job were gone.
+_FIRST_FEDERATED_ID = 1 << 26
 _FIRST_WITH_JOBS = "v0.0.40"
 #: slurmrestd cannot make a folder or say where the user's home is, and every node has this one.
 _DEFAULT_JOBS_DIR = "/tmp"  # noqa: S108
@@ -53,12 +55,20 @@ class RestQueue:
         return job_id
 
     async def release(self, job_id: int) -> None:
-        await self._change("UpdateJob", "POST", f"job/{job_id:d}", json={"hold": False})
+        try:
+            await self._change("UpdateJob", "POST", f"job/{job_id:d}", json={"hold": False})
+        except Refused as error:
+            if job_id < _FIRST_FEDERATED_ID:
+                raise
+            raise Refused(f"{error}; in a federation, use the transport local or ssh") from None
 
     async def cancel(self, job_ids: Collection[int]) -> None:
         for job_id in job_ids:
             with replies.excusing_a_gone_job():
-                reply = await self._change("CancelJob", "DELETE", f"job/{job_id:d}")
+                if job_id < _FIRST_FEDERATED_ID:
+                    reply = await self._change("CancelJob", "DELETE", f"job/{job_id:d}")
+                else:
+                    reply = await self._change("CancelJob", "DELETE", "jobs/", json={"jobs": [str(job_id)]})
                 # From 24.05 a failure comes with HTTP 200, in a list of its own.
                 if failures := [each["error"]["string"] for each in reply.get("status") or () if each["error"]["code"]]:
                     raise replies.error_for("; ".join(failures), self._api.where)
@@ -68,6 +78,8 @@ class RestQueue:
         return records if everyone or not self._login else [each for each in records if each.user in (self._login, "")]
 
     async def read(self, job_id: int) -> list[JobRecord]:
+        if job_id >= _FIRST_FEDERATED_ID:
+            return [each for each in await self.listing(everyone=True) if job_id in (each.job_id, each.element_id)]
         return await self._read("GetJob", f"job/{job_id:d}")
 
     async def accounted(self, job_id: int) -> list[JobRecord]:
