@@ -1,6 +1,6 @@
 """A test's request under AWS's own training toolkits, and the verdict on what those print and return.
 
-``.ci/install-toolkits`` makes the two environments. The older has Python 3.6 and starts scripts through a shell.
+``.ci/install-toolkits`` makes the two environments. The older starts scripts through a shell.
 """
 
 import json
@@ -11,9 +11,9 @@ import pytest
 
 from mlfleet.sandbox.environment import offline
 from mlfleet.testjobs.run.plan import make_plan
-from tests.programs import environment
+from tests.programs import environment, program
 from tests.testjobs.samples import OWNER, failure, matrix
-from tests.testjobs.test_runner import AWKWARD
+from tests.testjobs.test_runner import AWKWARD, Rank
 
 pytestmark = pytest.mark.long
 
@@ -117,6 +117,16 @@ def test_a_crash_that_the_toolkit_swallows_fails(train, toolkit):
 def test_the_generic_toolkit_does_not_pass_for_torchrun(train):
     result = train("torchrun", "print('loss=0.1')", image={}, distribution="torchrun")
     assert (result["verdict"], "did not run as asked" in result["reason"]) == ("test failed", True)
+
+
+def test_the_runner_works_on_python_3_6_with_no_locale(tmp_path):
+    (programs := tmp_path / "bin").mkdir()
+    (programs / "python3").symlink_to(program("python3.6"))
+    text = "import os, sys, time\nos.write(1, os.fsencode(sys.argv[2]) + b'\\n')\ndef stuck(): time.sleep(600)\nstuck()"
+    env = {"PATH": f"{programs}:{os.defpath}"}
+    rank = Rank(tmp_path, text, env=env, hyperparameters={"q": AWKWARD["q"]}, silence_timeout=2).finish()
+    assert (rank.lines[0], rank.record.packages["python"][:4], rank.last.whole) == (AWKWARD["q"], "3.6.", True)
+    assert any(line.endswith("in stuck") for line in rank.lines)
 
 
 def test_a_shell_script_passes_under_the_generic_toolkit(train):
