@@ -36,6 +36,7 @@ from mlfleet.testjobs.history.store import Summary
 from mlfleet.testjobs.publish.news import Told
 from mlfleet.testjobs.run.journal import Journal
 from mlfleet.testjobs.run.supersede import Announcement
+from mlfleet.testjobs.runner.console import Console
 
 SAMPLES = [json.loads(line) for line in Path(__file__).with_name("stored.jsonl").read_text().splitlines()]
 OWNER = Owner(deployment="prod", dag_id="nightly", task_id="test.train", run_id="manual 1", map_index=2)
@@ -130,6 +131,12 @@ def test_a_variable_opens(name, value, airflow):
 @each("journal")
 def test_a_tests_journal_opens(name, value):
     assert lost(value, Journal.model_validate(value)) == set()
+
+
+@each("runner log")
+def test_the_log_of_a_job_that_spans_an_upgrade_is_read_whole(name, value):
+    _, printed, last = Console().read("stream", value)
+    assert (printed.lines, last.whole) == ([name], True)
 
 
 @each("announcement")

@@ -119,6 +119,11 @@ def test_logs_are_escaped_before_metrics_are_matched(account):
     assert job["FinalMetricDataList"] == [{"MetricName": "accuracy", "Value": 0.8999999761581421}]
 
 
+def test_a_line_that_is_printed_slowly_is_cut(account):
+    account.run("import time; print('loss:', end=''); time.sleep(1); print('nan')")
+    assert account.streams() == {"algo-1": ["loss:", "nan"]}
+
+
 def test_a_built_in_image_takes_no_metric_definitions(account):
     image = "683313688378.dkr.ecr.us-east-1.amazonaws.com/sagemaker-xgboost:1.7-1"
     algorithm = {"TrainingImage": image, "TrainingInputMode": "File"}

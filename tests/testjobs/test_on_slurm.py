@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -139,6 +140,7 @@ def lab(tmp_path_factory):
 
 @pytest.mark.long
 def test_tests_run_over_ssh_on_a_real_slurm_and_are_judged(lab, aws, connect, airflow, tmp_path, monkeypatch):
+    monkeypatch.setattr("mlfleet.slurm.jobs.following.NODES_GRACE", timedelta(0))
     monkeypatch.setattr(goal, "_PIECE_BYTES", 4)
     monkeypatch.setattr(folder, "PAGE_BYTES", 128)
     (tmp_path / "train.py").write_text(SCRIPT)

@@ -1,19 +1,21 @@
 """A test's request under AWS's own training toolkits, and the verdict on what those print and return.
 
-``.ci/install-toolkits`` makes the two environments. The older starts scripts through a shell.
+``.ci/install-toolkits`` makes the environments. The older toolkit starts scripts through a shell.
 """
 
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
 from mlfleet.sandbox.environment import offline
+from mlfleet.testjobs import runner
 from mlfleet.testjobs.run.plan import make_plan
 from tests.programs import environment, program
 from tests.testjobs.samples import OWNER, failure, matrix
-from tests.testjobs.test_runner import AWKWARD, Rank
+from tests.testjobs.test_runner import AWKWARD, Rank, read
 
 pytestmark = pytest.mark.long
 
@@ -122,11 +124,27 @@ def test_the_generic_toolkit_does_not_pass_for_torchrun(train):
 def test_the_runner_works_on_python_3_6_with_no_locale(tmp_path):
     (programs := tmp_path / "bin").mkdir()
     (programs / "python3").symlink_to(program("python3.6"))
-    text = "import os, sys, time\nos.write(1, os.fsencode(sys.argv[2]) + b'\\n')\ndef stuck(): time.sleep(600)\nstuck()"
+    text = "import os, sys, time\nos.write(1, os.fsencode(sys.argv[2]) + b'\\n')\n"
+    text += "def stuck(): time.sleep(600)\nstuck()"
     env = {"PATH": f"{programs}:{os.defpath}"}
     rank = Rank(tmp_path, text, env=env, hyperparameters={"q": AWKWARD["q"]}, silence_timeout=2).finish()
     assert (rank.lines[0], rank.record.packages["python"][:4], rank.last.whole) == (AWKWARD["q"], "3.6.", True)
     assert any(line.endswith("in stuck") for line in rank.lines)
+
+
+def test_lines_survive_a_real_mpirun(tmp_path):
+    text = "import os\nrank = os.environ['OMPI_COMM_WORLD_RANK']\n"
+    text += "for n in range(20000): print(f'rank={rank} loss={n} ' + 'x' * (n % 97))"
+    (tmp_path / "train.py").write_text(text)
+    (tmp_path / "settings").write_text(runner.Settings(script="train.py", distribution="mpi").document())
+    options = "-np 3 --host localhost:3 --allow-run-as-root --tag-output -bind-to none -mca plm isolated"
+    options += " -mca oob_tcp_if_include lo"
+    command = [program("mpirun"), *options.split(), sys.executable, runner.PROGRAM, runner.SETTINGS_OPTION, "settings"]
+    log = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True, timeout=300).stdout
+    for rank in range(3):
+        lines, last = read(log.split("\n"), rank)
+        assert lines == [f"rank={rank} loss={n} " + "x" * (n % 97) for n in range(20000)]
+        assert (last.whole, last.record.launcher, last.record.ranks) == (True, "mpi", 3)
 
 
 def test_a_shell_script_passes_under_the_generic_toolkit(train):
