@@ -28,8 +28,8 @@ def test_a_scripts_folder_is_packed_with_what_it_links_to_and_without_hidden_fil
 
 
 def test_an_upload_keeps_hidden_files_and_may_be_one_file(folder):
-    pack(folder, whole := io.BytesIO(), limit=1000, hidden=True)
-    pack(folder / "train.py", one := io.BytesIO(), limit=1000, hidden=True)
+    pack(folder, whole := io.BytesIO(), limit=1000)
+    pack(folder / "train.py", one := io.BytesIO(), limit=1000)
     assert ".env" in names(whole.getvalue())
     assert names(one.getvalue()) == ["train.py"]
 

@@ -96,6 +96,6 @@ async def _upload(aws: Aws, upload: Upload, path: Path) -> None:
     task_log.info("Uploading %s to s3://%s/%s", path, upload.bucket, upload.key)
     with tempfile.TemporaryFile() if upload.tar else path.open("rb") as body:
         if upload.tar:
-            await asyncio.to_thread(pack, path, body, limit=_MAX_UPLOAD_BYTES, hidden=True)
+            await asyncio.to_thread(pack, path, body, limit=_MAX_UPLOAD_BYTES)
             body.seek(0)
         await aws.call("s3", "PutObject", {"Bucket": upload.bucket, "Key": upload.key, "Body": body})

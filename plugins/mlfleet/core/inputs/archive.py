@@ -5,33 +5,35 @@ from __future__ import annotations
 import gzip
 import io
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs.source import MAX_SOURCE_BYTES, list_source, walk
 
-MAX_SOURCE_BYTES = 100 << 20
 
-
-def pack_source(folder: Path) -> bytes:
-    """Pack a script's folder, without its hidden files: they are where credentials and editors' leftovers live."""
+def pack_source(folder: Path, members: Iterable[Path] | None = None) -> bytes:
+    """Pack a script's folder: the given members, or else all that ``list_source`` sends."""
     buffer = io.BytesIO()
-    pack(folder, buffer, limit=MAX_SOURCE_BYTES, hidden=False)
+    _write(folder, list_source(folder).members if members is None else members, buffer, MAX_SOURCE_BYTES)
     return buffer.getvalue()
 
 
-def pack(path: Path, into: IO[bytes], *, limit: int, hidden: bool) -> None:
-    """Write the archive. A folder's contents lie at its top, and links are followed.
+def pack(path: Path, into: IO[bytes], *, limit: int) -> None:
+    """Write the archive of a file, or of a whole folder. A folder's contents lie at its top, and links are followed.
 
     :param limit: the most bytes that the files may hold together.
-    :param hidden: whether to include names that start with a dot, and ``__pycache__``.
     """
+    _write(path, walk(path) if path.is_dir() else [path], into, limit)
+
+
+def _write(path: Path, members: Iterable[Path], into: IO[bytes], limit: int) -> None:
     root = path if path.is_dir() else path.parent
     with gzip.GzipFile("", "wb", fileobj=into, mtime=0) as zipped, tarfile.open(fileobj=zipped, mode="w") as tar:
         try:
             size = 0
-            for each in _members(path, hidden, ()) if path.is_dir() else [path]:
+            for each in members:
                 member = tarfile.TarInfo(each.relative_to(root).as_posix())
                 member.mode = 0o755 if each.stat().st_mode & 0o100 else 0o644
                 if each.is_dir():
@@ -45,15 +47,3 @@ def pack(path: Path, into: IO[bytes], *, limit: int, hidden: bool) -> None:
                     tar.addfile(member, file)
         except OSError as error:
             raise WrongRequest(f"cannot read {error.filename or path}: {error.strerror}") from None
-
-
-def _members(folder: Path, hidden: bool, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Yield the files under a folder, and its empty folders."""
-    if (real := folder.resolve()) in above:
-        raise WrongRequest(f"{folder} is a link to a folder that holds it; remove the link")
-    inside = sorted(each for each in folder.iterdir() if hidden or not each.name.startswith((".", "__pycache__")))
-    if above and not inside:
-        yield folder
-    yield from filter(Path.is_file, inside)
-    for each in filter(Path.is_dir, inside):
-        yield from _members(each, hidden, (*above, real))

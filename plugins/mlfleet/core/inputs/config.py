@@ -72,10 +72,10 @@ def unknown_keys(keys: Iterable[object], known: Iterable[str]) -> str:
     return " ".join(problems)
 
 
-def resolve(path: str | os.PathLike[str]) -> Path:
+def resolve(path: str | os.PathLike[str], include: Path | None = None) -> Path:
     """Return a file's path. A relative one starts from the include folder, or else from the folder above it."""
     given = Path(path).expanduser()
-    folder = settings.include_folder()
+    folder = include or settings.include_folder()
     return next((base / given for base in (folder, folder.parent) if os.path.exists(base / given)), folder / given)
 
 
