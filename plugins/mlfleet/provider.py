@@ -26,6 +26,11 @@ _OPTIONS = {
         "Calls a second for each process, where the defaults do not match the account's quotas.",
         "sagemaker.DescribeTrainingJob=10, sagemaker.CreateTrainingJob=2",
     ),
+    "registry_hosts": (
+        "The only hosts that may be asked about images, ECR's apart. The default is any. An image of another "
+        "registry runs by its tag.",
+        "registry.example.com, *.docker.io",
+    ),
 }
 
 

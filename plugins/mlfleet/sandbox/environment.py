@@ -26,6 +26,7 @@ OFFLINE = {
     "GCE_METADATA_HOST": "127.0.0.1:9",
     "GCE_METADATA_IP": "127.0.0.1:9",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "AIRFLOW__MLFLEET__REGISTRY_HOSTS": "127.0.0.1",
     "AIRFLOW__OPENLINEAGE__DISABLED": "true",
     # For a live task's log the UI also asks the task's host, at these ports. It has the files already.
     "AIRFLOW__CORE__HOSTNAME_CALLABLE": f"{__name__}.hostname",

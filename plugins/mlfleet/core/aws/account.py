@@ -19,7 +19,10 @@ __all__ = ["DEFAULT_CONN_ID", "Aws", "AwsOutage", "AwsRefusal"]
 DEFAULT_CONN_ID = "aws_default"
 
 #: A reply's key that leads to the next page, and the parameter that takes it.
-_PAGE_TOKENS = {"s3": ("NextContinuationToken", "ContinuationToken"), "logs": ("nextToken", "nextToken")}
+_PAGE_TOKENS = {
+    "s3": ("NextContinuationToken", "ContinuationToken"),
+    **dict.fromkeys(("logs", "ecr"), ("nextToken", "nextToken")),
+}
 
 
 class Aws(Frozen):

@@ -1,0 +1,1 @@
+"""What a registry knows of a container image: its digest, and the builds before it."""
