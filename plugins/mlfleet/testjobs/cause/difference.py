@@ -46,6 +46,8 @@ class Difference(BaseModel):
     interval: tuple[float, float] | None = None
     #: How many values were left out as those of slow hosts.
     left_out: int = 0
+    #: Set if the jobs printed it in more than one, so that their values do not compare.
+    units: list[str] = []
 
 
 def difference(
