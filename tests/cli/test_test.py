@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 from mlfleet import cli
-from mlfleet.cli import test as command
+from mlfleet.cli import following
 from mlfleet.sandbox.faults import Fault, Rule
 from tests.cli.rest_api import RestApi
 
@@ -20,7 +20,7 @@ from tests.cli.rest_api import RestApi
 @pytest.fixture
 def api(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(following, "POLL_SECONDS", 0.01)
     with RestApi() as api:
         for name, value in {"URL": api.url, "USER": "ci", "PASSWORD": "secret"}.items():
             monkeypatch.setenv(f"MLFLEET_AIRFLOW_{name}", value)

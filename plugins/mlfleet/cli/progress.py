@@ -30,8 +30,8 @@ class _Console(Console):
 class Progress:
     """A line for each change in a task's status. A look costs two listings, and one read for each change."""
 
-    def __init__(self) -> None:
-        self.console = _Console(markup=False, highlight=False, emoji=False)
+    def __init__(self, *, to_stderr: bool = False) -> None:
+        self.console = _Console(markup=False, highlight=False, emoji=False, stderr=to_stderr)
         if not self.console.is_terminal:
             self.console.width = _LOG_WIDTH
         self._names: Sequence[str] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Self
@@ -10,6 +10,9 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from mlfleet.core.frozen import Frozen
+from mlfleet.core.identity import fingerprint
+from mlfleet.testjobs.cause import patches
+from mlfleet.testjobs.cause.model import Compared, Diagnosis, Found, Inquiry, Search, Sides
 from mlfleet.testjobs.history.rule import Comparison, MetricStatus
 from mlfleet.testjobs.judge.metrics.sketch import Sketch
 from mlfleet.testjobs.matrix.fields import Threshold
@@ -47,8 +50,12 @@ class Expectation(BaseModel):
     instance_type: str = ""
     instances: int = 1
     image: str = ""
+    #: The image's digest, by which every job of the run names it. Empty if it could not be read.
+    digest: str = ""
     #: The script's path, and a digest of its folder.
     script: str = ""
+    #: Where that folder is kept, so that a later run's control can use it.
+    code_uri: str = ""
     #: Its script is started by the runner. One that an earlier release planned is not, and has only its log.
     runner: bool = False
     #: The matrix's variables, and the values of the test's axes.
@@ -84,6 +91,25 @@ class PlannedTest(BaseModel):
     #: For each job, from when it is asked for.
     train_timeout: int
     poll_interval: float = 30
+    #: What its task is to find out besides, or instead of, its verdict.
+    inquiry: Inquiry | None = None
+    #: Other builds of the test that an order may name, each as its changes to this one.
+    variants: dict[str, dict[str, Any]] = {}
+
+    @property
+    def identity(self) -> str:
+        """Changes when an edit makes the jobs so far worthless. A control does not matter to the verdict."""
+        test = self.test.model_dump(mode="json", exclude_defaults=True)
+        return fingerprint([test, self.variants] if isinstance(self.inquiry, Sides | Search) else test)
+
+    def variant(self, name: str) -> PlannedTest:
+        plain = self.model_dump(mode="json", exclude={"inquiry", "variants"})
+        return PlannedTest.model_validate(patches.apply(plain, self.variants[name])) if name else self
+
+    def asking(self, inquiry: Inquiry, variants: Mapping[str, PlannedTest]) -> PlannedTest:
+        plain = self.model_dump(mode="json")
+        changes = {name: patches.between(plain, each.model_dump(mode="json")) for name, each in variants.items()}
+        return self.model_copy(update={"inquiry": inquiry, "variants": changes})
 
 
 class RunSettings(BaseModel):
@@ -100,12 +126,17 @@ class RunSettings(BaseModel):
     supersede: str | None = None
     #: Whether it feeds the baselines.
     record: bool = False
+    #: Whether a regression that an image caused starts a search for the build.
+    bisects: bool = False
 
 
 class Purpose(StrEnum):
     FIRST = "first run"
     RETRY = "retry"
     CONFIRM = "confirmation"
+    CONTROL = "control"
+    COMPARE = "comparison"
+    SEARCH = "search"
 
 
 class Order(Frozen):
@@ -113,12 +144,20 @@ class Order(Frozen):
 
     purpose: Purpose = Purpose.FIRST
     why: str = ""
+    #: One of the planned test's variants, or "" for the test itself.
+    variant: str = ""
+    #: The Slurm nodes that it must have.
+    nodes: tuple[str, ...] = ()
     #: The type that an earlier job had, so that their values compare. None leaves the choice to the test.
     instance_type: str | None = None
     #: The hosts of each earlier job, which this one stays off if it can: one of them may be slow.
     avoid: tuple[tuple[str, ...], ...] = ()
     #: How many jobs for the same order have been lost to infrastructure or capacity.
     relaunches: int = 0
+
+    @property
+    def is_for_the_verdict(self) -> bool:
+        return self.purpose in (Purpose.FIRST, Purpose.RETRY, Purpose.CONFIRM)
 
     @property
     def title(self) -> str:
@@ -263,6 +302,9 @@ class Result(BaseModel):
     #: How many of its recent runs passed at the first try, and how many were judged.
     pass_rate: tuple[int, int] | None = None
     cost: float | None = None
+    diagnosis: Diagnosis | None = None
+    #: Of a comparison or a search. Its verdict says only that it came to an end.
+    answer: Compared | Found | None = None
 
     def but(self, **changes: Any) -> Self:
         return self.model_validate(dict(self) | changes)
@@ -275,6 +317,11 @@ class Result(BaseModel):
     def instance_hours(self) -> float | None:
         seconds = total(job.billable_seconds for job in self.jobs)
         return seconds / 3600 if seconds is not None and self.jobs_known else None
+
+    @property
+    def nodes(self) -> list[str]:
+        """Where its last job ran, on a backend whose machines keep their names."""
+        return self.jobs[-1].hosts if self.jobs else []
 
     @property
     def instance_type(self) -> str:

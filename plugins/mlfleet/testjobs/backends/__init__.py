@@ -91,6 +91,10 @@ class Backend(ABC):
     async def outputs(self, test: Expectation, job: JobSummary, names: Collection[str]) -> list[OutputFile]:
         """Return those of the named files that the script wrote under ``SM_OUTPUT_DATA_DIR``, on any host."""
 
+    async def room(self, planned: PlannedTest) -> int:
+        """Return how many of the test's jobs could start now without keeping another waiting."""
+        return 1
+
     async def attach_junit(self, memory: Mapping[str, Any], uri: str) -> None:  # noqa: B027 - only tickets take one
         """Add a job's JUnit report to whatever else keeps a record of the job. ``memory`` is its goal's."""
 

@@ -16,8 +16,9 @@ from mlfleet.core.identity import fingerprint
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.core.registry import systems
+from mlfleet.pool.inventory import read_pool
 from mlfleet.pool.logs import attach_report
-from mlfleet.pool.model import Ticket
+from mlfleet.pool.model import PoolRef, Ticket
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.model import secrets_in
@@ -126,6 +127,13 @@ class SageMakerBackend(Backend):
             ending.failure = Verdict.NO_CAPACITY if starved else own
             ending.may_relaunch = step.error.retryable or cause == "timeout"
         return ending
+
+    async def room(self, planned: PlannedTest) -> int:
+        assert planned.bucket
+        resources = planned.config["ResourceConfig"]
+        ref = PoolRef.at(self.aws, planned.bucket, resources["InstanceType"], TRAINING.job_type)
+        pool = await read_pool(ref, owners=False)
+        return 0 if pool.waiting else ((pool.limit or 0) - (pool.in_use or 0)) // planned.test.instances
 
     async def attach_junit(self, memory: Mapping[str, Any], uri: str) -> None:
         if own := memory.get("own_ticket"):

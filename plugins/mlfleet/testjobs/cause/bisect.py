@@ -133,7 +133,9 @@ class _State:
             return self._found(Blame.SLOPE, f"{said} ({sure}).", belief.confidence)
         if 0 < place < len(usable):
             return self._culprit(usable[place - 1], usable[place], belief.confidence)
-        end, said = (0, f"{first} is bad today too") if place == 0 else (len(self.search.builds) - 1, f"{last} is good today")
+        end, said = (
+            (0, f"{first} is bad today too") if place == 0 else (len(self.search.builds) - 1, f"{last} is good today")
+        )
         if end in self.broken:
             return self._undecided(f"{said}, and {self._name(end)} cannot be run.")
         return self._found(Blame.NOT_THE_IMAGE, f"It is not the {self._noun}: {said} ({sure}).", belief.confidence)

@@ -78,7 +78,10 @@ def _overall(found: Sequence[Difference], base: Sequence[Result], new: Sequence[
     if Standing.WORSE in standings:
         return Standing.WORSE, ""
     if young > old:
-        return Standing.UNDECIDED, f"The new side failed {young} of {len(new)} jobs, and the base side {old} of {len(base)}."
+        return (
+            Standing.UNDECIDED,
+            f"The new side failed {young} of {len(new)} jobs, and the base side {old} of {len(base)}.",
+        )
     if len(standings) == 1 or Standing.UNDECIDED in standings:
         return Standing.UNDECIDED if Standing.UNDECIDED in standings else standings.pop(), ""
     return Standing.NO_WORSE, ""

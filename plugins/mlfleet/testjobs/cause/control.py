@@ -135,7 +135,9 @@ class _Case:
         if bad:
             return self._shared(good, trial, said, trial.jobs(LAST_GOOD)[0])
         if controls.has_main and trial.is_bad(MAIN) and trial.is_as_bad(MAIN):
-            return Diagnosis(evidence=f"Main does the same: without this run's changes it {trial.said(MAIN)}.", excused=True)
+            return Diagnosis(
+                evidence=f"Main does the same: without this run's changes it {trial.said(MAIN)}.", excused=True
+            )
         return Diagnosis(evidence=said) if bad is None else self._changed_part(good, trial, said)
 
     def _unchanged(self, good: Point, trial: Trial) -> Diagnosis:

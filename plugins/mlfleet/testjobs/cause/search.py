@@ -20,8 +20,6 @@ from mlfleet.testjobs.history import noise
 
 #: The search ends when one explanation is this likely.
 SURE = 0.99
-#: The product of more likelihoods than this could leave the range of a float.
-MOST_SAMPLES = 100
 #: How likely each of the three explanations that blame no build is at first.
 _BLAMELESS = 0.05
 #: The shares of jobs whose value may be anything, and of a good build's jobs that look exactly like a bad build's.

@@ -108,7 +108,9 @@ class Trial:
         if self.first_nodes and not self.fall:
             self.is_bad("")
         jobs = [*self._own, *self.jobs(""), *self.jobs(LAST_GOOD)]
-        return [node for node in self.first_nodes if all((node in each.nodes) == (self._odds(each) < 0) for each in jobs)]
+        return [
+            node for node in self.first_nodes if all((node in each.nodes) == (self._odds(each) < 0) for each in jobs)
+        ]
 
     def jobs(self, variant: str) -> list[Result]:
         return [each.result for each in self._asked(variant) if self._is_usable(each.result)]
@@ -131,7 +133,9 @@ class Trial:
         return [each.result for each in self.outcomes if each.order.is_for_the_verdict and self._is_usable(each.result)]
 
     def _asked(self, variant: str) -> list[Outcome]:
-        return [each for each in self.outcomes if (each.order.purpose, each.order.variant) == (Purpose.CONTROL, variant)]
+        return [
+            each for each in self.outcomes if (each.order.purpose, each.order.variant) == (Purpose.CONTROL, variant)
+        ]
 
     def _values(self, variant: str) -> list[float]:
         values = (value_of(each, self.fall.metric) for each in self.jobs(variant)) if self.fall else ()
@@ -146,4 +150,10 @@ class Trial:
         if self.fall:
             return self.fall.odds_of_good(job)
         clean, runs = self.series.pass_rate
-        return _ONE_GOOD_JOB if job.verdict is Verdict.PASSED else _ONE_FLAKY_FAILURE if clean < 0.95 * runs else _ONE_BAD_JOB
+        return (
+            _ONE_GOOD_JOB
+            if job.verdict is Verdict.PASSED
+            else _ONE_FLAKY_FAILURE
+            if clean < 0.95 * runs
+            else _ONE_BAD_JOB
+        )

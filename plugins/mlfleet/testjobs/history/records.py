@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import AwareDatetime, BaseModel
 
 from mlfleet.core.identity import Owner, fingerprint, home_of
+from mlfleet.testjobs.cause.model import Diagnosis, Found
 from mlfleet.testjobs.history.rule import Finding
 from mlfleet.testjobs.judge.metrics.sketch import Sketch
 from mlfleet.testjobs.model import Expectation, Result, RunSettings, Verdict
@@ -30,10 +31,11 @@ class SeriesKey(NamedTuple):
 
     @classmethod
     def of(cls, result: Result) -> Self:
-        test = result.test
-        return cls(
-            test.name, test.runs_on, result.instance_type, test.instances, tuple(sorted(test.definition.items()))
-        )
+        return cls.planned(result.test)._replace(instance_type=result.instance_type)
+
+    @classmethod
+    def planned(cls, test: Expectation) -> Self:
+        return cls(test.name, test.runs_on, test.instance_type, test.instances, tuple(sorted(test.definition.items())))
 
     @property
     def machines(self) -> str:
@@ -65,7 +67,14 @@ class ResultRecord(BaseModel):
     quarantine: bool = False
     passed_on_retry: bool = False
     image: str = ""
+    digest: str = ""
     script: str = ""
+    code_uri: str = ""
+    #: A key of the run's ``packages``.
+    packages: str = ""
+    driver: str = ""
+    hosts: list[str] = []
+    diagnosis: Diagnosis | None = None
     variables: dict[str, str] = {}
     metrics: list[MetricRecord] = []
     instance_hours: float | None = None
@@ -95,6 +104,10 @@ class ResultRecord(BaseModel):
             reason=result.reason[:_REASON_LENGTH],
             passed_on_retry=result.passed_on_retry,
             metrics=metrics,
+            packages=fingerprint(result.packages) if result.packages else "",
+            driver=result.driver,
+            hosts=result.hosts,
+            diagnosis=result.diagnosis,
             instance_hours=result.instance_hours,
             cost=result.cost,
         )
@@ -120,6 +133,8 @@ class RunRecord(BaseModel):
     simulated: bool = False
     report_uri: str | None = None
     tests: list[ResultRecord]
+    #: Each list of installed packages once, since many tests share an image.
+    packages: dict[str, dict[str, str]] = {}
 
     @classmethod
     def of(cls, run: Owner, settings: RunSettings, results: Sequence[Result], report_uri: str) -> Self:
@@ -130,6 +145,7 @@ class RunRecord(BaseModel):
             recorded=settings.record,
             report_uri=report_uri,
             tests=[ResultRecord.of(result) for result in results],
+            packages={fingerprint(each.packages): each.packages for each in results if each.packages},
         )
 
     @property
@@ -138,3 +154,18 @@ class RunRecord(BaseModel):
         countdown = _END_OF_TIME - round(self.started_at.timestamp() * 1000)
         run = fingerprint([home_of(self.deployment, self.installation), self.dag_id, self.run_id], 12)
         return f"{countdown:013}-{self.started_at.astimezone(UTC):%Y%m%dT%H%M%SZ}-{run}.json"
+
+
+class Culprit(BaseModel):
+    """What a search between a last good and a first bad image found."""
+
+    format: Literal[1] = 1
+    #: The test that was searched with, and the search's run.
+    test: str
+    dag_id: str
+    run_id: str
+    found: Found
+
+    @property
+    def sentence(self) -> str:
+        return f"Search with {self.test}: {self.found.sentence}"

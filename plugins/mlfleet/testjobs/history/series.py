@@ -49,6 +49,11 @@ class Series(BaseModel):
         return [point for point in self.points if point.verdict and point.verdict.is_about_the_test][-WINDOW:]
 
     @property
+    def last_passes(self) -> list[Point]:
+        """Two, since a run whose report is cleared looks at the one before itself."""
+        return [point for point in self.points if point.verdict is Verdict.PASSED][-2:]
+
+    @property
     def pass_rate(self) -> tuple[int, int]:
         """How many of the judged runs passed without a retry, and how many there are."""
         return sum(point.passed_at_once for point in self.judged), len(self.judged)
@@ -89,8 +94,7 @@ class Series(BaseModel):
 
     def prune(self) -> None:
         """Drop the points that can no longer change a trend, so that a series does not grow with its age."""
-        # Two, since a run whose report is cleared looks at the one before itself.
-        last_good = [point for point in self.points if point.verdict is Verdict.PASSED][-2:]
+        last_good = self.last_passes
         needed = self.runs + self.judged + last_good
         for metric in {metric.name for point in self.points for metric in point.metrics}:
             readings = self._readings(metric) or [{}]

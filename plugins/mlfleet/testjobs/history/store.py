@@ -21,7 +21,7 @@ from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WrongRequest
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.history.noise import FEWEST_VALUES
-from mlfleet.testjobs.history.records import MetricRecord, ResultRecord, RunRecord, SeriesKey
+from mlfleet.testjobs.history.records import Culprit, MetricRecord, ResultRecord, RunRecord, SeriesKey
 from mlfleet.testjobs.history.rule import MetricStatus
 from mlfleet.testjobs.history.series import Series, points_of
 
@@ -55,6 +55,7 @@ class Summary(BaseModel):
     #: Why each of those that were skipped was skipped.
     skipped: dict[str, str] = {}
     series: list[Series] = []
+    packages: dict[str, dict[str, str]] = {}
 
 
 @dataclass
@@ -66,6 +67,8 @@ class Past:
     skipped: list[str] = field(default_factory=list)
     #: Why the history could not be read at all. Then there are no series, and that says nothing.
     unreadable: str | None = None
+    #: The package lists of each series' last good runs, by their points' ``packages``.
+    packages: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def series_of(self, key: SeriesKey) -> Series:
         """Return the series of a test's definition. History that has none belongs to the first definition to run."""
@@ -104,12 +107,14 @@ class History:
             each.key: Series.model_construct(points=[point for point in each.points if point.file_name not in dropped])
             for each in summary.series
         }
+        packages = dict(summary.packages)
         for start in range(0, len(new), _READS_AT_ONCE):
             batch = new[start : start + _READS_AT_ONCE]
             for each, record in zip(batch, await asyncio.gather(*map(self._record_or_why_not, batch)), strict=True):
                 if isinstance(record, str):
                     skipped[each.file_name] = record
                     continue
+                packages |= record.packages
                 for point in points_of(record, each.file_name):
                     series.setdefault(point.series, Series()).points.append(point)
         series = {key: one for key, one in series.items() if one.points}
@@ -117,8 +122,10 @@ class History:
         for one in series.values() if new else ():
             one.points.sort(key=lambda point: (point.started_at, point.file_name))
             one.prune()
-        self._summary = Summary(taken_in=etags, skipped=skipped, series=list(series.values()))
-        return Past(series, [*filter(None, [self._summary_problem]), *skipped.values()])
+        needed = {point.packages for one in series.values() for point in one.last_passes}
+        packages = {key: listed for key, listed in packages.items() if key in needed}
+        self._summary = Summary(taken_in=etags, skipped=skipped, series=list(series.values()), packages=packages)
+        return Past(series, [*filter(None, [self._summary_problem]), *skipped.values()], packages=packages)
 
     async def write(self, record: RunRecord) -> None:
         """Store a run's record, in place of the one that an earlier try of its report left."""
@@ -144,6 +151,16 @@ class History:
         await self.summarise()
         return record
 
+    async def write_culprit(self, fall: str, culprit: Culprit) -> None:
+        await s3.put(self._aws, self._culprit_uri(fall), culprit.model_dump_json().encode(), "application/json")
+
+    async def culprit(self, fall: str) -> Culprit | None:
+        """Return what a search between two images found, if one has. A file that cannot be read counts as none."""
+        stored = await self._aws.call("s3", "GetObject", s3.address(self._culprit_uri(fall)), excused="NoSuchKey")
+        with suppress(ValidationError):
+            return Culprit.model_validate_json(stored["Body"]) if stored else None
+        return None
+
     async def list_records(self, limit: int, *, recorded: bool = True) -> list[ListedRecord]:
         """Return the newest records, the newest first. ``recorded=False`` is for the runs that feed no baseline."""
         bucket = S3Address.parse(self._folder).bucket
@@ -162,6 +179,9 @@ class History:
                 if (version := json.loads(content)["format"]) > 1:
                     raise UnusableRecord(f"{listed.uri} has format {version}, from a newer mlfleet") from None
             raise UnusableRecord(f"{listed.uri} is damaged") from None
+
+    def _culprit_uri(self, fall: str) -> str:
+        return s3.join(self._folder, "culprits", f"{fall}.json")
 
     def _runs_folder(self, recorded: bool) -> str:
         # Apart, so that a busy day of pull requests cannot push the nightly runs out of the listing.

@@ -10,7 +10,9 @@ from mlfleet.testjobs.images.builds import Build
 from mlfleet.testjobs.images.oci import MANIFEST_TYPES
 from mlfleet.testjobs.images.reference import Reference
 
-HOST = re.compile(r"(?P<account>[0-9]{12})\.dkr[.-]ecr(?:-fips)?\.(?P<region>[a-z0-9-]+)\.(?:amazonaws\.com(?:\.cn)?|on\.aws)")
+HOST = re.compile(
+    r"(?P<account>[0-9]{12})\.dkr[.-]ecr(?:-fips)?\.(?P<region>[a-z0-9-]+)\.(?:amazonaws\.com(?:\.cn)?|on\.aws)"
+)
 
 
 class EcrRepository:
@@ -23,7 +25,9 @@ class EcrRepository:
     async def digest(self, version: str) -> str | None:
         # Unlike DescribeImages, this is allowed to whoever may pull the image, as with AWS's own.
         asked = {"imageIds": [{"imageDigest" if ":" in version else "imageTag": version}]}
-        reply = await self._aws.call("ecr", "BatchGetImage", self._where | asked | {"acceptedMediaTypes": MANIFEST_TYPES})
+        reply = await self._aws.call(
+            "ecr", "BatchGetImage", self._where | asked | {"acceptedMediaTypes": MANIFEST_TYPES}
+        )
         for failure in reply.get("failures", ()):
             if failure["failureCode"] != "ImageNotFound":
                 raise WrongRequest(f"ECR refused the image: {failure['failureCode']}")

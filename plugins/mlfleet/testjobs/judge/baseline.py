@@ -9,6 +9,7 @@ from mlfleet.testjobs.history.records import SeriesKey
 from mlfleet.testjobs.history.rule import WINDOW, Comparison, MetricStatus, Trend, compare
 from mlfleet.testjobs.history.series import Point, Series
 from mlfleet.testjobs.history.store import Past
+from mlfleet.testjobs.images.reference import described
 from mlfleet.testjobs.judge.metrics import units
 from mlfleet.testjobs.model import Expectation, MetricReading, Result, RunSettings, Verdict
 
@@ -118,7 +119,7 @@ def _trend_for(test: Expectation, metric: str, series: Series, recorded: bool) -
 
 def _build(test: Expectation | Point) -> dict[str, str]:
     variables = {f"variable {name}": value for name, value in test.variables.items()}
-    return {"image": test.image, "script": test.script} | variables
+    return {"image": described(test.image, test.digest), "script": test.script} | variables
 
 
 def _describe(name: str, found: Comparison, trend: Trend) -> str:
@@ -196,12 +197,16 @@ def _redefined(point: Point, test: Expectation) -> list[str]:
 def _since(good: Point, result: Result) -> str:
     old = _build(good) | {"machines": good.series.machines}
     new = _build(result.test) | {"machines": SeriesKey.of(result).machines}
+    # A tag can move, so with no digest on either side it says neither "same" nor "changed".
+    unsure = bool(good.image) and good.image == result.test.image and not (good.digest and result.test.digest)
+    if unsure:
+        new["image"] = old["image"]
     changes = [
         f"{what} {old.get(what) or 'none'} \N{RIGHTWARDS ARROW} {new.get(what) or 'none'}"
         for what in old | new
         if old.get(what, "") != new.get(what, "")
     ] + _redefined(good, result.test)
-    since = (
-        f"Changed since: {'; '.join(changes)}" if changes else "It had the same image, variables, script and machines"
-    )
+    same = f"It had the same {'image, ' * (not unsure)}variables, script and machines"
+    since = f"Changed since: {'; '.join(changes)}" if changes else same
+    since += ". Whether the image's tag has moved is not known" * unsure
     return f"Last good run: {good.run_id}{' (simulated)' * good.simulated}, on {good.started_at:%Y-%m-%d}. {since}"

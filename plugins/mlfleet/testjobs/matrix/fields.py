@@ -28,6 +28,8 @@ from mlfleet.testjobs.matrix import units
 MAX_ROUNDS = 3
 #: The most that a test may have of each, with those of the defaults.
 MAX_ENTRIES = {"metrics": 40, "hyperparameters": 90, "environment": 100, "secrets": 50}
+#: The budget of a search or a comparison, unless one is given, and the largest that may be.
+USUAL_MAX_JOBS, MAX_JOBS = 30, 100
 _MAX_TAGS = 100
 _MAX_UNROLLED = 10_000
 _MAX_SECONDS = 28 * 86400
@@ -323,6 +325,15 @@ class OwnerSettings(_Described):
     """The id of an Apprise connection."""
 
 
+class Bisect(_Described):
+    """Search for the build that did it, by itself, whenever an image has caused a regression or a failure."""
+
+    tags: Text | None = None
+    """Which tags are builds, such as nightly-*. By default, those named like the last good and the first bad one."""
+    max_jobs: int = Field(default=USUAL_MAX_JOBS, ge=1, le=MAX_JOBS)
+    """The most jobs that one search may run."""
+
+
 class Variables(_Described):
     variables: dict[Identifier, Value] = Field(default_factory=dict, max_length=100)
     """Used as ${name}. A run may override these, and no others."""
@@ -346,3 +357,6 @@ class MatrixSettings(Variables):
     """Money for an instance-hour, by instance type or Slurm partition."""
     owners: dict[Name, OwnerSettings] = Field(default_factory=dict)
     """Who is told when a verdict changes."""
+    registries: dict[Text, Text] = Field(default_factory=dict)
+    """The connection that holds each image registry's login, by the registry's host. ECR needs none."""
+    bisect: Bisect | None = None

@@ -11,6 +11,10 @@ from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel
 
+from mlfleet.core.text import first_few
+from mlfleet.testjobs.cause.model import Blame, packages_sentence
+from mlfleet.testjobs.history.records import Culprit
+
 _LISTED_TESTS = 15
 _LONGEST_REASON = 400
 #: A reason quotes the job's output, and chat services take these for a mention or a disguised link.
@@ -47,6 +51,20 @@ class Judged(BaseModel):
     reason: str
     #: How far from its baseline each regressed metric was last confirmed to be.
     regressions: dict[str, float] = {}
+    #: The next are the fields of its ``Diagnosis``.
+    cause: str | None = None
+    evidence: str = ""
+    packages: list[str] = []
+    culprit: str = ""
+    since: str = ""
+    fall: str = ""
+    instance_hours: float | None = None
+
+    @property
+    def explanation(self) -> str:
+        cause = [f"Cause: {self.cause}.", self.evidence[:_LONGEST_REASON], packages_sentence(self.packages)]
+        parts = [self.reason[:_LONGEST_REASON].rstrip(".") + ".", *cause, self.culprit]
+        return " ".join(parts) if self.evidence else self.reason[:_LONGEST_REASON]
 
 
 class Heard(BaseModel):
@@ -104,7 +122,7 @@ def compose(owner: str, changes: Sequence[tuple[Condition, Judged]], run: str, l
     if len(changes) == 1:
         what = f"{changes[0][1].name} {changes[0][0]}"
     lines = [
-        _inert(f"{test.name}: {change}" + f": {test.reason[:_LONGEST_REASON]}" * (change is not Condition.RECOVERED))
+        _inert(f"{test.name}: {change}" + f": {test.explanation}" * (change is not Condition.RECOVERED))
         for change, test in changes[:_LISTED_TESTS]
     ]
     while True:
@@ -119,6 +137,13 @@ def compose(owner: str, changes: Sequence[tuple[Condition, Judged]], run: str, l
         body=body,
         severity="failure" if red else "warning" if Condition.NO_VERDICT in counts else "success",
     )
+
+
+def compose_culprit(owner: str, tests: Sequence[str], culprit: Culprit, link: str, room: int) -> Message:
+    found, end = culprit.found, f"\n\nRun: {_inert(f'{culprit.dag_id} {culprit.run_id}')}\nReport: {link}"
+    what = f"{found.first_bad} did it" if found.answer is Blame.CULPRIT else f"the search's answer is: {found.answer}"
+    said = _inert(f"{first_few(tests, _LISTED_TESTS)}: {culprit.sentence}")
+    return Message(_inert(f"Training tests of {owner}: {what}"), said[: max(room - len(end), 0)] + end, "info")
 
 
 def _inert(text: str) -> str:

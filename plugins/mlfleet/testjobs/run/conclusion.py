@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -18,6 +19,7 @@ from mlfleet.core.identity import Owner
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import backend_for
+from mlfleet.testjobs.cause.model import Diagnosis
 from mlfleet.testjobs.history.records import RunRecord, SeriesKey
 from mlfleet.testjobs.history.store import History, Past
 from mlfleet.testjobs.judge.baseline import regressions, with_history
@@ -51,7 +53,7 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         failing = [result for result in self.results if result.fails_the_run]
-        judged = any(result.verdict.is_about_the_test for result in failing)
+        judged = any(result.verdict.is_about_the_test and not _diagnosis(result).excused for result in failing)
         stopped = any(result.verdict is Verdict.STOPPED for result in failing)
         return {
             "html_uri": self.html_uri,
@@ -81,8 +83,8 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
     for index, result in enumerate(await gather_results(aws, run, [each.test for each in planned], settings, past)):
         series[result.test.name] = earlier = past.series_of(SeriesKey.of(result)).before(settings.started_at)
         noted = result if past.unreadable else with_history(result, earlier, past, settings)
-        priced = noted.but(cost=_cost(result.jobs, settings.prices) if result.jobs_known else None)
-        results.append(await _with_links(aws, priced, sibling(run, TRAIN, index), base_url))
+        explained = await _with_cause(history, noted)
+        results.append(await with_bill(aws, explained, settings, sibling(run, TRAIN, index), base_url))
     results = await _with_cause_of_stop(results, run)
     written = Report(settings, results, s3.join(settings.folder, "report.html"), s3.join(settings.folder, "junit.xml"))
     written.problems = [f"The history cannot be read: {past.unreadable}"] if past.unreadable else list(past.skipped)
@@ -134,14 +136,25 @@ async def _with_cause_of_stop(results: list[Result], run: Owner) -> list[Result]
     return [result.but(reason=reason) if result.verdict is Verdict.STOPPED else result for result in results]
 
 
-async def _with_links(aws: Aws, result: Result, task: Owner, base_url: str) -> Result:
+async def _with_cause(history: History, result: Result) -> Result:
+    """Put the cause first among the notes, with what a search has found out since a standing regression began."""
+    if not (found := result.diagnosis) or not (found.evidence or found.excused):
+        return result
+    with suppress(FleetError):
+        if found.fall and (culprit := await _insisting(lambda: history.culprit(found.fall))):
+            found = found.model_copy(update={"culprit": culprit.sentence})
+    return result.but(diagnosis=found, notes=[*filter(None, [found.sentence, found.culprit]), *result.notes])
+
+
+async def with_bill(aws: Aws, result: Result, settings: RunSettings, task: Owner, base_url: str) -> Result:
+    """Add its cost and its links."""
     backend = backend_for(result.test.runs_on, aws)
     run_page = f"{base_url.rstrip('/')}/dags/{quote(task.dag_id, safe='')}/runs/{quote(task.run_id, safe='')}"
     links = {"Task log": f"{run_page}/tasks/{task.task_id}/mapped/{task.map_index}"}
     if result.jobs and (files := await s3.console_link(aws, result.test.folder)):
         links["Files in S3"] = files
     jobs = [job.model_copy(update={"links": await backend.links(job)}) for job in result.jobs]
-    return result.but(links=links, jobs=jobs)
+    return result.but(links=links, jobs=jobs, cost=_cost(jobs, settings.prices) if result.jobs_known else None)
 
 
 async def _write_junit(aws: Aws, run: Owner, results: list[Result], uri: str) -> tuple[str, list[str]]:
@@ -164,11 +177,17 @@ async def _write_junit(aws: Aws, run: Owner, results: list[Result], uri: str) ->
     return xml.decode(), parts
 
 
+def _diagnosis(result: Result) -> Diagnosis:
+    return result.diagnosis or Diagnosis()
+
+
 def _brief(result: Result) -> dict[str, Any]:
     said = {"verdict", "reason", "queue_seconds", "cost", "notes", "passed_on_retry", "steps"}
     return {
-        **result.test.model_dump(include={"name", "owner", "quarantine", "image", "tags"}),
+        **result.test.model_dump(include={"name", "owner", "quarantine", "image", "digest", "tags"}),
         **result.model_dump(include=said, mode="json"),
+        **_diagnosis(result).model_dump(mode="json"),
+        "cause": result.diagnosis and str(result.diagnosis.cause),
         "fails_the_run": result.fails_the_run,
         "metrics": {reading.name: reading.value for reading in result.readings},
         "regressions": regressions(result),

@@ -20,10 +20,11 @@ from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import CannotSee, FleetError, TryAgain, WrongRequest
 from mlfleet.core.frozen import Frozen
-from mlfleet.core.identity import Owner, fingerprint
+from mlfleet.core.identity import Owner
 from mlfleet.core.reconcile.goal import Goal, Restart, Terms, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Part, Remember, RunParts, Step, Wait
 from mlfleet.testjobs.backends import backend_for
+from mlfleet.testjobs.cause.model import Search, Sides
 from mlfleet.testjobs.history.store import History, Past
 from mlfleet.testjobs.judge.evidence import judge_job
 from mlfleet.testjobs.judge.verdicts import judge
@@ -121,12 +122,18 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
         return min(filter(None, (self._terms(job).deadline for job in self.memory.running)), default=None)
 
     def begin(self, restart: Restart | None) -> ExperimentMemory:
-        memory, planned = self.memory, fingerprint(self._test.model_dump(mode="json", exclude_defaults=True))
+        assert self.planned
+        memory, planned = self.memory, self.planned.identity
         cleared = restart in (Restart.CLEAR, Restart.CLEAR_AFTER_SUCCESS)
         edited = memory.planned not in ("", planned)
         # A task that succeeded has nothing under way, whatever an earlier release left in its memory.
         kept = () if restart is Restart.CLEAR_AFTER_SUCCESS else memory.running
-        running = tuple(job.but(cleared=job.cleared or cleared, unwanted=job.unwanted or edited) for job in kept)
+        # A plan that was made again may no longer have a control's variant.
+        known = {"", *self.planned.variants}
+        running = tuple(
+            job.but(cleared=job.cleared or cleared, unwanted=job.unwanted or edited or job.order.variant not in known)
+            for job in kept
+        )
         if memory.experiment is None or edited or (cleared and memory.concluded):
             memory = ExperimentMemory(experiment=self.terms.started_at, owner=self.terms.owner, planned=planned)
         return memory.but(running=running)
@@ -150,6 +157,7 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
             return self._run_or_pause(now)
         if isinstance(snapshot, Result):
             said = snapshot.verdict.capitalize() + " on retry" * snapshot.passed_on_retry
+            said = snapshot.answer.sentence if snapshot.answer else said
             return Done(said, snapshot) if memory.concluded else Remember(said, memory.but(concluded=True))
         assert self._journal
         pause = timedelta(seconds=self.relaunch_pause * any(order.relaunches for order in snapshot))
@@ -238,7 +246,7 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
         if job.unwanted or not self.planned:
             goal = backend.leftover(terms)
         else:
-            goal = backend.goal(self.planned, job.order, terms)
+            goal = backend.goal(self.planned.variant(job.order.variant), job.order, terms)
         if job.memory:
             goal.memory = type(goal.memory).model_validate(job.memory)
         else:
@@ -261,14 +269,18 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
 
     async def _next_step(self) -> list[Order] | Result:
         assert self.settings
+        assert self.planned
         journal, test, past = await self._read_journal(), self._test, Past()
+        inquiry, room = self.planned.inquiry, 1
         outcomes = journal.counted(self.memory.experiment)
-        if outcomes and test.thresholds:
+        if isinstance(inquiry, Sides | Search):
+            room = await backend_for(test.runs_on, self.aws).room(self.planned)
+        elif outcomes and (test.thresholds or outcomes[0].result.verdict is not Verdict.PASSED):
             try:
                 past = await patiently(History(self.aws, self.settings.artifacts).read, tries=3, on=WrongRequest)
             except WrongRequest as refusal:
                 past = Past(unreadable=str(refusal))
-        step = next_step(test, outcomes, past, self.settings)
+        step = next_step(test, outcomes, past, self.settings, inquiry, room)
         if isinstance(step, Result):
             return journal.billed(step, self.memory.experiment)
         # A mark reaches a worker only with its next heartbeat, by when another job would have been paid for.
@@ -287,7 +299,9 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
     async def _judge(self, job: RunningJob) -> Result:
         ending = job.ending
         assert ending
-        test = self._test.model_copy(update={"round": job.number + 1})
+        planned = self.planned and self.planned.variant("" if job.unwanted else job.order.variant)
+        assert planned
+        test = planned.test.model_copy(update={"round": job.number + 1})
         if job.unwanted:
             ending = ending.model_copy(update={"failure": Verdict.STOPPED, "message": "the test was edited"})
         if not (ending.jobs and ending.jobs[-1].created_at) or ending.failure in (Verdict.NO_CAPACITY, Verdict.STOPPED):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from airflow.sdk import BaseOperatorLink, Context, conf
@@ -12,6 +13,7 @@ from mlfleet.core.airflow import internals, runtime
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import Unavailable, WorkFailed
+from mlfleet.core.identity import Owner
 from mlfleet.core.inputs.arguments import flag, is_unset
 from mlfleet.core.inputs.config import Source
 from mlfleet.core.reconcile.goal import Terms, task_log
@@ -21,6 +23,8 @@ from mlfleet.core.text import first_few
 from mlfleet.sagemaker.links import JobLink, LogsLink
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import backend_for
+from mlfleet.testjobs.cause.planning import plan_controls
+from mlfleet.testjobs.cause.variants import Variants
 from mlfleet.testjobs.matrix.model import Names
 from mlfleet.testjobs.model import Result, RunSettings, Verdict
 from mlfleet.testjobs.run.conclusion import Report, write_report
@@ -72,13 +76,20 @@ class PlanTestsOperator(QuickOperator):
         self.record = record
 
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
-        plan = make_plan(self.matrix, self.tests, terms.owner, tags=self.tags, variables=self.variables)
+        started_at = context["dag_run"].run_after if "dag_run" in context else terms.started_at
+        plan, said = await self.plan(aws, terms.owner, started_at)
         for runs_on in {planned.test.runs_on for planned in plan.tests}:
             await backend_for(runs_on, aws).check([each for each in plan.tests if each.test.runs_on == runs_on])
-        settings = self._settings(plan, terms, context)
+        settings = self._settings(plan, started_at)
         for uri, archive in plan.uploads.items():
             await s3.put(aws, uri, archive, "application/gzip")
-        return Done(f"Planned {len(plan.picked)} of {len(plan.matrix.tests)} tests", (plan, settings))
+        return Done(said, (plan, settings))
+
+    async def plan(self, aws: Aws, run: Owner, started_at: datetime) -> tuple[RunPlan, str]:
+        """Return the plan, and a line about it."""
+        plan = make_plan(self.matrix, self.tests, run, tags=self.tags, variables=self.variables)
+        await plan_controls(Variants(plan, self.matrix, aws), started_at)
+        return plan, f"Planned {len(plan.picked)} of {len(plan.matrix.tests)} tests"
 
     def deliver(self, result: tuple[RunPlan, RunSettings], context: Context) -> Any:
         plan, settings = result
@@ -104,16 +115,17 @@ class PlanTestsOperator(QuickOperator):
                 context["ti"].xcom_push(key, value)
         return tests
 
-    def _settings(self, plan: RunPlan, terms: Terms, context: Context) -> RunSettings:
+    def _settings(self, plan: RunPlan, started_at: datetime) -> RunSettings:
         matrix, supersede = plan.matrix, None if is_unset(self.supersede) else str(self.supersede)
         return RunSettings(
             folder=plan.folder,
             artifacts=matrix.artifacts,
             matrix=self.matrix if isinstance(self.matrix, str) and plan.origin != "matrix" else "",
-            started_at=context["dag_run"].run_after if "dag_run" in context else terms.started_at,
+            started_at=started_at,
             variables=matrix.variables,
             prices=matrix.prices,
             supersede=supersede,
+            bisects=matrix.bisect is not None,
             record=not (supersede or matrix.overridden) if is_unset(self.record) else flag("record", self.record),
         )
 

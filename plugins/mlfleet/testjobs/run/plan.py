@@ -36,6 +36,8 @@ class RunPlan:
     shards: str | None = None
     tests: list[PlannedTest] = field(default_factory=list)
     uploads: dict[str, bytes] = field(default_factory=dict)
+    #: The digest of each folder that has been packed.
+    packed: dict[Path, str] = field(default_factory=dict)
 
 
 def make_plan(
@@ -55,14 +57,14 @@ def make_plan(
             # dSort overwrites and never deletes, so the shards of an edited spec need a folder of their own.
             plan.shards = s3.join(matrix.reshard.output, run, fingerprint(plan.spec, 8), "")
             load_spec(matrix.reshard.spec, plan.shards)
-    digests: dict[Path, str] = {}
     for test in plan.picked:
         with prefixed(f"{origin}: tests: {test.name!r}: "):
-            plan.tests.append(_plan_test(plan, test, _code(plan, test, digests)))
+            plan.tests.append(plan_test(plan, test, code_of(plan, test)))
     return plan
 
 
-def _code(plan: RunPlan, test: Cell, digests: dict[Path, str]) -> Code | None:
+def code_of(plan: RunPlan, test: Cell) -> Code | None:
+    digests = plan.packed
     if test.script is None:
         return None
     path = config.resolve(test.script.replace("\\", "/"))
@@ -77,7 +79,7 @@ def _code(plan: RunPlan, test: Cell, digests: dict[Path, str]) -> Code | None:
     return code
 
 
-def _plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
+def plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
     name = s3.slug(test.name, 40)
     folder = s3.join(plan.folder, "tests", name if name == test.name else f"{name}-{fingerprint(test.name, 6)}", "")
     channels = {channel: uri for channel, uri in ({"train": plan.shards} | test.channels).items() if uri}
@@ -90,6 +92,7 @@ def _plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
         instance_type=request.instance_type,
         instances=test.instances,
         script=f"{code.path.name}@{code.digest}" if code else "",
+        code_uri=code.uri if code else "",
         runner=code is not None,
         variables=plan.matrix.variables | test.axis_values,
         request=fingerprint(request.config),

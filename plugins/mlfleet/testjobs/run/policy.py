@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from mlfleet.testjobs.cause.bisect import next_probes
+from mlfleet.testjobs.cause.compare import next_pairs
+from mlfleet.testjobs.cause.control import explained
+from mlfleet.testjobs.cause.model import Inquiry, Search, Sides
 from mlfleet.testjobs.history.records import SeriesKey
 from mlfleet.testjobs.history.series import Series
 from mlfleet.testjobs.history.store import Past
@@ -15,12 +19,32 @@ RELAUNCHES = 2
 
 
 def next_step(
-    test: Expectation, outcomes: Sequence[Outcome], past: Past, settings: RunSettings
+    test: Expectation,
+    outcomes: Sequence[Outcome],
+    past: Past,
+    settings: RunSettings,
+    inquiry: Inquiry | None = None,
+    room: int = 1,
 ) -> list[Order] | Result:
     """Return the jobs to run next, all at once, or else the verdict.
 
     :param outcomes: of the test's jobs so far, in the order that they were asked for.
+    :param inquiry: the planned test's. With none, no cause is looked for.
+    :param room: for a comparison or a search, how many of its jobs could start now.
     """
+    if isinstance(inquiry, Sides | Search):
+        ask = next_pairs if isinstance(inquiry, Sides) else next_probes
+        answer = ask(test, inquiry, outcomes, room)  # type: ignore[arg-type]
+        return (
+            answer if isinstance(answer, list) else Result(test=test, verdict=Verdict.PASSED, reason="", answer=answer)
+        )
+    step = _for_the_verdict(test, [each for each in outcomes if each.order.is_for_the_verdict], past, settings)
+    return explained(step, inquiry, outcomes, past, settings) if inquiry and isinstance(step, Result) else step
+
+
+def _for_the_verdict(
+    test: Expectation, outcomes: Sequence[Outcome], past: Past, settings: RunSettings
+) -> list[Order] | Result:
     if not outcomes:
         return [Order()]
     last = outcomes[-1]

@@ -95,7 +95,9 @@ async def _compared_again(aws: Aws, given: Result, task: Owner, settings: RunSet
         (await _memory(task)).experiment,
     )
     step = next_step(given.test, journal.counted(experiment), past, settings)
-    return journal.billed(step, experiment) if isinstance(step, Result) else given
+    if not isinstance(step, Result):
+        return given
+    return journal.billed(step.but(diagnosis=given.diagnosis if step.verdict is given.verdict else None), experiment)
 
 
 async def _with_its_jobs(aws: Aws, result: Result, task: Owner, state: str) -> Result:

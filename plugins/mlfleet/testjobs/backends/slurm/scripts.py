@@ -123,6 +123,8 @@ def _for_enroot(image: str) -> str:
     """Enroot parts a registry from its repository with #, and knows Docker Hub only by its API's host."""
     if image.startswith(("/", "./")) or image.endswith(".sqsh") or "://" in image:
         return image
+    # Enroot 3 would take what stands before an @ for a user's name. Every version takes a digest as a tag.
+    image = re.sub(r"(:[\w.-]+)?@(?=sha256:)", ":", image)
     name = re.sub(r"^(index\.|registry-1\.)?docker\.io[/#]", "", image)
     if "#" in name:
         return name

@@ -1,0 +1,193 @@
+"""What the commands share that start a DAG run through Airflow's REST API, follow it, and stop it on Ctrl-C."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import secrets
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
+from pathlib import Path
+from types import FrameType
+from typing import Any, Self
+from urllib.parse import quote
+
+from mlfleet.cli.airflow_api import URL_VARIABLE, AirflowApi, DagRun
+from mlfleet.cli.progress import Progress
+from mlfleet.core.clock import monotonic, utcnow
+from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
+from mlfleet.core.inputs.arguments import seconds
+
+DAG_ID = "training_tests"
+POLL_SECONDS = 2.0
+
+#: How long a stopped run is followed, and how long its stop waits for an Airflow that is away.
+_WIND_DOWN_SECONDS = 600
+_STOP_PATIENCE_SECONDS = 30
+
+
+class Exit(IntEnum):
+    PASSED = 0
+    FAILED = 1
+    WRONG_REQUEST = 2
+    NO_VERDICT = 3
+
+
+#: Shows and saves the report of a run that has ended, given why the command stopped it, if it did. It returns the
+#: exit code, and what the report alone does not explain.
+Conclude = Callable[[DagRun, Progress, Mapping[str, Path], str], tuple[Exit, str]]
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--url", help=f"the address of Airflow's UI; by default {URL_VARIABLE}")
+    add("--matrix", metavar="PATH", help="the matrix, from the include folder on Airflow's side")
+    add("--html", type=Path, metavar="FILE", help="write the HTML report here")
+    add("--dag", default=DAG_ID, metavar="ID", help=f"your copy of the DAG; by default {DAG_ID}")
+    add("--timeout", metavar="SECONDS", help="end the run if it takes longer")
+    add("--patience", default="300", metavar="SECONDS", help="how long Airflow may stay away; by default 300")
+
+
+def assignments(option: str, texts: Sequence[str]) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts]
+    if wrong := [name for name, sign, _ in pairs if not (name and sign)]:
+        raise WrongRequest(f"{option}: {wrong[0]!r} is not NAME=VALUE")
+    return {name: value for name, _, value in pairs}
+
+
+def follow_run(
+    args: argparse.Namespace,
+    dag_id: str,
+    conf: Callable[[argparse.Namespace], dict[str, Any]],
+    conclude: Conclude,
+    outputs: Sequence[str],
+    on_trouble: Callable[[Mapping[str, Path], str], None] = lambda files, why: None,
+) -> int:
+    """Start a run, show it until it ends, and return the command's exit code.
+
+    :param outputs: the options that name a file to write.
+    :param on_trouble: is given those files, and what the command is about to say went wrong.
+    """
+    files: dict[str, Path] = {}
+    with Interruption() as interruption:
+        try:
+            files = _emptied({kind: file for kind in outputs if (file := getattr(args, kind))})
+            code, why = _run(args, dag_id, conf(args), conclude, files, interruption)
+        except FleetError as error:
+            code, why = Exit.WRONG_REQUEST if isinstance(error, WrongRequest) else Exit.NO_VERDICT, str(error)
+        except Exception as error:  # Python's own exit code, 1, would read as a failed test.
+            traceback.print_exc()
+            code, why = Exit.NO_VERDICT, f"The command broke: {error!r}"
+        if why:
+            on_trouble(files, why)
+            print(f"mlfleet {args.command}: {why}", file=sys.stderr)
+    return 128 + interruption.number if interruption.number else code
+
+
+class Interruption:
+    """Notes Ctrl-C, SIGTERM or a closed terminal. Raising instead could cut off the request that starts the run."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self.insists = False
+        self.api: AirflowApi | None = None
+
+    def __enter__(self) -> Self:
+        hang_up = [signal.SIGHUP] if hasattr(signal, "SIGHUP") and not signal.getsignal(signal.SIGHUP) else []  # nohup
+        self._before = {each: signal.signal(each, self._note) for each in (signal.SIGINT, signal.SIGTERM, *hang_up)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        self.number, self.insists = self.number or number, bool(self.number)
+        if self.api:
+            self.api.patience = 0 if self.insists else min(self.api.patience, _STOP_PATIENCE_SECONDS)
+
+
+def _run(
+    args: argparse.Namespace,
+    dag_id: str,
+    conf: Mapping[str, Any],
+    conclude: Conclude,
+    files: Mapping[str, Path],
+    interruption: Interruption,
+) -> tuple[Exit, str]:
+    progress = Progress(to_stderr=getattr(args, "json", False))
+    timeout = float("inf") if args.timeout is None else seconds("--timeout", args.timeout)
+    if not (url := args.url or os.environ.get(URL_VARIABLE)):
+        raise WrongRequest(f"Give --url or set {URL_VARIABLE}. Beside 'mlfleet up', run: source .sandbox/env")
+    patience = seconds("--patience", args.patience, allow_zero=True)
+    api = AirflowApi(url, os.environ, patience=patience, warn=lambda text: progress.say("airflow", text, "yellow"))
+    interruption.api = api
+    _check_dag(api, dag_id, conf)
+    if interruption.number:
+        return Exit.NO_VERDICT, "Interrupted before anything was started"
+    dag_run = DagRun(api, dag_id, f"ci__{utcnow():%Y-%m-%dT%H:%M:%S}_{secrets.token_hex(4)}")
+    accepted = False
+    try:
+        dag_run.start(conf)
+        accepted = True
+        progress.say("run", dag_run.link)
+        stopped = _follow(dag_run, progress, interruption, timeout, args.command)
+        if progress.refusal and not stopped:
+            return Exit.WRONG_REQUEST, progress.refusal
+        return conclude(dag_run, progress, files, stopped)
+    except FleetError as error:
+        if isinstance(error, WrongRequest) and not accepted:
+            raise
+        raise TryAgain(f"{error}. The run may still be going: {dag_run.link}") from None
+
+
+def _emptied(files: dict[str, Path]) -> dict[str, Path]:
+    """Check that the files can be written, and remove an earlier run's, which CI would publish as this one's."""
+    if len({file.resolve() for file in files.values()}) < len(files):
+        raise WrongRequest(f"{' and '.join(f'--{kind}' for kind in files)} name the same file")
+    for kind, file in files.items():
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(b"")
+            if file.is_file() and not file.is_symlink():
+                file.unlink()
+        except OSError as error:
+            raise WrongRequest(f"--{kind}: cannot write {file}: {error.strerror}") from None
+    return files
+
+
+def _check_dag(api: AirflowApi, dag_id: str, conf: Mapping[str, Any]) -> None:
+    dag = api.call("GET", f"/dags/{quote(dag_id, safe='')}/details", excused=404)
+    if dag is None:
+        raise WrongRequest(f"{api.url} has no DAG {dag_id!r}; check --url and --dag, and Airflow's import errors")
+    if dag["is_paused"]:
+        raise WrongRequest(f"The DAG {dag_id} is paused, so a run would never start; unpause it in Airflow")
+    # Airflow accepts any conf. An older copy of the DAG would test the wrong image, and pass.
+    if unknown := sorted(conf.keys() - (dag["params"] or {}).keys()):
+        raise WrongRequest(f"The DAG {dag_id} has no param {unknown[0]!r}; update it from the one in 'mlfleet init'")
+
+
+def _follow(run: DagRun, progress: Progress, interruption: Interruption, timeout: float, command: str) -> str:
+    """Show the run until it has ended. Return why this command stopped it, if it did."""
+    give_up_at = monotonic() + timeout
+    while not interruption.number and monotonic() < give_up_at:
+        if progress.look(run) or progress.refusal:
+            return ""
+        _pause(lambda: bool(interruption.number))
+    why = f"by {signal.Signals(interruption.number).name}" if interruption.number else f"after {timeout:g} s"
+    run.stop(f"mlfleet {command} stopped this run {why}")
+    progress.say("run", f"Stopped {why}. Waiting for its jobs to end; Ctrl-C leaves that to Airflow", "yellow")
+    give_up_at, first = monotonic() + _WIND_DOWN_SECONDS, interruption.number
+    while not (interruption.insists or interruption.number != first or monotonic() > give_up_at or progress.look(run)):
+        _pause(lambda: interruption.insists)
+    return f"The run was stopped {why}"
+
+
+def _pause(until: Callable[[], bool]) -> None:
+    wake_at = monotonic() + POLL_SECONDS
+    while not until() and monotonic() < wake_at:
+        time.sleep(0.05)

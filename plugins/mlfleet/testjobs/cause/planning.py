@@ -1,0 +1,116 @@
+"""Name each image of a run by its digest, and plan the controls that a regression or a new failure would need."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from mlfleet.core.clients.retry import patiently
+from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.core.reconcile.goal import task_log
+from mlfleet.testjobs import s3
+from mlfleet.testjobs.backends import Code
+from mlfleet.testjobs.cause.control import build_of, last_good
+from mlfleet.testjobs.cause.model import LAST_GOOD, MAIN, Cause, Controls
+from mlfleet.testjobs.cause.variants import Recipe, Variants
+from mlfleet.testjobs.history.records import SeriesKey
+from mlfleet.testjobs.history.series import Point
+from mlfleet.testjobs.history.store import History, Past
+from mlfleet.testjobs.images.reference import described
+from mlfleet.testjobs.model import PlannedTest
+
+
+async def pin_images(variants: Variants) -> list[Recipe]:
+    """Put digests into the plan's tests, and return what each is made from."""
+    plan = variants.plan
+    recipes = [variants.recipe(each.test.name) for each in plan.tests]
+    await variants.look_up(recipes)
+    for index, recipe in enumerate(recipes):
+        if variants.digest(recipe):
+            plan.tests[index] = variants.planned(recipe)
+    return recipes
+
+
+async def plan_controls(variants: Variants, started_at: datetime) -> None:
+    """Nothing that goes wrong here fails the run. It only leaves a cause unknown."""
+    plan, recipes, past = variants.plan, await pin_images(variants), Past()
+    try:
+        past = await patiently(History(variants.aws, plan.matrix.artifacts).read, tries=3)
+    except FleetError as error:
+        task_log.warning("No control can be planned, as the history cannot be read: %s", error)
+    archives: dict[str, bool] = {}
+    for index, (planned, recipe) in enumerate(zip(plan.tests, recipes, strict=True)):
+        key = SeriesKey.planned(planned.test)
+        controls, others = Controls(), dict[str, PlannedTest]()
+        if good := last_good(past.series_of(key).before(started_at)):
+            controls.build = build_of(good)
+            try:
+                others = await _like_last_good(variants, recipe, planned, good, controls, archives)
+            except FleetError as error:
+                controls.obstacle = f"The last good run, {good.run_id}, cannot be repeated: {error}."
+            others |= await _as_main(variants, planned, others.get(LAST_GOOD))
+            controls.has_main = MAIN in others
+        plan.tests[index] = planned.asking(controls, others)
+
+
+async def _like_last_good(
+    variants: Variants,
+    tonight: Recipe,
+    planned: PlannedTest,
+    good: Point,
+    controls: Controls,
+    archives: dict[str, bool],
+) -> dict[str, PlannedTest]:
+    """Return that run's build, and tonight's with each part put back. It fills in ``controls`` on the way."""
+    test, parts = planned.test, dict[Cause, Recipe]()
+    declared = variants.plan.matrix.variables
+    earlier = {
+        name: then for name in declared if (then := good.variables.get(name)) not in (None, test.variables[name])
+    }
+    old = variants.recipe(test.name, declared | earlier) if earlier else tonight
+    # A variable that only names the image, as a tag does, is the image.
+    with_old_values = replace(old, image=tonight.image, code=tonight.code)
+    if earlier and _job_of(variants.planned(with_old_values)) != _job_of(planned):
+        parts[Cause.VARIABLES] = with_old_values
+    if good.digest != test.digest if good.digest and test.digest else good.image != test.image:
+        parts[Cause.IMAGE] = replace(tonight, image=good.image, digest=good.digest)
+    if good.image and not (good.digest and (test.digest or Cause.IMAGE in parts)):
+        controls.doubt = f"But no digest shows which image {good.image} stood for in both runs."
+    if good.script != test.script:
+        program, _, digest = good.script.rpartition("@")
+        parts[Cause.SCRIPT] = replace(tonight, code=Code(Path(program), good.code_uri, digest) if good.script else None)
+    controls.differing = sorted(parts)
+    if not parts:
+        return {}
+    image, code = parts.get(Cause.IMAGE, tonight), parts.get(Cause.SCRIPT, tonight).code
+    await variants.look_up([image])
+    if Cause.IMAGE in parts and (variants.is_missing(image) or bool(good.image) != bool(test.image)):
+        raise WrongRequest(f"its image, {described(good.image, good.digest) or 'none'}, is no longer to be had")
+    if Cause.SCRIPT in parts and not (code and await _is_kept(variants, code.uri, archives)):
+        raise WrongRequest("its script is no longer to be had")
+    whole = replace(old, image=image.image, digest=image.digest, code=code)
+    singly = {str(part): each for part, each in parts.items() if len(parts) > 1}
+    return {name: variants.planned(each) for name, each in ({LAST_GOOD: whole} | singly).items()}
+
+
+async def _as_main(variants: Variants, planned: PlannedTest, control: PlannedTest | None) -> dict[str, PlannedTest]:
+    """Main may have got worse since its last recorded run, and a pull request must not be blamed for that."""
+    with suppress(WrongRequest):
+        if variants.plan.matrix.overridden:
+            await variants.look_up([recipe := variants.recipe(planned.test.name, {})])
+            main = variants.planned(recipe)
+            if all(_job_of(main) != _job_of(other) for other in (planned, control) if other):
+                return {MAIN: main}
+    return {}
+
+
+async def _is_kept(variants: Variants, uri: str, known: dict[str, bool]) -> bool:
+    if uri not in known:
+        known[uri] = bool(uri) and await patiently(lambda: s3.size(variants.aws, uri), tries=3) is not None
+    return known[uri]
+
+
+def _job_of(planned: PlannedTest) -> object:
+    return planned.model_dump(exclude={"test", "inquiry", "variants"})

@@ -1,0 +1,86 @@
+"""Plan a test as another build: with another image, script or variables, and its image named by its digest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.errors import WrongRequest
+from mlfleet.core.inputs.config import Source
+from mlfleet.testjobs.backends import Code
+from mlfleet.testjobs.images.reference import Reference, pinned
+from mlfleet.testjobs.images.registries import Registries
+from mlfleet.testjobs.matrix.model import Cell, Matrix, load_matrix
+from mlfleet.testjobs.model import PlannedTest
+from mlfleet.testjobs.run.plan import RunPlan, code_of, plan_test
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that one variant is made from."""
+
+    matrix: Matrix
+    cell: Cell
+    code: Code | None
+    #: The image under test, as it is shown. Empty for a test that runs in none.
+    image: str
+    #: Set for an image of the past. Otherwise the registry says what the tag means now.
+    digest: str = ""
+
+
+@dataclass
+class Variants:
+    """Makes the variants of one run's tests. Each image is looked up once, so that all its jobs get the same."""
+
+    plan: RunPlan
+    source: Source
+    aws: Aws
+    #: None for an image that its registry does not have.
+    _digests: dict[str, str | None] = field(default_factory=dict)
+    _asked: set[str] = field(default_factory=set)
+    _matrices: dict[tuple[tuple[str, str], ...], Matrix] = field(default_factory=dict)
+
+    @property
+    def registries(self) -> Registries:
+        return Registries(self.aws, self.plan.matrix.registries)
+
+    def recipe(self, name: str, variables: Mapping[str, str] | None = None) -> Recipe:
+        """Return the test as the run has it, or as the matrix has it with just these variables overridden."""
+        matrix = self.plan.matrix
+        if variables is not None:
+            if (key := tuple(sorted(variables.items()))) not in self._matrices:
+                self._matrices[key] = load_matrix(self.source, variables)[0]
+            matrix = self._matrices[key]
+        if not (cell := next((each for each in matrix.tests if each.name == name), None)):
+            raise WrongRequest(f"with other values for its variables, the matrix has no test named {name!r}")
+        if matrix.reshard != self.plan.matrix.reshard:
+            raise WrongRequest("the other values change the reshard, and a run has only one")
+        return Recipe(matrix, cell, code_of(self.plan, cell), _image_of(cell))
+
+    async def look_up(self, recipes: Iterable[Recipe]) -> None:
+        images = {pinned(each.image, each.digest) for each in recipes} - self._asked
+        self._asked |= images
+        self._digests |= await self.registries.digests(sorted(images))
+
+    def is_missing(self, recipe: Recipe) -> bool:
+        return self._digests.get(pinned(recipe.image, recipe.digest), "") is None
+
+    def digest(self, recipe: Recipe) -> str:
+        written = Reference.parse(recipe.image)
+        return recipe.digest or (written and written.digest) or self._digests.get(recipe.image) or ""
+
+    def planned(self, recipe: Recipe) -> PlannedTest:
+        digest = self.digest(recipe)
+        cell = _with_image(recipe.cell, pinned(recipe.image, digest)) if recipe.image else recipe.cell
+        made = plan_test(replace(self.plan, matrix=recipe.matrix), cell, recipe.code)
+        made.test = made.test.model_copy(update={"image": recipe.image, "digest": digest})
+        return made
+
+
+def _image_of(cell: Cell) -> str:
+    return cell.image if cell.runs_on != "slurm" or cell.slurm.pyxis else ""
+
+
+def _with_image(cell: Cell, image: str) -> Cell:
+    return cell.model_copy(update={"image": image})
