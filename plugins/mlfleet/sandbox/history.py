@@ -1,12 +1,13 @@
 """Four weeks of made-up nights for the shipped examples, so that the Tests view has something to show.
 
-Each record says that it is simulated. A test that is not one of the examples gets none.
+Each record says that it is simulated. A test that is not one of the examples gets none. One example's
+slump has its culprit among simulated builds in the sandbox's ECR, for ``mlfleet bisect`` to find.
 """
 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -14,6 +15,10 @@ from pathlib import Path
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.identity import Owner
+from mlfleet.sandbox import images
+from mlfleet.sandbox.aws import AwsStandIn
+from mlfleet.testjobs.cause.control import fall_key
+from mlfleet.testjobs.cause.model import Cause, Diagnosis
 from mlfleet.testjobs.history.records import MetricRecord, ResultRecord, RunRecord
 from mlfleet.testjobs.history.rule import MOST_JOBS, MetricStatus, Trend, compare
 from mlfleet.testjobs.history.store import History
@@ -22,6 +27,9 @@ from mlfleet.testjobs.model import Expectation, Verdict
 from mlfleet.testjobs.run.plan import make_plan
 
 NIGHTS = 28
+_SLUMP_NIGHTS = range(6, 10)
+#: The nights before the slump ran the first of these builds, and its own nights the last.
+_BUILDS, _CULPRIT = 12, 8
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ _STORIES = {
         {"accuracy": (0.13, 0.01), "loss": (3.2, 0.03)}, always_fails="accuracy is below 0.9"
     ),
     ("allreduce", "frameworks/allreduce.py"): _Story({"records": (1797, 0)}, flakiness=0.08),
-    ("matmul", "frameworks/matmul.py"): _Story({"precise_bits": (21.8, 0.1)}, slump=range(6, 10)),
+    ("matmul", "frameworks/matmul.py"): _Story({"precise_bits": (21.8, 0.1)}, slump=_SLUMP_NIGHTS),
     ("checks", "frameworks/checks/run.py"): _Story(flakiness=0.02),
 }
 _NIGHT_WITHOUT_GPUS = 17
@@ -49,9 +57,39 @@ _SLUMP = 0.87
 _PLANNER = Owner(deployment="sandbox", dag_id="training_tests", task_id="plan", run_id="simulated")
 
 
-async def simulate(aws: Aws, path: Path, matrix: Matrix) -> None:
+def push_builds(aws: AwsStandIn, matrix: Matrix) -> dict[str, list[str]]:
+    """Push the builds that led into the slump. Return their digests, by the image that they are earlier builds of."""
+    slumps = {key for key, story in _STORIES.items() if story.slump}
+    named = sorted({test.image for test in matrix.tests if (test.family, test.script) in slumps})
+    return {
+        image: [
+            images.push(aws, image.replace(":nightly", f":simulated-{number:02}"), _contents(number))
+            for number in range(1, _BUILDS + 1)
+        ]
+        for image in named
+        if ":nightly" in image
+    }
+
+
+def _contents(build: int) -> images.Contents:
+    packages = {"simulated-kernels": "2.23" if build >= _CULPRIT else "2.21", "simulated-tools": f"1.{build // 5}"}
+    return images.Contents(environment={"MATMUL_INPUT_BITS": "18"} if build >= _CULPRIT else {}, packages=packages)
+
+
+async def simulate(
+    aws: Aws, path: Path, matrix: Matrix, digests: Mapping[str, str], builds: Mapping[str, Sequence[str]]
+) -> None:
+    """:param digests: those of the matrix's images today. ``builds`` is from ``push_builds``."""
     history = History(aws, matrix.artifacts)
-    for record in simulated_runs(path, matrix, utcnow()):
+    for back, record in zip(reversed(range(NIGHTS)), simulated_runs(path, matrix, utcnow()), strict=False):
+        for test in record.tests:
+            test.digest = digests.get(test.image, "")
+            if (earlier := builds.get(test.image)) and back >= _SLUMP_NIGHTS.start:
+                test.digest = earlier[-1 if back in _SLUMP_NIGHTS else 0]
+                if test.verdict is Verdict.REGRESSED and back in _SLUMP_NIGHTS:
+                    evidence = "The last good run's image, run again, gave its usual value (simulated)."
+                    fall = fall_key(earlier[0], earlier[-1])
+                    test.diagnosis = Diagnosis(cause=Cause.IMAGE, evidence=evidence, fall=fall)
         await history.write(record)
 
 

@@ -46,6 +46,7 @@ class Enforcer:
     def refusal(self, operation: str, request: Request) -> Need | None:
         service, _, name = operation.partition(".")
         readers = {"s3": self._s3, "sagemaker": self._sagemaker, "logs": self._logs, "ec2": self._ec2, "iam": self._iam}
+        readers["ecr"] = self._ecr
         # Asking who one is, and taking on the connection's role, are not this policy's business.
         needs = [] if service == "sts" else readers.get(service, lambda *_: [Need(f"{service}:{name}")])(name, request)
         for need in needs:
@@ -95,6 +96,10 @@ class Enforcer:
             arn = key if ":key/" in key else f"arn:aws:kms:{self._scope}:key/{key}"
             alias = {"kms:ResourceAliases": key[key.find("alias/") :]}
             yield from (Need(action, arn, alias) for action in ("kms:CreateGrant", "kms:DescribeKey"))
+
+    def _ecr(self, name: str, request: Request) -> Iterator[Need]:
+        region, body = self._scope.partition(":")[0], request.json()
+        yield Need(f"ecr:{name}", f"arn:aws:ecr:{region}:{body['registryId']}:repository/{body['repositoryName']}")
 
     def _logs(self, name: str, request: Request) -> Iterator[Need]:
         body = request.json()

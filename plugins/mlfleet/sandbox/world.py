@@ -14,7 +14,7 @@ from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import Unavailable
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.upkeep import set_limit
-from mlfleet.sandbox import example, history
+from mlfleet.sandbox import example, history, images
 from mlfleet.sandbox.aws import AwsStandIn
 from mlfleet.sandbox.dsort import DsortStandIn
 from mlfleet.sandbox.environment import offline
@@ -90,7 +90,8 @@ class Sandbox:
     def simulate_history(self) -> None:
         """Give the shipped examples a few weeks of earlier runs, which say that they are made up."""
         for name, matrix in self.matrices.items():
-            self._run(history.simulate(Aws(conn_id=None), self.include / name, matrix))
+            builds = history.push_builds(self.aws, matrix)
+            self._run(history.simulate(Aws(conn_id=None), self.include / name, matrix, self.digests, builds))
 
     def _start(self, stand_in: StandInT) -> StandInT:
         self._stand_ins.append(self._stack.enter_context(stand_in))
@@ -108,6 +109,8 @@ class Sandbox:
         for bucket, name, content in example.shards(self.include):
             self.dsort.store.put(f"ais://{bucket}/{name}", content)
             self.dsort.store.put(f"s3://{DATA_BUCKET}/{bucket}/{name}", content)
+        named = {test.image for matrix in self.matrices.values() for test in matrix.tests}
+        self.digests = {image: images.push(self.aws, image) for image in sorted(named)}
         self._run(self._set_limits())
 
     def _run(self, work: Coroutine[Any, Any, None]) -> None:

@@ -1,4 +1,4 @@
-"""Run a training job's script as one local process for each instance. Its image is not used."""
+"""Run a training job's script as one local process for each instance. Only a simulated image has an effect."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from botocore.exceptions import ClientError
 
+from mlfleet.sandbox import images
 from mlfleet.sandbox.sagemaker import transfers
 from mlfleet.sandbox.sagemaker.jobs import instances
 from mlfleet.sandbox.sagemaker.run import Program, Run, within_limit
@@ -37,11 +38,14 @@ class TrainingRun(Run):
         self._advance("Downloading")
         self._download(hosts)
         self._install(script)
+        image = images.pull(self._aws, self._job.request.get("AlgorithmSpecification", {}).get("TrainingImage", ""))
+        for host in hosts:
+            image.unpack(host.root / "site-packages")
         ending, failed = self._execute(
             [
                 Program(
                     script.command(),
-                    self._environment(launch, hosts),
+                    image.environment | self._environment(launch, hosts),
                     launch.host.root / "code",
                     launch.logs_as.name,
                     launch.prefix,
@@ -111,13 +115,14 @@ class TrainingRun(Run):
         network = {"addresses": addresses, "current": launch.host.name, "isolated": self._isolated}
         given: Mapping[str, str] = self._job.request.get("Environment", {})
         path = (str(Path(__file__).with_name("container")), str(launch.host.root / "code"), given.get("PYTHONPATH"))
+        packages = [str(folder) for folder in launch.host.root.glob("site-packages")]
         return {
             "TRAINING_JOB_NAME": self._job.name,
             "TRAINING_JOB_ARN": self._job.arn,
             **given,
             **({} if self._isolated else self._aws.environment()),
             **launch.variables,
-            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            "PYTHONPATH": os.pathsep.join(filter(None, [*path, *packages])),
             "MLFLEET_SANDBOX_NETWORK": json.dumps(network),
         }
 

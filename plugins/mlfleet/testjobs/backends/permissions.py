@@ -11,6 +11,8 @@ from mlfleet.sagemaker.api import TRAINING, find
 from mlfleet.sagemaker.permissions import job_grants
 from mlfleet.sagemaker.request import load_config
 from mlfleet.testjobs.backends import JobFiles, backend_for
+from mlfleet.testjobs.images import ecr
+from mlfleet.testjobs.images.reference import Reference
 from mlfleet.testjobs.matrix.model import Cell, Matrix
 
 _ARTIFACTS = "Keep code, reports and history"
@@ -20,10 +22,18 @@ def grants(loaded: LoadedFiles) -> Iterator[Grant]:
     for matrix in (model for model in loaded.values() if isinstance(model, Matrix)):
         yield Grant(_ARTIFACTS, ("s3:GetObject", "s3:PutObject"), (objects_arn(matrix.artifacts),))
         yield Grant(_ARTIFACTS, ("s3:ListBucket",), (bucket_arn(matrix.artifacts),))
+        yield from _on_images(matrix)
         for test in matrix.tests:
             given = {"train": matrix.reshard.output if matrix.reshard else None} | test.channels
             channels = {name: uri for name, uri in given.items() if uri and uri.startswith("s3://")}
             yield from (_on_sagemaker if test.runs_on == "sagemaker" else _on_slurm)(test, matrix, channels)
+
+
+def _on_images(matrix: Matrix) -> Iterator[Grant]:
+    for reference in filter(None, map(Reference.parse, {test.image for test in matrix.tests})):
+        if host := ecr.HOST.fullmatch(reference.registry):
+            arn = f"arn:aws:ecr:{host['region']}:{host['account']}:repository/{reference.repository}"
+            yield Grant("Look up images' digests, and list builds", ("ecr:BatchGetImage", "ecr:DescribeImages"), (arn,))
 
 
 def _on_sagemaker(test: Cell, matrix: Matrix, channels: dict[str, str]) -> Iterator[Grant]:

@@ -34,11 +34,15 @@ def last_good(series: Series) -> Point | None:
     return next((point for point in reversed(series.points) if point.verdict is Verdict.PASSED), None)
 
 
+def fall_key(good_digest: str, bad_digest: str) -> str:
+    return fingerprint([good_digest, bad_digest])
+
+
 def fall_between(good: Point, bad: Expectation | Point) -> str:
     """Name the two images, if a search among the builds between them is possible."""
     old, new = Reference.parse(good.image), Reference.parse(bad.image)
     alike = old and new and (old.registry, old.repository) == (new.registry, new.repository)
-    return fingerprint([good.digest, bad.digest]) if alike and "" != good.digest != bad.digest != "" else ""
+    return fall_key(good.digest, bad.digest) if alike and "" != good.digest != bad.digest != "" else ""
 
 
 def explained(

@@ -68,8 +68,9 @@ class Trial:
         return next((each.nodes for each in self._own if self._odds(each) < 0), [])
 
     def is_bad(self, variant: str, nodes: Sequence[str] = (), also: Sequence[Result] = ()) -> bool | None:
-        """Return None if its jobs cannot tell, or raise ``JobWanted``. The job runs on ``nodes``, or else off tonight's.
+        """Return None if its jobs cannot tell, or raise ``JobWanted``.
 
+        :param nodes: where its jobs run. With none, they stay off tonight's.
         :param also: other jobs that count as its own.
         """
         asked = self._asked(variant)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
-from os.path import commonprefix
+from itertools import takewhile
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.testjobs.images.reference import short
@@ -27,15 +27,19 @@ class Build:
 
 
 def likely_pattern(good: Build, bad: Build) -> str:
-    """Return the words that a tag of each shares, as ``nightly-*-py311``. A repository may hold other kinds of build."""
+    """Return the words that their tags share, as ``nightly-*-py311``. A repository may hold other kinds of build."""
 
     def shared(old: str, new: str) -> str:
         first, second = re.split(r"([-_.])", old), re.split(r"([-_.])", new)
-        start = len(commonprefix([first, second]))
-        end = commonprefix([first[start:][::-1], second[start:][::-1]])
+        start = len(_common(first, second))
+        end = _common(first[start:][::-1], second[start:][::-1])
         return "".join([*first[:start], "*", *reversed(end)])
 
     return max((shared(old, new) for old in good.tags for new in bad.tags), key=len, default="*")
+
+
+def _common(first: list[str], second: list[str]) -> list[str]:
+    return [word for word, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
 
 
 def between(builds: Sequence[Build], good: Build, bad: Build, pattern: str) -> list[Build]:

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import httpx
 
-from mlfleet.core.airflow import runtime, settings
+from mlfleet.core.airflow import settings
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
@@ -81,6 +81,8 @@ class Registries:
         address = f"{'http' if host.partition(':')[0] in ('127.0.0.1', 'localhost') else 'https'}://{host}"
         login, authority = RegistryLogin(), None
         if conn_id := self.logins.get(registry):
+            from mlfleet.core.airflow import runtime  # Late: only a login needs Airflow.
+
             connection = await runtime.connection(conn_id)
             login = RegistryLogin(connection.login or "", connection.password or "")
             address = connection.host if connection.host and "://" in connection.host else address

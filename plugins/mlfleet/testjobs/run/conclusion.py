@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -141,7 +142,7 @@ async def _with_cause(history: History, result: Result) -> Result:
     if not (found := result.diagnosis) or not (found.evidence or found.excused):
         return result
     with suppress(FleetError):
-        if found.fall and (culprit := await _insisting(lambda: history.culprit(found.fall))):
+        if found.fall and (culprit := await _insisting(partial(history.culprit, found.fall))):
             found = found.model_copy(update={"culprit": culprit.sentence})
     return result.but(diagnosis=found, notes=[*filter(None, [found.sentence, found.culprit]), *result.notes])
 
