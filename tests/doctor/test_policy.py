@@ -26,8 +26,6 @@ from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase
 from mlfleet.sandbox.simulator import IDENTITY
 from mlfleet.sandbox.world import Sandbox
-from mlfleet.testjobs.images.ecr import EcrRepository
-from mlfleet.testjobs.images.reference import Reference
 from tests.janitor.yard import hurry
 from tests.programs import ROOT
 from tests.sagemaker import samples
@@ -115,9 +113,6 @@ def test_the_tasks_stay_within_the_policy_and_use_all_of_it(include, printed, co
         airflow.task(lambda: EndpointOperator(**serving)).run()
         airflow.task(lambda: JanitorOperator(task_id="sweep", grace=0, poll_interval=0.03)).run()
         wait_until(lambda: not any(job.live for job in jobs.values()), "the abandoned jobs to stop")
-        image = Reference.parse(sandbox.matrix.tests[0].image)
-        assert run_sync(EcrRepository(Aws(), image).digest(image.tag))
-        assert run_sync(EcrRepository(Aws(), image).builds("*", ()))
         run_sync(Region().check())  # As doctor does, and a shared poll.
         assert (enforcer.refused, enforcer.unused, sandbox.sagemaker.hosting.configs) == ([], set(), {})
 

@@ -14,7 +14,9 @@ from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.testjobs.backends.sagemaker import SageMakerBackend
 from mlfleet.testjobs.history.records import RunRecord
 from mlfleet.testjobs.run.operators import PlanTestsOperator, ReportOperator, RunTestOperator
-from tests.testjobs.samples import DONE, NOON, matrix, training
+from tests.testjobs.samples import DONE, NOON, failure, matrix, training
+
+_ONE_TOO_MANY = {"log": "", "outcome": failure("work_failed", "this job was not expected")}
 
 
 class Suite:
@@ -54,14 +56,18 @@ class Suite:
         return self.task(RunTestOperator, "test.train", index, **{"retry_delay": 0} | arguments)
 
     def play(self, jobs):
-        """Have each test's jobs go as given, in order: what one prints, or the arguments of ``leave_job``."""
-        suite, left = self, {name: iter(each) for name, each in jobs.items()}
+        """Have each test's jobs go as given, in order: what one prints, or the arguments of ``leave_job``.
+
+        In place of a list, a function may give each job, from the planned test that it runs.
+        """
+        suite, left = self, {name: each if callable(each) else iter(each) for name, each in jobs.items()}
 
         def goal(backend, planned, order, terms):
             class Played(TrainingGoal):
                 async def observe(self):
                     suite.jobs.append(planned.test.name)
-                    job = next(left[planned.test.name])
+                    given = left[planned.test.name]
+                    job = given(planned) if callable(given) else next(given, _ONE_TOO_MANY)
                     return suite.leave_job(planned, order, **job if isinstance(job, dict) else {"log": job})
 
                 def decide(self, ending, now):
@@ -94,7 +100,9 @@ class Suite:
         planned = self.plan(document, **asked).result
         self.play(jobs)
         self.trains = [self.ended(self.train(index).start()) for index in range(len(planned))]
-        return self.report()
+        report = self.report()
+        assert "this job was not expected" not in report.xcom.get("html", "")
+        return report
 
     def judge(self, job, **fields):
         """Return the result of a test with these fields and this one job."""

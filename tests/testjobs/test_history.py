@@ -55,9 +55,10 @@ def test_a_drop_is_confirmed_and_stays_red_until_it_is_accepted(suite, history):
     assert (one_off["verdict"], one_off["metrics"]) == ("passed", {"speed": 101})
     good_run = suite.run_id
 
-    drop = night(suite, 85, 84, 86, document=one(image="newer"))
+    drop = night(suite, 85, 84, 86, 100, document=one(image="newer"))
     assert (drop["verdict"], drop["run"]["status"]) == ("regressed", "failed")
     assert drop["reason"] == "speed is 85, 15.0% below its baseline of 100; 3 jobs gave 85, 84, 86"
+    assert (drop["cause"], drop["steps"][-1]["title"]) == ("image", "control")
     assert drop["notes"][-1].startswith(f"Last good run: {good_run}")
     assert drop["notes"][-1].endswith("Changed since: image image → newer")
     assert drop["html"].count('class="now bad"') == 3

@@ -49,7 +49,8 @@ def _for_the_verdict(
         return [Order()]
     last = outcomes[-1]
     if last.may_relaunch and last.order.relaunches < RELAUNCHES:
-        return [last.order.but(relaunches=last.order.relaunches + 1)]
+        broken = (tuple(last.result.nodes),) if last.result.host_broke and last.result.nodes else ()
+        return [last.order.but(relaunches=last.order.relaunches + 1, avoid=(*broken, *last.order.avoid))]
     # A job that was relaunched says nothing about the test: its successor stands for it.
     results = [each.result for each in outcomes[:-1] if each.result.verdict.is_about_the_test] + [last.result]
     results = [with_known_units(each, _series(each, past, settings)) for each in results]

@@ -89,6 +89,8 @@ class SlurmBackend(Backend):
         from mlfleet.testjobs.backends.slurm.goal import SlurmTestGoal
 
         test = SlurmTest.model_validate(planned.config)
+        if order.nodes:
+            test.options["nodelist"] = ",".join(order.nodes)
         return SlurmTestGoal(
             terms=terms,
             test=test,
