@@ -16,6 +16,7 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs.config import unknown_key
 from mlfleet.sandbox.drills.catalogue import ALL_DRILLS, DRILLS, Subject
 from mlfleet.sandbox.drills.clusters.catalogue import Mishap
+from mlfleet.sandbox.drills.endpoints.catalogue import EndpointCase, EndpointMishap
 from mlfleet.sandbox.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _NAMES = [drill.name for drill in ALL_DRILLS]
 _CLUSTER_NAMES = [mishap.value for mishap in Mishap]
+_ENDPOINT_NAMES = [mishap.value for mishap in EndpointMishap]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     kind.add_argument("--clusters", action="store_true", help=about)
     about = "instead, run two Airflows with the same settings side by side"
     kind.add_argument("--two-airflows", action="store_true", help=about)
+    about = f"play the drills of endpoints instead, beside the stock operator: {', '.join(_ENDPOINT_NAMES)}"
+    kind.add_argument("--endpoints", action="store_true", help=about)
     kind.add_argument(
         "--compare-stock", action="store_true", help="also play them on the Amazon provider's SageMaker operator"
     )
@@ -41,14 +45,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.two_airflows and (args.drills or args.slurm):
         raise WrongRequest("--two-airflows is one drill, so give no drill's name and no --slurm with it")
-    known = _CLUSTER_NAMES if args.clusters else _NAMES
+    known = _CLUSTER_NAMES if args.clusters else _ENDPOINT_NAMES if args.endpoints else _NAMES
     for name in args.drills:
         if name not in known:
             raise WrongRequest(unknown_key(name, known).replace("key", "drill"))
     console = Console(markup=False, highlight=False)
     console.width = max(console.width, 130)
     with Workspace(Path.cwd(), "drill") as workspace:
-        drill = _drill_two_airflows if args.two_airflows else _drill_clusters if args.clusters else _drill_jobs
+        kinds = {"two_airflows": _drill_two_airflows, "clusters": _drill_clusters, "endpoints": _drill_endpoints}
+        drill = next((each for option, each in kinds.items() if getattr(args, option)), _drill_jobs)
         problems, failed = drill(args, workspace.folder, console)
     for dag_id, problem in problems.items():
         if problem:
@@ -101,6 +106,22 @@ def _drill_two_airflows(_: argparse.Namespace, folder: Path, console: Console) -
         table.add_row(side.name, *map(str, counts), style="" if side.passed else "red")
     console.print("", table, "", sep="\n")
     return {}, [side.name for side in sides if not side.passed]
+
+
+def _drill_endpoints(args: argparse.Namespace, folder: Path, console: Console) -> tuple[dict[str, str], list[str]]:
+    from mlfleet.sandbox.drills.endpoints.conductor import conduct
+
+    mishaps = [mishap for mishap in EndpointMishap if mishap in (args.drills or _ENDPOINT_NAMES)]
+    cases = [EndpointCase(mishap, stock) for mishap in mishaps for stock in (False, True)]
+    trials = conduct(folder, cases, _timed(console))
+    counted = ("Left before the janitor", "Endpoints left", "Configs left", "Models left", "Tickets left")
+    table = Table("Drill", "Operator", *counted, box=None, pad_edge=False)
+    for trial in trials:
+        row = (trial.case.mishap, trial.case.operator, *map(str, (trial.after_the_run, *trial.at_the_end)))
+        table.add_row(*row, style="" if trial.passed else "red")
+    console.print("", table, "", sep="\n")
+    failed = [trial.case.dag_id for trial in trials if not (trial.passed or trial.case.stock)]
+    return {trial.case.dag_id: trial.problem for trial in trials}, failed
 
 
 def _timed(console: Console) -> Callable[[str], None]:

@@ -97,6 +97,10 @@ class AwsStandIn(StandIn):
         }
         return {"aws_default": connection}
 
+    def unrestricted_connection(self) -> dict[str, Any]:
+        """Return a connection that, like ``client``, bypasses the fault layer and any policy."""
+        return self.connections()["aws_default"] | {"login": self._own_key}
+
     def environment(self) -> dict[str, str]:
         """Return the variables that point a plain SDK here."""
         return {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, Self
 from urllib.parse import quote
@@ -108,6 +108,20 @@ class LiveAirflow:
         for name, child in list(self.children.items()):
             if not child.running:
                 raise RuntimeError(f"Airflow's {name} has exited. The end of {child.log}:\n{child.tail()}")
+
+    def wait_until(self, check: Callable[[], object], what: str, seconds: float, *, interval: float) -> None:
+        """Wait for something that needs Airflow, and raise at once if a component has exited."""
+
+        def healthy_and_checked() -> object:
+            self.check_running()
+            return check()
+
+        wait_until(healthy_and_checked, what, seconds, interval=interval)
+
+    def kill_worker(self, run: Run, task_id: str) -> None:
+        """Send SIGKILL to the process of a running task."""
+        pid = run.task(task_id)["pid"]
+        next(each for each in self.children["scheduler"].family() if each.pid == pid).kill()
 
     def _healthy(self) -> bool:
         self.check_running()

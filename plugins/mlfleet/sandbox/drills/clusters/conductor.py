@@ -16,7 +16,6 @@ from mlfleet.sandbox.drills.clusters.scenes import Scene, open_scene
 from mlfleet.sandbox.drills.conductor import SETTINGS
 from mlfleet.sandbox.ec2 import Ec2Layer
 from mlfleet.sandbox.live import LiveAirflow, Run
-from mlfleet.sandbox.processes import wait_until
 
 _PATIENCE_SECONDS = 400
 _SETTLE_SECONDS = 60
@@ -99,15 +98,10 @@ class ClusterTrial:
 
     def _kill_worker_once(self) -> None:
         if self._killed.acquire(blocking=False):
-            pid = self.runs[0].task(WORK)["pid"]
-            next(each for each in self.airflow.children["scheduler"].family() if each.pid == pid).kill()
+            self.airflow.kill_worker(self.runs[0], WORK)
 
     def _until(self, check: Callable[[], object], what: str, seconds: float = _PATIENCE_SECONDS) -> None:
-        def healthy_and_checked() -> object:
-            self.airflow.check_running()
-            return check()
-
-        wait_until(healthy_and_checked, what, seconds, interval=2)
+        self.airflow.wait_until(check, what, seconds, interval=2)
 
     @contextmanager
     def _spoiling(self) -> Iterator[None]:
