@@ -1,4 +1,4 @@
-"""The model's side of a transform job: a row of pixels in, a digit out. The container reads and writes the CSV."""
+"""The model's side of a transform job or an endpoint: a row of pixels in, a digit out. The container does the I/O."""
 
 from pathlib import Path
 

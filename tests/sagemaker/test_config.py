@@ -98,7 +98,7 @@ def test_any_prefix_gives_a_legal_name_that_is_the_tasks_own(prefix, task_id, ge
         ({"ticket": "None"}, "ticket: this is not a ticket"),
         ({"print_log": "loud"}, "print_log: 'loud'"),
         ({"wait_for_completion": False, "fail_on_rules": True}, "wait_for_completion: rules"),
-        ({"config": config(Tags=[{"Key": f"k{n}", "Value": "v"} for n in range(45)])}, "Tags: give at most 43"),
+        ({"config": config(Tags=[{"Key": f"k{n}", "Value": "v"} for n in range(45)])}, "Tags: give at most 42"),
     ],
 )
 def test_a_wrong_argument_is_final_and_reaches_no_service(sagemaker, airflow, options, message):

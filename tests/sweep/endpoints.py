@@ -2,7 +2,10 @@ import json
 import math
 from collections import Counter
 
+from mlfleet.doctor import policy
+from mlfleet.janitor import places
 from mlfleet.sagemaker import DeleteEndpointOperator, EndpointOperator
+from mlfleet.sagemaker.endpoints.request import load_config
 from mlfleet.sandbox.sagemaker.hosted import GONE, NO_CAPACITY, NO_PING, instances_in
 from tests.janitor.yard import BUCKET, TYPE
 from tests.sagemaker.samples import endpoint, host
@@ -12,9 +15,20 @@ OTHER_TYPE = "ml.c5.xlarge"
 
 
 class WithEndpoints(InAccount):
-    """Someone else's endpoint serves throughout. A creation or a deletion ends once it has been seen twice."""
+    """Someone else's endpoint serves throughout. A creation or a deletion ends once it has been seen twice.
+
+    The printed policy is enforced.
+    """
 
     endpoint_pools = ()
+
+    def prepare(self, stack):
+        super().prepare(stack)
+        files = self.files() | {"janitor.yaml": places.load({"pools": [{"bucket": BUCKET}]})}
+        self.aws.enforce(policy.iam_policy(policy.grants(files, "aws"), "aws"))
+
+    def files(self):
+        return {"endpoint/a.json": load_config(endpoint())}
 
     def furnish(self, yard):
         for instance_type in self.endpoint_pools:

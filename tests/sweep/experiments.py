@@ -15,8 +15,10 @@ from mlfleet.slurm.controller.settings import ConnectionSettings
 from mlfleet.slurm.jobs.files import ClusterFiles
 from mlfleet.slurm.jobs.goal import SlurmJobGoal
 from mlfleet.testjobs.backends.slurm import goal
+from mlfleet.testjobs.matrix.model import load_matrix
 from mlfleet.testjobs.run.operators import PlanTestsOperator, RunTestOperator
-from tests.janitor.yard import BUCKET
+from tests.janitor.yard import BUCKET, TYPE
+from tests.sweep.endpoints import WithEndpoints
 from tests.sweep.harness import Scenario
 from tests.sweep.training import TrainingOnItsOwnTicket
 from tests.testjobs.samples import matrix
@@ -34,6 +36,7 @@ class _Experiment:
         artifacts = f"s3://{BUCKET}/runs"
         document = matrix({"name": "one", "retries": 1} | test, reshard=None, poll_interval=0.02)
         document |= {"artifacts": artifacts, "pool_bucket": BUCKET}
+        self.document = document
         with Simulator() as airflow:
             plan = airflow.task(lambda: PlanTestsOperator(task_id="plan", matrix=document), run_id="run")
             plan.run()
@@ -73,6 +76,42 @@ class ExperimentOnSageMaker(_Experiment, TrainingOnItsOwnTicket):
 
     def duplicates(self):
         return len(self.jobs[2:])
+
+
+class ExperimentWithAnEndpoint(_Experiment, WithEndpoints):
+    pools = endpoint_pools = (TYPE,)
+    completes = True
+
+    def furnish(self, yard):
+        super().furnish(yard)
+        self.plan({"endpoint": {"image": "server", "instance_type": TYPE}})
+
+    def files(self):
+        return {"matrix.yaml": load_matrix(self.document)[0]}
+
+    def arguments(self):
+        self.unserved = 0
+        return {"retry_delay": 0}
+
+    def after(self, call):
+        super().after(call)
+        if call.operation == "sagemaker.CreateTrainingJob":
+            self.unserved += [each.status for each in self.live] != ["InService"]
+
+    def achieved(self, result):
+        billed = self.billed(result) == [each.name for each in (*self.made, *self.jobs)]
+        return billed and self.statuses == ["Completed"] and not self.unserved
+
+    def duplicates(self):
+        return len(self.made[1:]) + len(self.jobs[1:])
+
+    def stopped(self):
+        return sum(status in ("Stopping", "Stopped") for status in self.statuses)
+
+    def orphans(self):
+        # A kill sends a job's stop and does not wait for it, so a later pass frees that job's instances.
+        running = sum(job.status == "InProgress" for job in self.jobs)
+        return len(self.left) + running + (0 if self.marked and self.jobs else len(self.yard.held()))
 
 
 class ExperimentOnSlurm(_Experiment, Scenario):

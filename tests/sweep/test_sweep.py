@@ -41,6 +41,7 @@ SCENARIOS = [
     agents.RetireAgents,
     reshards.Janitor,
     experiments.ExperimentOnSageMaker,
+    experiments.ExperimentWithAnEndpoint,
     experiments.ExperimentOnSlurm,
 ]
 #: These start no work. The first two write their run's files under fixed names, the third sends messages, and the last
@@ -63,6 +64,7 @@ SLOW = {
     agents.RetireAgents,
     reshards.Janitor,
     experiments.ExperimentOnSageMaker,
+    experiments.ExperimentWithAnEndpoint,
     experiments.ExperimentOnSlurm,
 }
 

@@ -198,6 +198,29 @@ def test_tests_run_over_ssh_on_a_real_slurm_and_are_judged(lab, aws, connect, ai
     assert not list(lab.folder.rglob("ran"))
 
 
+SAVES = 'import os; open(os.environ["SM_MODEL_DIR"] + "/" + os.environ["SM_CURRENT_HOST"], "w").close()'
+COUNTS = 'import os; print("files=%d" % len(os.listdir(os.environ["SM_CHANNEL_MODEL"])))'
+
+
+@pytest.mark.long
+def test_a_test_gets_every_nodes_model_of_the_one_that_it_needs(lab, suite, connect, tmp_path):
+    for name, text in {"saves": SAVES, "counts": COUNTS}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    document = on_slurm(
+        {"name": "saves", "script": str(tmp_path / "saves.py"), "instances": 2},
+        {"name": "counts", "script": str(tmp_path / "counts.py"), "needs": "saves", "metrics": {"files": {"min": 2}}},
+        {"name": "starves", "script": str(tmp_path / "counts.py"), "needs": "counts"},
+        environment={"PATH": f"{Path(sys.executable).parent}:{os.defpath}"},
+    )
+    connect({"slurm_default": lab.connection(transport="local")})
+    suite.plan(document)
+    results = [suite.ended(suite.train(index).start(), 240).xcom["return_value"] for index in range(3)]
+    assert [each["verdict"] for each in results] == ["passed", "passed", "blocked"], [
+        each["reason"] for each in results
+    ]
+    assert "counts passed but left no model" in results[2]["reason"]
+
+
 ALLREDUCE = """
 import os, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")

@@ -6,7 +6,7 @@ from mlfleet.testjobs.judge.verdicts import without_verdict
 from mlfleet.testjobs.model import JUnitCase, Verdict
 from tests.testjobs.samples import DONE, expectation, failure, judged, training
 
-PASSED, FAILED, REGRESSED, BROKEN, NO_ROOM, STOPPED = Verdict
+PASSED, FAILED, REGRESSED, BROKEN, NO_ROOM, STOPPED, _ = Verdict
 
 
 @pytest.mark.parametrize(

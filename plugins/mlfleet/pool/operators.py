@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from airflow.sdk import Context
 
 from mlfleet.core.airflow import runtime
-from mlfleet.core.airflow.run_check import CheckRunOperator
+from mlfleet.core.airflow.run_check import CheckedTeardown
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs import config
 from mlfleet.core.inputs.arguments import Duration, is_unset, optional_seconds, whole_number
@@ -129,7 +129,7 @@ class AcquireTicketOperator(_PoolOperator):
         return AcquireGoal(terms=terms)
 
 
-class ReleaseTicketOperator(ReconcileOperator):
+class ReleaseTicketOperator(CheckedTeardown, ReconcileOperator):
     """Give a ticket back once its job has ended, stopping the job if it still runs. Use it as a teardown.
 
     :param ticket: the output of ``AcquireTicketOperator``. With none there is nothing to do.
@@ -153,19 +153,6 @@ class ReleaseTicketOperator(ReconcileOperator):
         self.ticket = ticket
         self.status = status
         self.report = report
-
-    def as_teardown(self, *, setups: Any = None, on_failure_fail_dagrun: bool | None = None) -> Self:
-        """Given ``setups`` alone, also add the task ``<task_id>_check``, which fails the run if this one fails.
-
-        Airflow ignores a teardown's failure, so a run that had lost its ticket would end green. Its own switch,
-        ``on_failure_fail_dagrun=True``, would make it ignore a failure of the work instead.
-        """
-        group, checked = self.task_group, self.is_teardown
-        super().as_teardown(setups=setups, on_failure_fail_dagrun=on_failure_fail_dagrun)
-        if group is not None and setups is not None and on_failure_fail_dagrun is None and not checked:
-            name = f"{self.task_id.removeprefix(group.child_id(''))}_check"
-            self >> CheckRunOperator(task_id=name, dag=self.dag, task_group=group, allow_skipped=True, retries=0)
-        return self
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
         status = None if is_unset(self.status) else Status.parse(self.status)

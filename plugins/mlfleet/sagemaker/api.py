@@ -43,15 +43,15 @@ class Api:
         return f"/aws/sagemaker/{self.name}Jobs"
 
     def job_page(self, region: str, job: str) -> str:
-        return _console_page(region, "sagemaker", f"/{self.console}/{quote(job, safe='')}")
+        return console_page(region, "sagemaker", f"/{self.console}/{quote(job, safe='')}")
 
     def logs_page(self, region: str, job: str) -> str:
         # The console escapes its fragment twice, and then writes "$" for "%".
         streams = f"{self.log_group}$3FlogStreamNameFilter$3D{quote(job, safe='')}/".replace("/", "$252F")
-        return _console_page(region, "cloudwatch", f"logsV2:log-groups/log-group/{streams}")
+        return console_page(region, "cloudwatch", f"logsV2:log-groups/log-group/{streams}")
 
 
-def _console_page(region: str, service: str, fragment: str) -> str:
+def console_page(region: str, service: str, fragment: str) -> str:
     console = region and console_in(region)
     return console and f"{console}/{service}/home?region={quote(region)}#{fragment}"
 

@@ -66,9 +66,7 @@ class Enforcer:
 
     def _sagemaker(self, name: str, request: Request) -> Iterator[Need]:
         if name.startswith("InvokeEndpoint"):
-            endpoint = request.path.split("/")[2].lower()
-            yield Need("sagemaker:InvokeEndpoint", f"arn:aws:sagemaker:{self._scope}:endpoint/{endpoint}")
-            return
+            return  # It is a job that invokes, under its own role.
         body = request.json()
         if not (call := _NAMED_CALL.fullmatch(name)):
             yield Need(f"sagemaker:{name}", body.get("ResourceArn", "*"))

@@ -246,6 +246,8 @@ class SimulatedTask:
     def _end(self, life: _Life, state: str, result: Any = None, error: BaseException | None = None) -> None:
         if not life.over:
             life.over = True
+            if result is not None:  # Airflow stores it before the state, which is what other tasks wait for.
+                self.xcom["return_value"] = result
             self.result, self.error, self.state = result, error, state
 
 

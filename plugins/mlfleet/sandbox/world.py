@@ -58,7 +58,7 @@ class Sandbox:
         #: Each instance type's limit in the ticket pool, which is also its SageMaker quota.
         self.limits = {INSTANCE_TYPE: POOL_LIMIT}
         for matrix in self.matrices.values():
-            for instance_type, instances in matrix.largest_jobs.items():
+            for instance_type, instances in (*matrix.largest_jobs.items(), *matrix.largest_endpoints.items()):
                 self.limits[instance_type] = max(self.limits.get(instance_type, POOL_LIMIT), instances)
 
     def __enter__(self) -> Self:
@@ -122,7 +122,15 @@ class Sandbox:
         for bucket in self._pool_buckets:
             for instance_type, limit in self.limits.items():
                 await set_limit(PoolRef.at(Aws(conn_id=None), bucket, instance_type, "training"), limit)
-        await set_limit(PoolRef.at(Aws(conn_id=None), POOL_BUCKET, INSTANCE_TYPE, "inference"), POOL_LIMIT)
+        served = {(POOL_BUCKET, INSTANCE_TYPE)}
+        served |= {
+            (each.pool_bucket, name)
+            for each in self.matrices.values()
+            for name in each.largest_endpoints
+            if each.pool_bucket
+        }
+        for bucket, name in served:
+            await set_limit(PoolRef.at(Aws(conn_id=None), bucket, name, "inference"), self.limits[name])
 
     def _start_slurm(self) -> None:
         cluster_file = self.include / "slurm" / "config.yaml"

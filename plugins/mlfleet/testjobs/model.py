@@ -25,6 +25,8 @@ class Verdict(StrEnum):
     INFRASTRUCTURE_FAILED = "infrastructure failed"
     NO_CAPACITY = "no capacity"
     STOPPED = "stopped"
+    #: The test that it needs did not pass or left no model, so it ran no job.
+    BLOCKED = "blocked"
 
     @property
     def is_about_the_test(self) -> bool:
@@ -46,7 +48,9 @@ class Expectation(BaseModel):
     #: The job's place among those of its task, from 1.
     round: int = 1
     runs_on: str = "sagemaker"
-    #: On Slurm, the partition.
+    #: The name of the test whose model it gets.
+    needs: str = ""
+    #: On Slurm, the partition. For a test with an endpoint, this and ``image`` are the endpoint's.
     instance_type: str = ""
     instances: int = 1
     image: str = ""
@@ -90,6 +94,10 @@ class PlannedTest(BaseModel):
     queue_timeout: int
     #: For each job, from when it is asked for.
     train_timeout: int
+    #: The map index of the test that it needs.
+    needs: int | None = None
+    #: The request for its endpoint, whose fallback types are then in ``fallbacks``.
+    endpoint: dict[str, Any] | None = None
     poll_interval: float = 30
     #: What its task is to find out besides, or instead of, its verdict.
     inquiry: Inquiry | None = None
@@ -181,6 +189,10 @@ class JobSummary(BaseModel):
     ended_at: datetime | None = None
     #: Where its backend finds what it wrote.
     output_uri: str | None = None
+    #: Where its model is, if it saved one.
+    model_uri: str | None = None
+    #: It is the endpoint that was up for the job after it.
+    is_endpoint: bool = False
     #: Addresses for a browser, by their titles.
     links: dict[str, str] = {}
 
@@ -195,6 +207,10 @@ class JobEnding(BaseModel):
     message: str = ""
     #: The failure is of a kind that passes, such as a stockout or a lost host.
     may_relaunch: bool = False
+    #: Metrics that the backend measured itself, in seconds.
+    measured: dict[str, float] = {}
+    #: Of an endpoint that never served.
+    log_tail: list[str] = []
     queued_at: datetime | None = None
     queue_seconds: float | None = None
 
@@ -291,6 +307,8 @@ class Result(BaseModel):
     skipped_case_count: int = 0
     failed_cases: list[JUnitCase] = []
     junit_uri: str | None = None
+    #: Of the job that the verdict rests on.
+    model_uri: str | None = None
     #: Of a test that did not pass.
     log_tail: list[str] = []
     #: Addresses for a browser, by their titles.
@@ -325,8 +343,9 @@ class Result(BaseModel):
 
     @property
     def instance_type(self) -> str:
-        """The type that it really ran on, which may be a fallback."""
-        return (self.jobs and self.jobs[-1].instance_type) or self.test.instance_type
+        """The type that it or its endpoint really ran on, which may be a fallback."""
+        judged = [job for job in self.jobs if job.is_endpoint] or self.jobs
+        return (judged and judged[-1].instance_type) or self.test.instance_type
 
 
 class Outcome(BaseModel):

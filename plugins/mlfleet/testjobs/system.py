@@ -41,11 +41,13 @@ async def _check_room(aws: Aws, matrix: Matrix) -> str:
             # Any other refusal proves nothing: the tasks write there, and need not be allowed to list.
             if refusal.code == "NoSuchBucket":
                 problems.append(f"{field}: there is no bucket {bucket!r}; create it, or correct the name")
-    for instance_type, instances in matrix.largest_jobs.items():
+    sizes = {"training": matrix.largest_jobs, "inference": matrix.largest_endpoints}
+    for job_type, instance_type, instances in ((kind, *size) for kind, each in sizes.items() for size in each.items()):
         assert matrix.pool_bucket
         fix = f"mlfleet pool set-limit {instance_type} {instances} --bucket {matrix.pool_bucket}"
+        fix += f" --job-type {job_type}" * (job_type != "training")
         try:
-            pool = await read_pool(PoolRef.at(aws, matrix.pool_bucket, instance_type, "training"), owners=False)
+            pool = await read_pool(PoolRef.at(aws, matrix.pool_bucket, instance_type, job_type), owners=False)
         except WrongRequest as error:
             problems.append(f"pool_bucket: {error}")
             continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowFailException
@@ -42,3 +42,20 @@ class CheckRunOperator(BaseOperator):
         bad = {"failed", "upstream_failed"} | (set() if self.allow_skipped else {"skipped"})
         if unmet := [f"{task} is {state}" for task, state in sorted(states.items()) if state in bad]:
             raise AirflowFailException(f"The run has not succeeded: {first_few(unmet, 10)}")
+
+
+class CheckedTeardown(BaseOperator):
+    """An operator whose failure fails the run, also when it is a teardown."""
+
+    def as_teardown(self, *, setups: Any = None, on_failure_fail_dagrun: bool | None = None) -> Self:
+        """Given ``setups`` alone, also add the task ``<task_id>_check``, which fails the run if this one fails.
+
+        Airflow ignores a teardown's failure, so a run that had lost its ticket or left its endpoint would end green.
+        Its own switch, ``on_failure_fail_dagrun=True``, would make it ignore a failure of the work instead.
+        """
+        group, checked = self.task_group, self.is_teardown
+        super().as_teardown(setups=setups, on_failure_fail_dagrun=on_failure_fail_dagrun)
+        if group is not None and setups is not None and on_failure_fail_dagrun is None and not checked:
+            name = f"{self.task_id.removeprefix(group.child_id(''))}_check"
+            self >> CheckRunOperator(task_id=name, dag=self.dag, task_group=group, allow_skipped=True, retries=0)
+        return self

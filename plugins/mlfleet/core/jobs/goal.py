@@ -23,7 +23,7 @@ from mlfleet.core.jobs.lease import LeaseLost
 from mlfleet.core.jobs.state import JobAction, JobMemory, JobNotes, JobState, JobT, Sighting
 from mlfleet.core.jobs.ticketed import TicketedGoal
 from mlfleet.core.reconcile.goal import Restart
-from mlfleet.core.reconcile.steps import Act, Fail, Remember, Step, Wait
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.core.registry.systems import tickets
 
 __all__ = ["JobAction", "JobGoal", "JobMemory", "JobNotes", "JobState", "Sighting"]
@@ -41,6 +41,8 @@ class JobGoal(TicketedGoal[JobT], Generic[JobT]):
 
     request_hash: str
     detached: bool = False
+    #: The goal is done once its job could start, and keeps its ticket for another goal that starts the job.
+    holds_back: bool = False
 
     _unsure_since: datetime | None = PrivateAttr(default=None)
     _withdrawn: bool = PrivateAttr(default=False)
@@ -116,7 +118,10 @@ class JobGoal(TicketedGoal[JobT], Generic[JobT]):
         step = self.next_step(snapshot, now)
         if isinstance(step, Wait) and step.seconds is None and step.news is None:
             step = replace(step, seconds=snapshot.sooner, news=snapshot.news)
-        return self._mind_own_ticket(step, snapshot) if self.ticket_pool or self.memory.own_ticket else step
+        step = self._mind_own_ticket(step, snapshot) if self.ticket_pool or self.memory.own_ticket else step
+        if self.holds_back and isinstance(step, Act) and step.action is JobAction.START:
+            return Done(f"The instances of {self.label} are granted", {})
+        return step
 
     def must_store(self, stored: JobMemory) -> bool:
         """Skip the trip to a worker while the task holds its own ticket, whose instances would idle meanwhile.

@@ -93,6 +93,10 @@ class Goal(BaseModel, Generic[SnapshotT]):
         """Return the memory that this try starts with; ``self.memory`` is the last try's. Pure."""
         return type(self.memory)() if restart is Restart.CLEAR_AFTER_SUCCESS else self.memory
 
+    def fresh_memory(self, generation: int) -> Memory:
+        """Return the memory with which a part begins, whose work is to be named for this number."""
+        return type(self.memory)()
+
     def must_store(self, stored: Any) -> bool:
         """Say whether a changed memory is worth a trip from the triggerer to a worker. If not, it is stored later."""
         return True

@@ -101,7 +101,7 @@ class Loop:
             action.cancel()
 
     def _actions(self) -> list[asyncio.Task[Wait | None]]:
-        return [loop._acting for loop in (self, *self._parts.values()) if loop._acting]
+        return [*filter(None, [self._acting]), *(each for part in self._parts.values() for each in part._actions())]
 
     async def _advance(self) -> Exit:
         """Take steps until one of them is a wait or an ending."""

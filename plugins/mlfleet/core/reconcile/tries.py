@@ -38,11 +38,11 @@ class GoalMaker(Protocol):
 
 
 def _new_owner(context: Context, deadline: datetime | None, poll_interval: float) -> Owner:
-    task = _task_of(context)
+    task = task_of(context)
     return task.but(installation=run_sync(installation.wait_for(task, deadline, poll_interval)).id)
 
 
-def _task_of(context: Context) -> Owner:
+def task_of(context: Context) -> Owner:
     ti = context["ti"]
     return Owner(
         deployment=settings.deployment(),
@@ -256,7 +256,7 @@ class Try:
             self._published_name = holding.name
 
     def _publish_outcome(self, outcome: dict[str, Any]) -> None:
-        run_sync(runtime.publish(_task_of(self._context), runtime.OUTCOME_KEY, outcome))
+        run_sync(runtime.publish(task_of(self._context), runtime.OUTCOME_KEY, outcome))
 
 
 def fail_the_test_command() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum, auto
@@ -11,10 +10,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr
 
-from mlfleet.core.airflow import runtime
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import shared, spawn
-from mlfleet.core.clients.watch import next_poll
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TimedOut, TryAgain
 from mlfleet.core.identity import OwnerTags, fingerprint
@@ -33,8 +30,6 @@ from mlfleet.sagemaker.request import job_name
 
 DEFAULT_LIFETIME = 4 * 3600
 
-#: A creation cannot be cancelled, and one that fails can take an hour to say so.
-_LONGEST_CREATION = timedelta(minutes=90)
 _KEPT_ATTEMPTS = 30
 
 
@@ -93,7 +88,7 @@ class EndpointGoal(JobGoal[Found]):
 
     @property
     def stop_grace(self) -> timedelta:
-        return _LONGEST_CREATION
+        return removal.LONGEST_CREATION
 
     @property
     def place(self) -> Aws:
@@ -205,30 +200,7 @@ class EndpointGoal(JobGoal[Found]):
 
     async def cancel(self) -> None:
         # A kill is given only seconds. A triggerer goes on after its hook has been cut off; a worker cannot.
-        await asyncio.shield(spawn(self._withdraw()))
-
-    async def _withdraw(self) -> None:
-        """Go on for as long as the task stays as it is: a clear may adopt an endpoint that could not be deleted yet."""
-        owner, give_up_at = self.terms.owner, utcnow() + _LONGEST_CREATION
-        marked = None
-        while True:
-            try:
-                return await super().cancel()
-            except TryAgain:
-                if utcnow() >= give_up_at:
-                    raise
-            marked = marked or await runtime.marked_ended(owner)
-            await self._await_change(give_up_at)
-            if marked and not await runtime.marked_ended(owner):
-                raise FleetError(f"The task is no longer known to have ended, so {self.label} is left as it is")
-
-    async def _await_change(self, give_up_at: datetime) -> None:
-        with suppress(TryAgain):
-            while utcnow() < give_up_at:
-                await next_poll(min(self.terms.poll_interval, 5))
-                endpoint = await watcher.look(self.place, self.memory.name, self.memory.created_at)
-                if not (endpoint and endpoint.in_progress):
-                    return
+        await asyncio.shield(spawn(removal.persist(super().cancel, self._watch, self.terms)))
 
     @property
     def _is_earlier(self) -> bool:
@@ -246,6 +218,9 @@ class EndpointGoal(JobGoal[Found]):
         sent_at = None if self.memory.created_at else self.memory.started_at or self._unsure_since
         return sent_at is not None and now < sent_at + self.settle_time
 
+    async def _watch(self) -> Resource | None:
+        return await watcher.look(self.place, self.memory.name, self.memory.created_at)
+
     async def _look(self) -> Resource | None:
         memory = self.memory
         untouched = not (memory.started_at or memory.doom or self.notes.start_sent == memory.name)
@@ -254,7 +229,7 @@ class EndpointGoal(JobGoal[Found]):
         if self.notes.blocked and not (memory.started_at or memory.doom):
             async with side_turn(self.place, "queued"):
                 pass
-        endpoint = await watcher.look(self.place, memory.name, memory.created_at)
+        endpoint = await self._watch()
         self._free = "" if endpoint else fingerprint([memory.name, memory.place])
         return endpoint
 
@@ -291,7 +266,7 @@ class EndpointGoal(JobGoal[Found]):
             return None
         except Invalid as refusal:
             return self._refused(refusal)
-        self.memory = self.memory.but(staged=fingerprint(self.request))
+        self.memory = self.memory.but(staged=fingerprint(self.request), size=self.size())
         return None
 
     def _refused(self, refusal: QuotaFull | Invalid) -> Wait:
@@ -324,8 +299,9 @@ class EndpointGoal(JobGoal[Found]):
             return Doom(reason=f"{title} is {endpoint.status}: {said}", cause=endpoint.cause, log=found.log)
         if due:
             return Doom(reason=f"{title} did not serve within its lifetime", cause=Cause.TIMEOUT, timed_out=True)
-        wanted, live = self._requests()[Kind.ENDPOINT][Kind.CONFIG.name_key], found.config.get(Kind.CONFIG.name_key)
-        if not self._is_earlier and live not in (None, wanted) and memory.request_hash == self.request_hash:
+        live = found.config.get(Kind.CONFIG.name_key)
+        same_request = live and not self._is_earlier and memory.request_hash == self.request_hash
+        if same_request and live != self._requests()[Kind.ENDPOINT][Kind.CONFIG.name_key]:
             return Doom(reason=f"{title} was updated to the config {live} by someone else", cause=Cause.STOPPED)
         return None
 
@@ -360,7 +336,7 @@ class EndpointGoal(JobGoal[Found]):
             return Wait(removal.waiting_for(sighting.job.endpoint))
         if sighting.state is not JobState.FAILED:
             return Act(f"Deleting {'' if sighting.job else 'the config and model of '}{self.label}", Action.REMOVE)
-        attempt = self._attempt() | doom.record(memory.created_at, now, self.size()[1])
+        attempt = self._attempt() | doom.record(memory.created_at, now, memory.size[1])
         fresh = self.fresh_memory(memory.generation + 1)
         fresh = fresh.but(earlier=(*memory.earlier, attempt)[-_KEPT_ATTEMPTS:]) if doom.cause else fresh
         error = doom.error(retry_failed_workload=self.retry_failed_workload)
@@ -374,6 +350,6 @@ class EndpointGoal(JobGoal[Found]):
         return Fail(error.with_details(**attempt, earlier_attempts=list(memory.earlier)))
 
     def _attempt(self) -> dict[str, Any]:
-        instance_type, instances = self.size()
+        instance_type, instances = self.memory.size if self.memory.size[1] else self.size()
         shown = {"instance_type": instance_type or None, "instances": instances, "created_at": self.memory.created_at}
         return {"endpoint_name": self.memory.name, **plain(shown)}

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
+from mlfleet.sagemaker.api import console_page
 from mlfleet.sagemaker.model import Cause
 
 #: The ``JobRef.system`` of endpoints, and the ``job_type`` of the pool in which they queue by default.
@@ -89,6 +90,15 @@ class Resource:
     def progress(self) -> str:
         lacking = ", with no instance yet" if self.status == "InService" and not self.serves else ""
         return f"Endpoint {self.name} is {self.status}{lacking}"
+
+
+def pages_of(region: str, name: str) -> dict[str, str]:
+    """Return an endpoint's pages in the console, by their titles."""
+    group = (LOG_GROUPS + name).replace("/", "$252F")
+    return {
+        "SageMaker": console_page(region, "sagemaker", f"/endpoints/{name}"),
+        "CloudWatch": console_page(region, "cloudwatch", f"logsV2:log-groups/log-group/{group}"),
+    }
 
 
 def variants_of(config: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from airflow.sdk import Context, XComArg
 
 from mlfleet.core.airflow import runtime
+from mlfleet.core.airflow.run_check import CheckedTeardown
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
@@ -81,7 +82,7 @@ class EndpointOperator(CreatingOperator):
         return EndpointGoal(terms=terms, request_hash="")
 
 
-class DeleteEndpointOperator(SageMakerTask, ReconcileOperator):
+class DeleteEndpointOperator(CheckedTeardown, SageMakerTask, ReconcileOperator):
     """Delete an endpoint, then its config and model, and give back its ticket. It waits out a creation.
 
     It deletes only what this Airflow's ``EndpointOperator`` made, and succeeds if that is gone already.

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import timedelta
+
 from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.watch import next_poll
+from mlfleet.core.clock import utcnow
+from mlfleet.core.errors import FleetError, TryAgain
 from mlfleet.core.identity import Owner, OwnerTags
+from mlfleet.core.reconcile.goal import Terms
 from mlfleet.sagemaker.endpoints import hook
 from mlfleet.sagemaker.endpoints.model import Kind, Resource
 from mlfleet.sagemaker.request import OUR_NAME
+
+#: A creation cannot be cancelled, and one that fails can take an hour to say so.
+LONGEST_CREATION = timedelta(minutes=90)
+
+_POLL_SECONDS = 5.0
 
 
 async def remains(aws: Aws, name: str) -> tuple[Resource, OwnerTags | None] | None:
@@ -36,6 +49,32 @@ async def remove(aws: Aws, name: str, owner: Owner) -> str:
         if kind is Kind.ENDPOINT:
             return f"Waiting for endpoint {name} to be deleted"
     return ""
+
+
+async def persist(
+    withdraw: Callable[[], Awaitable[None]], look: Callable[[], Awaitable[Resource | None]], task: Terms
+) -> None:
+    """Repeat a withdrawal whenever the endpoint can be deleted, until it no longer raises ``TryAgain``.
+
+    A task that was marked may be cleared meanwhile and adopt the endpoint, so its state is read before each repeat.
+    """
+    from mlfleet.core.airflow import runtime  # Late: the pool asks about endpoints where there is no Airflow.
+
+    give_up_at, marked = utcnow() + LONGEST_CREATION, None
+    while True:
+        try:
+            return await withdraw()
+        except TryAgain:
+            if utcnow() >= give_up_at:
+                raise
+        marked = marked or await runtime.marked_ended(task.owner)
+        with suppress(TryAgain):
+            while utcnow() < give_up_at:
+                await next_poll(min(task.poll_interval, _POLL_SECONDS))
+                if not ((endpoint := await look()) and endpoint.in_progress):
+                    break
+        if marked and not await runtime.marked_ended(task.owner):
+            raise FleetError("The task is no longer known to have ended, so its endpoint is left as it is")
 
 
 def waiting_for(endpoint: Resource) -> str:

@@ -48,6 +48,8 @@ class EndpointMemory(JobMemory):
     choice: int = 0
     #: A fingerprint of the request whose model and config this try has made or found.
     staged: str = ""
+    #: The type and the number of its instances, for a goal that has only this memory.
+    size: tuple[str, int] = ("", 0)
     doom: Doom | None = None
     earlier: tuple[dict[str, Any], ...] = ()
 

@@ -14,8 +14,7 @@ from typing import Any, cast
 
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.jobs.goal import JobGoal
-from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.goal import Goal, Terms
 from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.testjobs.backends.outputs import OutputFile
 from mlfleet.testjobs.matrix.model import Cell, Matrix
@@ -53,6 +52,8 @@ class BackendRequest:
     pooled: bool = False
     #: The image that it really runs in, if that is not the test's.
     image: str | None = None
+    #: The request for its endpoint, which comes back as ``PlannedTest.endpoint``.
+    endpoint: dict[str, Any] | None = None
 
 
 class Backend(ABC):
@@ -69,12 +70,20 @@ class Backend(ABC):
         """Raise ``WrongRequest`` for what the system cannot do, before any test has started."""
 
     @abstractmethod
-    def goal(self, planned: PlannedTest, order: Order, terms: Terms) -> JobGoal[Any]:
+    def goal(self, planned: PlannedTest, order: Order, terms: Terms) -> Goal[Any]:
         """Return the goal of one job. One that repeats an earlier job gets its type and, if possible, other hosts."""
 
     @abstractmethod
-    def leftover(self, terms: Terms) -> JobGoal[Any]:
-        """Return a goal that can stop a job from memory alone."""
+    def leftover(self, terms: Terms, memory: Mapping[str, Any]) -> Goal[Any]:
+        """Return a goal that can stop a job, once it has been given that job's memory."""
+
+    @abstractmethod
+    async def find_model(self, uri: str) -> str | None:
+        """Return a job's ``model_uri`` as the address of a channel, or None if the job left nothing there."""
+
+    @abstractmethod
+    def with_model(self, planned: PlannedTest, address: str) -> PlannedTest:
+        """Return the test with a model from ``find_model`` as its channel, and in its endpoint."""
 
     @abstractmethod
     def ending(self, goal: Any, step: Done | Fail) -> JobEnding:
@@ -105,6 +114,19 @@ class Backend(ABC):
     async def links(self, job: JobSummary) -> dict[str, str]:
         """Return the job's pages for a browser, by their titles."""
         return {}
+
+
+def extended(request: Mapping[str, Any], extra: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """Return a request with more of it from a test's ``config``, which may not replace what other fields set."""
+    merged = dict(request)
+    for key, value in extra.items():
+        if isinstance(merged.get(key), Mapping) and isinstance(value, Mapping):
+            merged[key] = extended(merged[key], value, f"{path}.{key}")
+        elif key in merged and key != "TrainingInputMode":
+            raise WrongRequest(f"{path}.{key}: the test's other fields set this; remove it and change those")
+        else:
+            merged[key] = value
+    return merged
 
 
 def backend_for(runs_on: str, aws: Aws) -> Backend:

@@ -8,6 +8,7 @@ from mlfleet.core.aws.account import Aws
 from mlfleet.core.registry.permissions import Grant, bucket_arn, objects_arn, use_key
 from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.sagemaker.api import TRAINING, find
+from mlfleet.sagemaker.endpoints.permissions import endpoint_grants
 from mlfleet.sagemaker.permissions import job_grants
 from mlfleet.sagemaker.request import load_config
 from mlfleet.testjobs.backends import JobFiles, backend_for
@@ -37,8 +38,10 @@ def _on_images(matrix: Matrix) -> Iterator[Grant]:
 
 
 def _on_sagemaker(test: Cell, matrix: Matrix, channels: dict[str, str]) -> Iterator[Grant]:
-    config = backend_for(test.runs_on, Aws()).request(test, matrix, JobFiles(None, channels, matrix.artifacts)).config
-    yield from job_grants(TRAINING, request := load_config(config).request)
+    planned = backend_for(test.runs_on, Aws()).request(test, matrix, JobFiles(None, channels, matrix.artifacts))
+    yield from job_grants(TRAINING, request := load_config(planned.config).request)
+    if planned.endpoint:
+        yield from endpoint_grants(planned.endpoint)
     for key in find(request, "OutputDataConfig.KmsKeyId").values():
         yield use_key("Read a test's encrypted output", ("kms:Decrypt",), key)
 

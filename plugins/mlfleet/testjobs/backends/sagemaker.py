@@ -6,12 +6,12 @@ import asyncio
 import json
 import posixpath
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from mlfleet.core.aws.cloudwatch import LogGroup
 from mlfleet.core.aws.console import console_of
-from mlfleet.core.errors import NoCapacity, WrongRequest
+from mlfleet.core.errors import NoCapacity, WrongRequest, prefixed
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.steps import Done, Fail
@@ -21,13 +21,18 @@ from mlfleet.pool.logs import attach_report
 from mlfleet.pool.model import PoolRef, Ticket
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING
+from mlfleet.sagemaker.endpoints import request as endpoint_config
+from mlfleet.sagemaker.endpoints.goal import EndpointGoal
+from mlfleet.sagemaker.endpoints.model import JOB_TYPE, pages_of, size_of
 from mlfleet.sagemaker.model import secrets_in
 from mlfleet.sagemaker.request import fallback_types, load_config
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.testjobs import runner, s3
-from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles, cloudwatch
+from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles, cloudwatch, endpoint, extended
 from mlfleet.testjobs.backends.outputs import MAX_ARCHIVE_BYTES, MAX_FILE_BYTES, OutputFile, extract, too_large
+from mlfleet.testjobs.backends.served import ServedJobGoal
 from mlfleet.testjobs.matrix.model import Cell, Matrix
+from mlfleet.testjobs.matrix.needs import MODEL_CHANNEL
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest, Verdict
 from mlfleet.testjobs.runner.records import JobOutput
 
@@ -52,7 +57,10 @@ class SageMakerBackend(Backend):
                     raise WrongRequest("channels.code: with network isolation the script comes under this name; rename")
                 directory = f"/opt/ml/input/data/code/{posixpath.basename(directory)}"
             settings = runner.Settings(
-                script=files.code.path.name, distribution=test.distribution, silence_timeout=test.silence_timeout
+                script=files.code.path.name,
+                distribution=test.distribution,
+                silence_timeout=test.silence_timeout,
+                unpacks_model=bool(test.needs),
             )
             arguments = runner.toolkit_hyperparameters(settings, arguments)
             arguments["sagemaker_submit_directory"] = json.dumps(directory)
@@ -74,23 +82,66 @@ class SageMakerBackend(Backend):
             request["InputDataConfig"] = [_channel(name, uri) for name, uri in channels.items()]
         if test.environment:
             request["Environment"] = test.environment
-        request = _extend(request, test.config, "config")
+        request = extended(request, test.config, "config")
         checked = load_config(request).request
         fallback_types(test.fallback_instance_types, checked["ResourceConfig"].get("InstanceType"))
         tags = checked.get("Tags", [])
         if all(tag["Key"] != OWNER_TAG for tag in tags):
             request["Tags"] = [*tags, {"Key": OWNER_TAG, "Value": re.sub(r"[^\w .:/=+@-]", "_", test.owner)}]
+        if served := test.endpoint:
+            wanted = endpoint.endpoint_request(test, request, files)
+            return BackendRequest(request, served.instance_type, pooled=True, image=served.image, endpoint=wanted)
         return BackendRequest(request, test.instance_type, pooled=True)
 
-    def goal(self, planned: PlannedTest, order: Order, terms: Terms) -> TrainingGoal:
-        job = load_config(_repeated(planned.config, order.instance_type) if order.instance_type else planned.config)
+    async def check(self, tests: Sequence[PlannedTest]) -> None:
+        """An endpoint's pool would otherwise be missed only after the test that it needs has been paid for."""
+        limits: dict[str, int | None] = {}
+        for planned in tests:
+            instances = size_of(planned.endpoint["EndpointConfig"])[1] if planned.endpoint else 0
+            for name in (planned.test.instance_type, *planned.fallbacks) if instances else ():
+                fix = f"mlfleet pool set-limit {name} {instances} --job-type {JOB_TYPE} --bucket {planned.bucket}"
+                with prefixed(f"tests: {planned.test.name!r}: endpoint.instance_type: "):
+                    if name not in limits:
+                        pool = PoolRef.at(self.aws, planned.bucket or "", name, JOB_TYPE)
+                        limits[name] = (await read_pool(pool, owners=False)).limit
+                    if (limit := limits[name]) is not None and limit < instances:
+                        raise WrongRequest(f"it needs {instances} {name}, over the limit of {limit}; run '{fix}'")
+
+    def goal(self, planned: PlannedTest, order: Order, terms: Terms) -> TrainingGoal | ServedJobGoal:
+        fallbacks = () if order.instance_type else tuple(planned.fallbacks)
+        if not planned.endpoint:
+            config = _repeated(planned.config, order.instance_type) if order.instance_type else planned.config
+            return self._training(planned, config, fallbacks, terms)
+        wanted = endpoint_config.load_config(
+            endpoint.on_type(planned.endpoint, order.instance_type) if order.instance_type else planned.endpoint
+        )
+        served = EndpointGoal(
+            terms=terms,
+            aws=self.aws,
+            request=wanted,
+            request_hash=fingerprint(wanted.parts),
+            fallback_types=fallbacks,
+            lifetime=planned.train_timeout,
+            ticket_pool=self._pool(planned, JOB_TYPE),
+            retry_failed_workload=False,
+        )
+        # A job that fell back would queue again while its endpoint is paid for, so it has no fallbacks.
+        return ServedJobGoal(terms=terms, job=self._training(planned, planned.config, (), terms), endpoint=served)
+
+    def _pool(self, planned: PlannedTest, job_type: str) -> dict[str, Any]:
         pool = {
             "bucket": planned.bucket,
             "priority": planned.priority,
             "timeout": planned.queue_timeout,
             "label": f"{planned.test.name} {planned.test.owner}",
         }
-        account = {"job_type": TRAINING.job_type, "aws_conn_id": self.aws.conn_id, "region_name": self.aws.region_name}
+        account = {"job_type": job_type, "aws_conn_id": self.aws.conn_id, "region_name": self.aws.region_name}
+        return systems.tickets().check_wish(pool, account)
+
+    def _training(
+        self, planned: PlannedTest, config: Mapping[str, Any], fallbacks: tuple[str, ...], terms: Terms
+    ) -> TrainingGoal:
+        job = load_config(config)
         return TrainingGoal(
             terms=terms,
             aws=self.aws,
@@ -98,17 +149,37 @@ class SageMakerBackend(Backend):
             request_hash=fingerprint(job.request),
             prefix=job.prefix,
             s3_operations=job.s3_operations if job.s3_operations.buckets or job.s3_operations.uploads else None,
-            fallback_types=() if order.instance_type else tuple(planned.fallbacks),
-            ticket_pool=systems.tickets().check_wish(pool, account),
+            fallback_types=fallbacks,
+            ticket_pool=self._pool(planned, TRAINING.job_type),
             print_log=True,
             retry_failed_workload=False,
             has_rules=any(job.request.get(f"{kind}RuleConfigurations") for kind in ("Debug", "Profiler")),
         )
 
-    def leftover(self, terms: Terms) -> TrainingGoal:
-        return TrainingGoal(terms=terms, request_hash="")
+    def leftover(self, terms: Terms, memory: Mapping[str, Any]) -> TrainingGoal | ServedJobGoal:
+        job = TrainingGoal(terms=terms, request_hash="")
+        if "endpoint" not in memory:
+            return job
+        return ServedJobGoal(terms=terms, job=job, endpoint=EndpointGoal(terms=terms, request_hash=""))
 
-    def ending(self, goal: TrainingGoal, step: Done | Fail) -> JobEnding:
+    async def find_model(self, uri: str) -> str | None:
+        # SageMaker names a model for every job. With CompressionType NONE that is a folder.
+        address = uri if uri.endswith(".tar.gz") else s3.join(uri, "")
+        return address if await s3.listing(self.aws, address, 1) else None
+
+    def with_model(self, planned: PlannedTest, address: str) -> PlannedTest:
+        # The runner unpacks it there, which needs a channel that can be written to.
+        model = _channel(MODEL_CHANNEL, address) | {"InputMode": "File"}
+        config = planned.config | {"InputDataConfig": [*planned.config.get("InputDataConfig", ()), model]}
+        served = planned.endpoint and endpoint.serving(planned.endpoint, address)
+        return planned.model_copy(update={"config": config, "endpoint": served})
+
+    def ending(self, goal: TrainingGoal | ServedJobGoal, step: Done | Fail) -> JobEnding:
+        if isinstance(goal, ServedJobGoal):
+            return goal.with_endpoint(self._ending(goal, step if isinstance(step, Fail) else goal.job_step))
+        return self._ending(goal, step)
+
+    def _ending(self, goal: TrainingGoal | ServedJobGoal, step: Done | Fail) -> JobEnding:
         result = step.result if isinstance(step, Done) else step.error.details
         attempts, ticket = [*goal.memory.earlier, result], result.get("ticket") or {}
         ending = JobEnding(
@@ -129,11 +200,15 @@ class SageMakerBackend(Backend):
         return ending
 
     async def room(self, planned: PlannedTest) -> int:
-        assert planned.bucket
-        resources = planned.config["ResourceConfig"]
-        ref = PoolRef.at(self.aws, planned.bucket, resources["InstanceType"], TRAINING.job_type)
-        pool = await read_pool(ref, owners=False)
-        return 0 if pool.waiting else ((pool.limit or 0) - (pool.in_use or 0)) // planned.test.instances
+        async def fitting(job_type: str, instance_type: str, instances: int) -> int:
+            ref = PoolRef.at(self.aws, planned.bucket or "", instance_type, job_type)
+            pool = await read_pool(ref, owners=False)
+            return 0 if pool.waiting else ((pool.limit or 0) - (pool.in_use or 0)) // instances
+
+        sizes = [(TRAINING.job_type, planned.config["ResourceConfig"]["InstanceType"], planned.test.instances)]
+        if planned.endpoint:
+            sizes.append((JOB_TYPE, planned.test.instance_type, size_of(planned.endpoint["EndpointConfig"])[1]))
+        return min([await fitting(*size) for size in sizes])
 
     async def attach_junit(self, memory: Mapping[str, Any], uri: str) -> None:
         if own := memory.get("own_ticket"):
@@ -168,6 +243,8 @@ class SageMakerBackend(Backend):
         if not console_of(client := await self.aws.client("logs")):
             return {}
         where = client.meta.region_name, job.job_name
+        if job.is_endpoint:
+            return pages_of(*where)
         return {"SageMaker": TRAINING.job_page(*where), "CloudWatch": TRAINING.logs_page(*where)}
 
 
@@ -200,18 +277,6 @@ def _launcher(test: Cell) -> dict[str, str]:
 def _channel(name: str, uri: str) -> dict[str, Any]:
     data = {"S3DataType": "S3Prefix", "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}
     return {"ChannelName": name, "DataSource": {"S3DataSource": data}}
-
-
-def _extend(request: Mapping[str, Any], extra: Mapping[str, Any], path: str) -> dict[str, Any]:
-    merged = dict(request)
-    for key, value in extra.items():
-        if isinstance(merged.get(key), Mapping) and isinstance(value, Mapping):
-            merged[key] = _extend(merged[key], value, f"{path}.{key}")
-        elif key in merged and key != "TrainingInputMode":
-            raise WrongRequest(f"{path}.{key}: the test's other fields set this; remove it and change those")
-        else:
-            merged[key] = value
-    return merged
 
 
 BACKEND = SageMakerBackend

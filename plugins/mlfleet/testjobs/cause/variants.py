@@ -79,8 +79,10 @@ class Variants:
 
 
 def _image_of(cell: Cell) -> str:
+    if cell.endpoint:
+        return cell.endpoint.image
     return cell.image if cell.runs_on != "slurm" or cell.slurm.pyxis else ""
 
 
 def _with_image(cell: Cell, image: str) -> Cell:
-    return cell.model_copy(update={"image": image})
+    return cell.but(endpoint=cell.endpoint.but(image=image)) if cell.endpoint else cell.but(image=image)

@@ -33,7 +33,8 @@ async def judge_job(backend: Backend, test: Expectation, ending: JobEnding, term
     job = ending.jobs[-1]
     hidden = partial(hide, values=await backend.secrets(job))
     seconds = (terms.deadline - utcnow()).total_seconds() / 2 if terms.deadline else None
-    metrics = MetricReader(test.thresholds, seconds, hidden)
+    printed = {name: limits for name, limits in test.thresholds.items() if name not in ending.measured}
+    metrics = MetricReader(printed, seconds, hidden)
     names = {*metrics.files, *filter(None, [test.junit])}
     files = await backend.outputs(test, job, names) if names else []
     for file in files:

@@ -22,6 +22,7 @@ def judge(
     :param metrics: what the job's log and results files gave.
     :param cases: the script's JUnit cases, or why they could not be had.
     """
+    metrics = {**metrics, **{name: Measurement(value, unit="s") for name, value in ending.measured.items()}}
     readings = [
         _reading(name, limits, measured)
         for name, limits in test.thresholds.items()
@@ -44,6 +45,8 @@ def judge(
         completed=not ending.failure,
         readings=readings,
         jobs=ending.jobs,
+        model_uri=ending.jobs[-1].model_uri if ending.jobs else None,
+        log_tail=ending.log_tail,
         queued_at=ending.queued_at,
         queue_seconds=ending.queue_seconds,
         case_count=len(listed),

@@ -50,6 +50,14 @@ def normal_name(value: Any) -> Any:
     return unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else value
 
 
+def _one_name(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        if len(value) != 1:
+            raise ValueError("give the name of one test, whose model this one gets")
+        value = value[0]
+    return normal_name(value)
+
+
 def _json_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
@@ -218,6 +226,27 @@ class SlurmSettings(_Described):
     """false runs the script on the nodes themselves, even if the test has an image."""
 
 
+class Endpoint(_Described):
+    """A SageMaker endpoint that is up while the test's job runs. It serves the test's channel model."""
+
+    image: Filled
+    """The inference image, which is the image under test."""
+    instance_type: InstanceType
+    """Such as ml.g5.xlarge. The endpoint queues in this type's inference pool."""
+    fallback_instance_types: tuple[InstanceType, ...] = ()
+    """Tried in order when there is no capacity."""
+    instances: int = Field(default=1, ge=1, le=1000)
+    """How many instances serve."""
+    script: Text | None = None
+    """The handler with model_fn, from the include folder. It must lie in the folder that the test uploads."""
+    environment: dict[EnvironmentName, Value | None] = Field(default_factory=dict, max_length=90)
+    """The container's environment variables."""
+    startup_timeout: int = Field(default=600, ge=60, le=3600)
+    """Seconds that the container may take to answer /ping. Passing it fails the test."""
+    config: dict[str, Any] = Field(default_factory=dict)
+    """More of the requests, under Model, EndpointConfig and ProductionVariant."""
+
+
 class Axes(_Described):
     """The keys that make several tests of one."""
 
@@ -295,6 +324,9 @@ class MatrixEntry(Defaults):
 
     name: Annotated[Name, AfterValidator(_filled_in)]
     """Names must differ. With axes, each test's name gets its values."""
+    needs: Annotated[str, Field(max_length=200), BeforeValidator(_one_name), AfterValidator(_filled_in)] | None = None
+    """The test that runs first, and whose model is this one's channel model. The axes that they share must match."""
+    endpoint: Endpoint | None = None
 
     def with_defaults(self, defaults: Defaults) -> dict[str, Any]:
         """Return every field's value. The test's own wins, and mappings are merged key by key."""

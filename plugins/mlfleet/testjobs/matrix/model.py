@@ -9,11 +9,13 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, field_validator
 
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.inputs import config
 from mlfleet.core.inputs.config import UserModel
+from mlfleet.testjobs.matrix import needs
 from mlfleet.testjobs.matrix.axes import Expander, cell_name, kept_as_text
+from mlfleet.testjobs.matrix.endpoint import check_served
 from mlfleet.testjobs.matrix.fields import (
     MAX_ENTRIES,
     Axes,
@@ -57,8 +59,17 @@ class Matrix(MatrixSettings):
                 largest[name] = max(largest.get(name, 0), test.instances)
         return largest
 
+    @property
+    def largest_endpoints(self) -> dict[str, int]:
+        """The most instances that one endpoint needs, by instance type."""
+        largest: dict[str, int] = {}
+        for endpoint in (test.endpoint for test in self.tests if test.endpoint):
+            for name in (endpoint.instance_type, *endpoint.fallback_instance_types):
+                largest[name] = max(largest.get(name, 0), endpoint.instances)
+        return largest
+
     def pick(self, names: Names, tags: Names = None) -> tuple[Cell, ...]:
-        """Return the tests that have one of the names and one of the tags, in the file's order."""
+        """Return the tests that have one of the names and one of the tags, each after the test that it needs."""
         named = _chosen("test", names, dict.fromkeys(name for test in self.tests for name in (test.name, test.family)))
         tagged = _chosen("tag", tags, dict.fromkeys(tag for test in self.tests for tag in test.tags))
         picked = tuple(
@@ -68,7 +79,7 @@ class Matrix(MatrixSettings):
         )
         if not picked:
             raise WrongRequest(f"tags: none of the named tests is tagged {' or '.join(sorted(tagged))}; drop a filter")
-        return picked
+        return needs.in_order(picked, {test.name: test for test in self.tests})
 
 
 class _AxesOnly(Axes):
@@ -116,7 +127,9 @@ def load_matrix(source: config.Source, variables: Mapping[str, Any] | None = Non
     overridden = tuple(name for name in values if values[name] != declared[name])
     fields: dict[str, Any] = {name: getattr(outline, name) for name in MatrixSettings.model_fields}
     fields["variables"] = values
-    return Matrix.model_construct(**fields, tests=tuple(tests.values()), overridden=overridden), origin
+    return Matrix.model_construct(
+        **fields, tests=needs.resolved(list(tests.values()), origin), overridden=overridden
+    ), origin
 
 
 def _overrides(given: Any, declared: Mapping[str, str], origin: str) -> dict[str, str]:
@@ -167,7 +180,10 @@ def _definition(fields: Mapping[str, Any], shared: Mapping[str, Any], written: M
         typed = (shared.get(part) or {}) | (written.get(part) or {})
         templates = {name: value for name, value in typed.items() if "${" in str(value)}
         digests[part] = fingerprint({name: templates.get(name, value) for name, value in fields[part].items()}, 8)
-    return digests
+    if endpoint := fields.get("endpoint"):
+        # Its image is what the test is about, and its type is in the series' key.
+        digests["endpoint"] = fingerprint([endpoint.instances, written["endpoint"].get("environment") or {}], 8)
+    return digests | ({"needs": fingerprint(written["needs"], 8)} if fields.get("needs") else {})
 
 
 def _is_template(value: Any) -> bool:
@@ -184,6 +200,8 @@ def _check_complete(test: Cell, settings: MatrixSettings, origin: str) -> None:
             raise WrongRequest(
                 f"{origin}: tests: with the defaults, {test.name!r} has {count} under {field}; the limit is {limit}"
             )
+    with prefixed(f"{origin}: tests: {test.name!r}: "):
+        check_served(test)
     on_sagemaker = test.runs_on == "sagemaker"
     for field in ("owner", "image", "instance_type") if on_sagemaker else ("owner", "script"):
         if not getattr(test, field):

@@ -38,6 +38,7 @@ _BY_VERDICT = {
     "regressed": Condition.REGRESSED,
     "infrastructure failed": Condition.NO_VERDICT,
     "no capacity": Condition.NO_VERDICT,
+    "blocked": Condition.NO_VERDICT,
 }
 
 

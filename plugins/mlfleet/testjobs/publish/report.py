@@ -26,6 +26,7 @@ _COUNTED_AS = {
     Verdict.INFRASTRUCTURE_FAILED: "lost to infrastructure",
     Verdict.NO_CAPACITY: "without capacity",
     Verdict.STOPPED: "stopped",
+    Verdict.BLOCKED: "blocked",
 }
 
 
@@ -141,6 +142,9 @@ def _stretches(result: Result) -> Iterator[tuple[str, datetime, datetime]]:
     since = result.queued_at and result.queued_at + timedelta(seconds=result.queue_seconds or 0)
     found = [("queued", result.queued_at, since)]
     for job in result.jobs:
+        if job.is_endpoint:
+            found.append(("starting", job.created_at, job.started_at))
+            continue
         found += [
             ("starting", since or job.created_at, job.started_at or job.ended_at),
             ("training", job.started_at, job.ended_at),

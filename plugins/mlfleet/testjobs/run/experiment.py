@@ -39,6 +39,7 @@ from mlfleet.testjobs.model import (
     RunSettings,
     Verdict,
 )
+from mlfleet.testjobs.run import needs
 from mlfleet.testjobs.run.journal import Journal
 from mlfleet.testjobs.run.policy import next_step
 
@@ -76,6 +77,8 @@ class ExperimentMemory(Memory):
     #: A fingerprint of the planned test.
     planned: str = ""
     running: tuple[RunningJob, ...] = ()
+    #: Of the test that it needs. All the jobs of one experiment get the same.
+    model: str = ""
     concluded: bool = False
     #: The name and the ARN of the last job that ended, for the task's links.
     last_job: dict[str, Any] = Field(default_factory=dict)
@@ -91,9 +94,11 @@ class ExperimentNotes(Notes):
     of_jobs: dict[int, dict[str, Any]] = Field(default_factory=dict)
 
 
-class ExperimentGoal(Goal[list[Order] | Result | None]):
-    """Its snapshot is the answer of ``next_step``, or None while jobs are under way."""
+#: The answer of ``next_step``, what to do about the test that it needs, or None while jobs are under way.
+Snapshot = list[Order] | Result | Wait | Remember | None
 
+
+class ExperimentGoal(Goal[Snapshot]):
     #: For the report, which ends and bills the jobs of a task that was marked.
     publishes_memory: ClassVar = True
 
@@ -142,23 +147,28 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
         """Each job's own goal says when it needs a worker."""
         return False
 
-    async def observe(self) -> list[Order] | Result | None:
+    async def observe(self) -> Snapshot:
         if self.memory.running:
             await self._open_goals()
             return None
+        if self.planned and self.planned.needs is not None and (step := await self._mind_needs(self.planned)):
+            return step
         return await self._insisting(self._next_step)
 
-    def decide(self, snapshot: list[Order] | Result | None, now: datetime) -> Step:
+    def decide(self, snapshot: Snapshot, now: datetime) -> Step:
         memory = self.memory
         if snapshot is None:
             if any(job.ending for job in memory.running):
                 # The intent keeps this on a worker: logs, regexes and archives would stall a triggerer.
                 return Act(f"Judging job {min(job.number for job in memory.running if job.ending) + 1}", _JUDGE, memory)
             return self._run_or_pause(now)
+        if isinstance(snapshot, Wait | Remember):
+            return snapshot
         if isinstance(snapshot, Result):
             said = snapshot.verdict.capitalize() + " on retry" * snapshot.passed_on_retry
             said = snapshot.answer.sentence if snapshot.answer else said
-            return Done(said, snapshot) if memory.concluded else Remember(said, memory.but(concluded=True))
+            done = Done(said, snapshot.model_dump(mode="json"))  # A blocked test ends in a triggerer.
+            return done if memory.concluded else Remember(said, memory.but(concluded=True))
         assert self._journal
         pause = timedelta(seconds=self.relaunch_pause * any(order.relaunches for order in snapshot))
         running = tuple(
@@ -244,9 +254,11 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
     def _goal(self, job: RunningJob) -> Goal[Any]:
         backend, terms = backend_for(job.runs_on, self.aws), self._terms(job)
         if job.unwanted or not self.planned:
-            goal = backend.leftover(terms)
+            goal = backend.leftover(terms, job.memory)
         else:
-            goal = backend.goal(self.planned.variant(job.order.variant), job.order, terms)
+            planned = self.planned.variant(job.order.variant)
+            planned = backend.with_model(planned, self.memory.model) if self.memory.model else planned
+            goal = backend.goal(planned, job.order, terms)
         if job.memory:
             goal.memory = type(goal.memory).model_validate(job.memory)
         else:
@@ -262,6 +274,16 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
             return await patiently(work, _PATIENCE_SECONDS, on=passing)
         except passing as error:
             raise CannotSee(f"The test's results cannot be read or stored just now: {error}") from None
+
+    async def _mind_needs(self, planned: PlannedTest) -> Snapshot:
+        """It is asked again between jobs, since the needed test may have been cleared and have a new model."""
+        memory, name = self.memory, planned.test.needs
+        if (found := await needs.model_for(planned, self.terms.owner, self.aws)) is None:
+            return Wait(f"Waiting for {name}, which it needs", planned.poll_interval)
+        if isinstance(found, Result):
+            return (await self._insisting(self._read_journal)).billed(found, memory.experiment)
+        anew = memory.but(model=found, experiment=utcnow() if memory.model else memory.experiment)
+        return None if found == memory.model else Remember(f"The model of {name} is at {found}", anew)
 
     async def _read_journal(self) -> Journal:
         self._journal = self._journal or await Journal.read(self.aws, self._journal_uri)
@@ -304,7 +326,8 @@ class ExperimentGoal(Goal[list[Order] | Result | None]):
         test = planned.test.model_copy(update={"round": job.number + 1})
         if job.unwanted:
             ending = ending.model_copy(update={"failure": Verdict.STOPPED, "message": "the test was edited"})
-        if not (ending.jobs and ending.jobs[-1].created_at) or ending.failure in (Verdict.NO_CAPACITY, Verdict.STOPPED):
+        ran = ending.jobs and ending.jobs[-1].created_at and not ending.jobs[-1].is_endpoint
+        if not ran or ending.failure in (Verdict.NO_CAPACITY, Verdict.STOPPED):
             return judge(test, ending, {}, [])
         backend = backend_for(job.runs_on, self.aws)
         terms = self.terms.but(deadline=utcnow() + timedelta(seconds=_PATIENCE_SECONDS))

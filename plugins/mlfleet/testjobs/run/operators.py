@@ -7,11 +7,13 @@ from datetime import datetime
 from typing import Any
 
 from airflow.sdk import BaseOperatorLink, Context, conf
+from airflow.sdk.exceptions import AirflowRescheduleException
 
 from mlfleet.core import migrations
 from mlfleet.core.airflow import internals, runtime
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
+from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import Unavailable, WorkFailed
 from mlfleet.core.identity import Owner
 from mlfleet.core.inputs.arguments import flag, is_unset
@@ -19,6 +21,7 @@ from mlfleet.core.inputs.config import Source
 from mlfleet.core.reconcile.goal import Terms, task_log
 from mlfleet.core.reconcile.operator import AWS_FIELDS, AwsTask, ReconcileOperator
 from mlfleet.core.reconcile.steps import Done
+from mlfleet.core.reconcile.tries import task_of
 from mlfleet.core.text import first_few
 from mlfleet.sagemaker.links import JobLink, LogsLink
 from mlfleet.testjobs import s3
@@ -147,6 +150,12 @@ class RunTestOperator(AwsTask, ReconcileOperator):
         memory = ExperimentMemory.model_validate(super().remembered)
         return memory.running[-1].memory if memory.running else memory.last_job
 
+    def execute(self, context: Context) -> Any:
+        # `airflow dags test` runs one task at a time, in any order, so a wait for another would never end.
+        if runtime.runs_inline() and run_sync(_must_wait(task_of(context))):
+            raise AirflowRescheduleException(utcnow())
+        return self._execute(context)
+
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         if migrations.is_one_jobs_event((next_kwargs or {}).get("event")):
             return self._execute(context)
@@ -173,6 +182,14 @@ class RunTestOperator(AwsTask, ReconcileOperator):
         context["ti"].xcom_push(RESULT_KEY, given)
         excuse = " (in quarantine)" if result.test.quarantine else ""
         raise WorkFailed(f"{result.verdict.capitalize()}{excuse}: {result.reason}", retryable=False)
+
+
+async def _must_wait(task: Owner) -> bool:
+    """Say whether a test needs another whose task has not ended."""
+    planned = await runtime.published(sibling(task, PLAN), f"test_{task.map_index}") or {}
+    if (index := planned.get("needs")) is None:
+        return False
+    return await runtime.task_state(task.but(map_index=index), missing="removed") not in runtime.ENDED_STATES
 
 
 class ReportLink(BaseOperatorLink):

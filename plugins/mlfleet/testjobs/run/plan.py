@@ -16,12 +16,16 @@ from mlfleet.core.inputs.archive import pack_source
 from mlfleet.dsort.spec import load_spec
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Code, JobFiles, backend_for
+from mlfleet.testjobs.matrix.endpoint import STARTUP_METRIC, handler_of
+from mlfleet.testjobs.matrix.fields import Threshold
 from mlfleet.testjobs.matrix.model import Cell, Matrix, Names, load_matrix
 from mlfleet.testjobs.model import Expectation, PlannedTest
 from mlfleet.testjobs.runner import with_runner
 
 #: A job's clock for ``timeout`` starts only once the instances are up, and the upload comes after it.
 _START_AND_UPLOAD_SECONDS = 1800
+#: Before its container starts, an endpoint gets instances and downloads its image and its model.
+_ENDPOINT_SECONDS = 3600
 
 
 @dataclass
@@ -70,6 +74,8 @@ def code_of(plan: RunPlan, test: Cell) -> Code | None:
     path = config.resolve(test.script.replace("\\", "/"))
     if not path.is_file():
         raise WrongRequest(f"script: there is no file {path}; give a path from the include folder")
+    if (handler := handler_of(test)) and not (path.parent / handler).is_file():
+        raise WrongRequest(f"endpoint.script: there is no file {path.parent / handler}")
     archive = None if path.parent in digests else pack_source(path.parent)
     if archive is not None:
         digests[path.parent] = hashlib.sha256(archive).hexdigest()[:12]
@@ -83,7 +89,8 @@ def plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
     name = s3.slug(test.name, 40)
     folder = s3.join(plan.folder, "tests", name if name == test.name else f"{name}-{fingerprint(test.name, 6)}", "")
     channels = {channel: uri for channel, uri in ({"train": plan.shards} | test.channels).items() if uri}
-    request = backend_for(test.runs_on, Aws()).request(test, plan.matrix, JobFiles(code, channels, folder))
+    files, served = JobFiles(code, channels, folder), test.endpoint
+    request = backend_for(test.runs_on, Aws()).request(test, plan.matrix, files)
     expected = Expectation(
         **test.model_dump(include={"name", "owner", "tags", "quarantine", "retries", "runs_on", "junit"}),
         family=test.family,
@@ -93,19 +100,30 @@ def plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
         instances=test.instances,
         script=f"{code.path.name}@{code.digest}" if code else "",
         code_uri=code.uri if code else "",
+        needs=test.needs or "",
         runner=code is not None,
         variables=plan.matrix.variables | test.axis_values,
-        request=fingerprint(request.config),
-        thresholds=test.metrics,
+        request=fingerprint([request.config, request.endpoint] if served else request.config),
+        thresholds=({STARTUP_METRIC: Threshold()} if served else {}) | test.metrics,
         folder=folder,
     )
+    serving = test.queue_timeout + served.startup_timeout + _ENDPOINT_SECONDS if served else 0
     return PlannedTest(
         test=expected,
         config=request.config,
         bucket=plan.matrix.pool_bucket if request.pooled else None,
-        fallbacks=list(test.fallback_instance_types),
+        fallbacks=list((served or test).fallback_instance_types),
         priority=test.priority,
         queue_timeout=test.queue_timeout,
-        train_timeout=test.queue_timeout + test.timeout + _START_AND_UPLOAD_SECONDS,
+        train_timeout=test.queue_timeout + serving + test.timeout + _START_AND_UPLOAD_SECONDS,
+        needs=_index_of(plan, test.needs) if test.needs else None,
+        endpoint=request.endpoint,
         poll_interval=plan.matrix.poll_interval,
     )
+
+
+def _index_of(plan: RunPlan, name: str) -> int:
+    for index, test in enumerate(plan.picked):
+        if test.name == name:
+            return index
+    raise WrongRequest(f"needs: with other values for its variables it needs {name!r}, which is not in this run")

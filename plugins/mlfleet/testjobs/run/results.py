@@ -124,7 +124,8 @@ async def _wind_down(aws: Aws, test: Expectation, task: Owner, job: RunningJob) 
 
     backend, ending = backend_for(job.runs_on, aws), job.ending
     if ending is None:
-        goal = backend.leftover(Terms(owner=task, started_at=utcnow(), deadline=utcnow(), poll_interval=1))
+        terms = Terms(owner=task, started_at=utcnow(), deadline=utcnow(), poll_interval=1)
+        goal = backend.leftover(terms, job.memory)
         goal.memory = type(goal.memory).model_validate(job.memory)
         step: object = Done("It was never started", {})
         if job.memory:

@@ -33,6 +33,8 @@ class Settings(BaseModel):
     #: The runner refuses to start the script unless this launcher started the runner.
     distribution: Literal["torchrun", "mpi"] | None = None
     silence_timeout: float | None = None
+    #: A model.tar.gz in the channel ``model`` is unpacked there first.
+    unpacks_model: bool = False
     #: Decoded. They become arguments and ``SM_HP_*``. On SageMaker the runner takes them from the toolkit.
     hyperparameters: dict[str, Any] = {}
     #: More variables for the script.

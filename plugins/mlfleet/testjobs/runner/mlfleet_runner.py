@@ -149,6 +149,23 @@ def script_command(settings: Json) -> List[bytes]:
     return [_bytes(part) for part in command + arguments(settings.get("hyperparameters", {}))]
 
 
+def unpack_model(settings: Json) -> bytes:
+    """Unpack the channel's model.tar.gz beside itself, once for all the ranks that share it. Return why that failed."""
+    folder = {**os.environ, **settings.get("variables", {})}.get("SM_CHANNEL_MODEL", "")
+    archive, done = os.path.join(folder, "model.tar.gz"), os.path.join(folder, ".unpacked")
+    if not (settings.get("unpacks_model") and os.path.isfile(archive)):
+        return b""
+    try:
+        with open(done, "a+") as marker:
+            fcntl.lockf(marker, fcntl.LOCK_EX)
+            if not os.path.getsize(done):
+                subprocess.check_output(["tar", "-xzof", archive, "-C", folder], stderr=subprocess.STDOUT)  # noqa: S607
+                marker.write("yes")
+    except (OSError, subprocess.CalledProcessError) as error:
+        return _bytes(f"mlfleet: cannot unpack the model: {error}\n") + getattr(error, "output", b"")
+    return b""
+
+
 def identify(settings: Json) -> Json:
     """Return the start of the record: which rank this is, and what launched it."""
     env, hosts = os.environ, _variable("SM_HOSTS", "[]")
@@ -473,6 +490,11 @@ def main() -> int:
         # Alone, each instance would train by itself, at full price, and might well pass.
         output.write(f"mlfleet: the script was not started, because {settings['distribution']} is not here\n".encode())
         output.leave({**record, "status": 1, "not_launched": True, "size": output.size, "ink": output.ink})
+        return 1
+    failure = unpack_model(settings)
+    if failure:
+        output.write(failure)
+        output.leave({**record, "status": 1, "size": output.size, "ink": output.ink})
         return 1
     silence = Silence(settings, record["host"]) if settings.get("silence_timeout") else None
     script = Script(settings, output, silence)

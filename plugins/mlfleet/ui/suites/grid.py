@@ -20,10 +20,11 @@ WORDS = {
     "i": "infrastructure failed",
     "c": "no capacity",
     "s": "stopped",
+    "b": "blocked",
 }
 #: The letters of the verdicts that say something of the test.
 PASSES, FAILURES = "py", "fr"
-_NO_VERDICTS = "ics"
+_NO_VERDICTS = "icsb"
 _RUNS_TO_KNOW_THE_RHYTHM = 5
 #: A run is recorded when it ends, under the time at which it began.
 _TIME_TO_FINISH = timedelta(hours=12)

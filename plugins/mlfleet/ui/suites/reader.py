@@ -36,6 +36,7 @@ _CODES = {
     Verdict.INFRASTRUCTURE_FAILED: "i",
     Verdict.NO_CAPACITY: "c",
     Verdict.STOPPED: "s",
+    Verdict.BLOCKED: "b",
 }
 
 

@@ -21,9 +21,10 @@ from mlfleet.slurm.jobs.status import OWN_CAUSES, Cause
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles
 from mlfleet.testjobs.backends.outputs import MAX_FILE_BYTES, OutputFile, too_large
-from mlfleet.testjobs.backends.slurm.model import HOSTS, LOGS, SECRETS, SlurmTest
+from mlfleet.testjobs.backends.slurm.model import HOSTS, LOGS, MODEL, SECRETS, SlurmTest
 from mlfleet.testjobs.backends.slurm.mpi import rank_options
 from mlfleet.testjobs.matrix.model import Cell, Matrix
+from mlfleet.testjobs.matrix.needs import MODEL_CHANNEL
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest, Verdict
 from mlfleet.testjobs.runner.console import Console
 from mlfleet.testjobs.runner.folder import read_folder
@@ -69,6 +70,7 @@ class SlurmBackend(Backend):
             hyperparameters=test.hyperparameters,
             environment=test.environment,
             channels=files.channels,
+            unpacks_model=bool(test.needs),
         )
         return BackendRequest(request.model_dump(), partition, image=request.image)
 
@@ -104,10 +106,23 @@ class SlurmBackend(Backend):
             retry_failed_workload=False,
         )
 
-    def leftover(self, terms: Terms) -> JobGoal[Any]:
+    def leftover(self, terms: Terms, memory: Mapping[str, Any]) -> JobGoal[Any]:
         from mlfleet.slurm.jobs.goal import SlurmJobGoal
 
         return SlurmJobGoal(terms=terms, request_hash="", print_log=False)
+
+    async def find_model(self, uri: str) -> str | None:
+        """Merge the nodes' folders, as SageMaker does. Hard links cost no space, and of two files one stays."""
+        files, folder = await _open(uri)
+        script = (
+            'cd -- "$1" && mkdir -p "$3" && for each in "$2"/*/"$3"; do cp -alfT "$each" "$3" || exit; done; '
+            'find "$3" ! -type d | head -n 1'
+        )
+        return f"{folder}/{MODEL}" if await files.shell("gather the model", script, folder, HOSTS, MODEL) else None
+
+    def with_model(self, planned: PlannedTest, address: str) -> PlannedTest:
+        channels = planned.config["channels"] | {MODEL_CHANNEL: address}
+        return planned.model_copy(update={"config": planned.config | {"channels": channels}})
 
     def ending(self, goal: Any, step: Done | Fail) -> JobEnding:
         result, ending = step.result if isinstance(step, Done) else step.error.details, JobEnding()
@@ -127,7 +142,7 @@ class SlurmBackend(Backend):
         return ending
 
     async def log(self, test: Expectation, job: JobSummary, is_awaited: Callable[[], bool]) -> JobOutput:
-        files, folder = await _open(job)
+        files, folder = await _open(job.output_uri)
         # Only a record can show that something is missing, and a failed job may well lack one.
         waits = test.runner and job.status == "Completed"
         async for part in read_folder(files, f"{folder}/{LOGS}", lambda: waits and is_awaited()):
@@ -141,7 +156,7 @@ class SlurmBackend(Backend):
                     yield part
 
     async def outputs(self, test: Expectation, job: JobSummary, names: Collection[str]) -> list[OutputFile]:
-        files, folder = await _open(job)
+        files, folder = await _open(job.output_uri)
         found = []
         # As on SageMaker, any node may write them.
         for number, name in product(range(test.instances), names):
@@ -154,7 +169,7 @@ class SlurmBackend(Backend):
         return found
 
     async def secrets(self, job: JobSummary) -> list[str]:
-        files, folder = await _open(job)
+        files, folder = await _open(job.output_uri)
         content, _ = await files.read(f"{folder}/{SECRETS}", 0, MAX_FILE_BYTES)
         return list(json.loads(content or "[]"))
 
@@ -173,6 +188,7 @@ def _summary(conn_id: str, result: Mapping[str, Any], failure: str | None) -> Jo
         ended_at=result["ended_at"],
         output_uri=f"{_SCHEME}{quote(conn_id, safe='')}{result['work_dir']}",
     )
+    job.model_uri = job.output_uri
     if job.started_at and job.ended_at:
         job.billable_seconds = (job.ended_at - job.started_at).total_seconds() * len(nodes)
     elif job.started_at:
@@ -180,8 +196,8 @@ def _summary(conn_id: str, result: Mapping[str, Any], failure: str | None) -> Jo
     return job
 
 
-async def _open(job: JobSummary) -> tuple[ClusterFiles, str]:
+async def _open(uri: str | None) -> tuple[ClusterFiles, str]:
     from mlfleet.testjobs.backends.slurm.goal import cluster_files
 
-    conn_id, _, folder = (job.output_uri or "").removeprefix(_SCHEME).partition("/")
+    conn_id, _, folder = (uri or "").removeprefix(_SCHEME).partition("/")
     return await cluster_files(unquote(conn_id)), f"/{folder}"

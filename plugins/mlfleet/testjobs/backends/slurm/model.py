@@ -14,6 +14,8 @@ DATA = "input/data"
 HOSTS = "hosts"
 #: Has a log and a record for each process, by its rank.
 LOGS = "logs"
+#: The nodes' models together, once another test needs them.
+MODEL = "model"
 HOST_SCRIPT = "host.sh"
 RUNNER_SETTINGS = "runner.json"
 #: The values to hide wherever the job's log is shown.
@@ -38,6 +40,7 @@ class SlurmTest(BaseModel):
     environment: dict[str, str] = {}
     #: Each is an s3:// address, or a path on the cluster.
     channels: dict[str, str] = {}
+    unpacks_model: bool = False
 
     @property
     def nodes(self) -> int:

@@ -88,6 +88,7 @@ def runner_settings(test: SlurmTest, folder: str) -> runner.Settings:
         script=test.program,
         distribution=test.distribution,
         silence_timeout=test.silence_timeout,
+        unpacks_model=test.unpacks_model,
         hyperparameters=runner.decoded(test.hyperparameters),
         variables={f"SM_{name.upper()}": str(value) for name, value in variables.items()},
         folder=f"{folder}/{LOGS}",

@@ -1,0 +1,237 @@
+"""A test's job with an endpoint that is up for it, and gone afterwards however the job ends.
+
+The job's instances are granted first and the endpoint's second, and nothing is created before both are. No test
+waits for a job's instances while it holds an endpoint's, so two tests cannot wait for each other.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from enum import IntEnum
+from typing import Any
+
+from pydantic import Field, PrivateAttr
+
+from mlfleet.core.clock import utcnow
+from mlfleet.core.errors import FleetError
+from mlfleet.core.jobs.lease import hold
+from mlfleet.core.reconcile.goal import Goal
+from mlfleet.core.reconcile.steps import Done, Fail, Memory, Notes, Part, Remember, RunParts, Step
+from mlfleet.core.registry import systems
+from mlfleet.sagemaker.endpoints import hook
+from mlfleet.sagemaker.endpoints.goal import EndpointGoal
+from mlfleet.sagemaker.endpoints.model import Kind
+from mlfleet.sagemaker.endpoints.state import EndpointMemory
+from mlfleet.sagemaker.endpoints.teardown import DeleteEndpointGoal
+from mlfleet.sagemaker.state import SageMakerMemory
+from mlfleet.sagemaker.training import TrainingGoal
+from mlfleet.testjobs.matrix.endpoint import ENDPOINT_VARIABLE, STARTUP_METRIC
+from mlfleet.testjobs.model import JobEnding, JobSummary, Verdict
+
+#: The results of the parts hold whole descriptions, and the task state store only 64 kB.
+_BULKY = ("Training", "Endpoint", "EndpointConfig")
+
+
+class Stage(IntEnum):
+    RESERVE = 0
+    SERVE = 1
+    RUN = 2
+    CHECK = 3
+    DELETE = 4
+    ENDED = 5
+
+
+class PartEnding(Memory):
+    at: datetime
+    result: dict[str, Any] = Field(default_factory=dict)
+    error: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, step: Done | Fail) -> PartEnding:
+        if isinstance(step, Fail):
+            return cls(at=utcnow(), result=step.error.details, error=step.error.to_json() | {"details": {}})
+        return cls(at=utcnow(), result={key: value for key, value in step.result.items() if key not in _BULKY})
+
+    @property
+    def step(self) -> Done | Fail:
+        return (
+            Fail(FleetError.from_json(self.error | {"details": self.result})) if self.error else Done("", self.result)
+        )
+
+
+class ServedMemory(SageMakerMemory):
+    """The job's own memory, with the endpoint's beside it."""
+
+    endpoint: EndpointMemory = EndpointMemory()
+    stage: Stage = Stage.RESERVE
+    endings: dict[Stage, PartEnding] = Field(default_factory=dict)
+    #: The endpoint no longer served when the job had ended.
+    cut_off: bool = False
+
+
+class ServedNotes(Notes):
+    #: The notes of the present stage's goal.
+    part: dict[str, Any] = Field(default_factory=dict)
+
+
+class ServedJobGoal(Goal[bool | None]):
+    """It runs one part at a time. Its snapshot says, at ``Stage.CHECK``, whether the endpoint still serves."""
+
+    memory: ServedMemory = ServedMemory()
+    notes: ServedNotes = Field(default_factory=ServedNotes)
+    job: TrainingGoal
+    endpoint: EndpointGoal
+
+    _parts: dict[Stage, Goal[Any]] = PrivateAttr(default_factory=dict)
+
+    def fresh_memory(self, generation: int) -> ServedMemory:
+        return ServedMemory(**dict(self.job.fresh_memory(generation)), endpoint=self.endpoint.fresh_memory(generation))
+
+    @property
+    def has_work(self) -> bool:
+        return self.memory.stage > Stage.RESERVE
+
+    @property
+    def stop_grace(self) -> timedelta:
+        return 2 * self.endpoint.stop_grace
+
+    def must_store(self, stored: ServedMemory) -> bool:
+        """A stage that was forgotten would be done again, after its endpoint has been deleted."""
+        return stored.stage != self.memory.stage
+
+    async def observe(self) -> bool | None:
+        if self.memory.stage is not Stage.CHECK:
+            return None
+        found = await hook.describe(self._part(Stage.SERVE).place, Kind.ENDPOINT, self.memory.endpoint.name)
+        return found is not None and found.cause is None
+
+    def decide(self, snapshot: bool | None, now: datetime) -> Step:
+        memory = self.memory
+        if memory.stage is Stage.CHECK:
+            checked = memory.but(stage=Stage.DELETE, cut_off=not snapshot)
+            return Remember(f"Endpoint {memory.endpoint.name} is no longer needed", checked)
+        if memory.stage is Stage.ENDED:
+            return Done(self.notes.status, {})
+        return RunParts({memory.stage: Part(self._part(memory.stage))})
+
+    def keep_part(self, key: int, ending: Done | Fail | None = None) -> None:
+        stage, memory = Stage(key), self.memory
+        part = self._parts[stage]
+        if stage is Stage.SERVE:
+            memory = memory.but(endpoint=part.memory)
+        elif stage is not Stage.DELETE:
+            memory = memory.but(**dict(part.memory))
+        self.notes.part = {} if ending else part.notes.model_dump(mode="json")
+        if ending:
+            memory = memory.but(endings=memory.endings | {stage: PartEnding.of(ending)})
+            stops_here = stage is Stage.RESERVE and isinstance(ending, Fail)
+            is_done = stops_here or (stage is Stage.RUN and memory.endings[Stage.SERVE].error)
+            memory = memory.but(stage=Stage.ENDED if is_done else Stage(stage + 1))
+        self.memory = memory
+
+    async def accompany(self) -> None:
+        """Renew the ticket that the present part does not know of. One that is lost stops no running work here."""
+
+        def idle_ticket() -> Mapping[str, Any] | None:
+            memory = self.memory
+            own = {Stage.SERVE: memory.own_ticket, Stage.RUN: memory.endpoint.own_ticket}.get(memory.stage)
+            return own.ticket if own and not own.given_back else None
+
+        await hold(await asyncio.to_thread(systems.tickets), idle_ticket, self.terms.poll_interval)
+
+    async def cancel(self) -> None:
+        stage = self.memory.stage
+        stages = [Stage.RESERVE if stage is Stage.RESERVE else Stage.RUN] if stage <= Stage.RUN else []
+        stages += [Stage.SERVE] if Stage.SERVE <= stage < Stage.ENDED else []
+        # The job's trouble must not keep the endpoint from being deleted.
+        for error in await asyncio.gather(*(self._part(each).cancel() for each in stages), return_exceptions=True):
+            if error:
+                raise error
+
+    def _part(self, stage: Stage) -> Any:
+        if stage not in self._parts:
+            part = self._new_part(stage)
+            part.notes = type(part.notes).model_validate(self.notes.part if stage is self.memory.stage else {})
+            part.notes.under_way |= self.notes.under_way
+            self._parts[stage] = part
+        return self._parts[stage]
+
+    def _new_part(self, stage: Stage) -> Goal[Any]:
+        memory, served = self.memory, self.memory.endings.get(Stage.SERVE)
+        if stage is Stage.SERVE:
+            return self.endpoint.model_copy(update={"memory": memory.endpoint})
+        if stage is Stage.DELETE:
+            assert served
+            return DeleteEndpointGoal(
+                terms=self.terms.but(deadline=memory.endings[Stage.RUN].at + self.endpoint.stop_grace),
+                aws=self._part(Stage.SERVE).place,
+                name=memory.endpoint.name,
+                arn=memory.endpoint.arn,
+                ticket=served.result.get("ticket"),
+            )
+        request = json.loads(self.job.request)
+        request["Environment"] = request.get("Environment", {}) | {ENDPOINT_VARIABLE: memory.endpoint.name}
+        own = SageMakerMemory(**{name: getattr(memory, name) for name in SageMakerMemory.model_fields})
+        changes = {"memory": own, "request": json.dumps(request), "holds_back": stage is Stage.RESERVE}
+        if served and served.error:  # With its deadline past, the job only gives back its ticket.
+            changes["terms"] = self.terms.but(deadline=utcnow())
+        return self.job.model_copy(update=changes)
+
+    @property
+    def job_step(self) -> Done | Fail:
+        """How the job ended, or else its wait for instances."""
+        endings = self.memory.endings
+        ending = endings.get(Stage.RUN) or endings.get(Stage.RESERVE)
+        return ending.step if ending else Done("It was never started", {})
+
+    def with_endpoint(self, ending: JobEnding) -> JobEnding:
+        """Return the job's ending with the endpoint's part in it."""
+        memory = self.memory
+        served, deleted = memory.endings.get(Stage.SERVE), memory.endings.get(Stage.DELETE)
+        attempts = [*memory.endpoint.earlier]
+        changes: dict[str, Any] = {}
+        if served and served.error:
+            attempts.append(served.result)
+            changes = _failure(served)
+        elif served:
+            gone_at = deleted.at if deleted and not deleted.error else None
+            attempts.append(
+                served.result | {"status": "Deleted" if gone_at else "Not seen to end", "ended_at": gone_at}
+            )
+            changes = {"measured": {STARTUP_METRIC: served.result["startup_seconds"]}}
+            lost = {"failure": Verdict.INFRASTRUCTURE_FAILED, "may_relaunch": memory.cut_off}
+            if deleted and deleted.error:
+                changes |= lost | {"message": f"its endpoint could not be deleted: {deleted.error['message']}"}
+            elif memory.cut_off:
+                changes |= lost | {"message": f"endpoint {memory.endpoint.name} stopped serving before the job ended"}
+        elif memory.endpoint.started_at:
+            attempts.append({"endpoint_name": memory.endpoint.name, "status": "Not seen to end"})
+        endpoints = [_summary(each) for each in attempts if each.get("created_at") or each.get("status")]
+        waited = served and (served.result.get("ticket") or {}).get("queue_seconds")
+        changes |= {"queue_seconds": (ending.queue_seconds or 0) + waited} if waited else {}
+        return ending.model_copy(update=changes | {"jobs": [*endpoints, *ending.jobs]})
+
+
+def _failure(served: PartEnding) -> dict[str, Any]:
+    assert served.error
+    cause, kind, log = served.result.get("cause"), served.error["kind"], served.result.get("log", "").splitlines()
+    verdict = Verdict.TEST_FAILED if cause in ("workload", "request") else Verdict.INFRASTRUCTURE_FAILED
+    if kind == "no_capacity" or cause in ("capacity", "timeout"):
+        verdict = Verdict.NO_CAPACITY
+    message = served.error["message"].partition("\n")[0] + (f" Its log ends: {log[-1][:300]}" if log else "")
+    return {"failure": verdict, "message": message, "may_relaunch": served.error["retryable"], "log_tail": log}
+
+
+def _summary(attempt: Mapping[str, Any]) -> JobSummary:
+    known = {"status": "Failed", "billable_seconds": None} | dict(attempt)
+    summary = JobSummary.model_validate(known | {"job_name": attempt["endpoint_name"], "is_endpoint": True})
+    if summary.created_at and attempt.get("startup_seconds") is not None:
+        summary.started_at = summary.created_at + timedelta(seconds=attempt["startup_seconds"])
+        if summary.ended_at:
+            life = math.ceil((summary.ended_at - summary.created_at).total_seconds())
+            summary.billable_seconds = max(life, 0) * (summary.instances or 0)
+    return summary
