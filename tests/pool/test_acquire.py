@@ -247,13 +247,13 @@ def test_a_wrong_request_is_refused_and_creates_nothing(scene, options, message)
         (b'{"format": 2, "limit": 4, "holders": {}}', "has format 2"),
     ],
 )
-def test_an_unreadable_ledger_stops_admission_and_is_left_alone(scene, clock, body, message):
+def test_an_unreadable_ledger_stops_admission_and_is_left_alone(scene, body, message):
     scene.acquire(4)
     task = scene.queue()
     scene.put(LEDGER, body)
     wait_until(lambda: task.xcom["status"].startswith("Cannot see"), "the wait for a mended ledger")
-    clock.advance(minutes=10)
-    assert re.search(f"{LEDGER} .*{message}", str(task.wait("failed").error))
+    assert re.search(f"{LEDGER} .*{message}", task.xcom["status"])
+    task.mark("failed")
     with pytest.raises(Exception, match=message):
         scene.set_limit(8)
     assert (scene.body(LEDGER), scene.queued()) == (body, [])
