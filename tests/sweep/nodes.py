@@ -75,6 +75,7 @@ class Suspend(_InLab):
     def arrange(self, stack):
         lab = self.open(stack)
         lab.vms("lab-cpu-0", GOING)
+        lab.slurm.nodes["lab-cpu-0"].boot_time = ago(0).timestamp()  # It shows that machines with no stamp are ours.
         lab.tpu("lab-kept-0", GOING)
         lab.tpu("lab-pod-[0-1]", GOING)
         lab.group("lab-flex-job-1", "lab-flex-0")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
@@ -106,6 +107,8 @@ class SlurmScene(Scene):
     def _add(self, number: int, state: str, **vm: Any) -> str:
         self.slurm.set_state(name := f"{self.case.name}-cpu-{number}", state)
         self.google.add_vm(name, _ZONE, age=_HOUR, **vm)
+        # Like Cluster Toolkit's it has no stamp, so only the node's boot shows whose it is.
+        self.slurm.nodes[name].boot_time = time.time() - _HOUR
         return name
 
     def _served(self, call: Call) -> None:
