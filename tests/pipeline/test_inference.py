@@ -57,7 +57,7 @@ def test_it_passes_and_fails_for_a_wrong_a_slow_and_a_sick_server(
     with live_airflow(sandbox.connections(), dags, settings) as airflow:
         airflow.unpause("training_tests")
         command = [sys.executable, "-m", "mlfleet", "test", "--matrix", str(path)]
-        login = os.environ | login_variables(airflow.home)
+        login = os.environ | login_variables(airflow)
         done = subprocess.run(command, env=login, cwd=tmp_path, capture_output=True, text=True)
         tests = {test["name"]: test for test in airflow.runs("training_tests")[0].xcom("report")["tests"]}
     assert done.returncode == 1, done.stdout + done.stderr
