@@ -1,4 +1,4 @@
-"""The two ways in which ``training_tests`` could end green with no verdict, on a real scheduler."""
+"""``training_tests`` on a real scheduler: runs that must not end green, a retry, and clears."""
 
 import httpx
 import pytest
@@ -9,6 +9,8 @@ SLOW_SCRIPT = """
 import os, pathlib, sys, time
 while not os.path.exists(sys.argv[-1]):
     time.sleep(0.2)
+if "--flaky" in sys.argv and not os.path.exists(flag := sys.argv[sys.argv.index("--flaky") + 1]):
+    sys.exit(pathlib.Path(flag).touch() or 1)
 print("accuracy=1 loss=0")
 pathlib.Path(os.environ["SM_OUTPUT_DATA_DIR"], "junit.xml").write_text("<testsuite><testcase/></testsuite>")
 """
@@ -16,6 +18,11 @@ pathlib.Path(os.environ["SM_OUTPUT_DATA_DIR"], "junit.xml").write_text("<testsui
 
 def verdicts(run):
     return {test["name"]: test["verdict"] for test in run.xcom("report")["tests"]}
+
+
+def clear_first_test(live, run):
+    clear = {"dry_run": False, "only_failed": False, "include_downstream": True, "task_ids": [["test.train", 0]]}
+    live.api("POST", "/dags/training_tests/clearTaskInstances", clear | {"dag_run_id": run.run_id})
 
 
 @pytest.mark.live
@@ -58,9 +65,25 @@ def test_a_run_with_missing_verdicts_fails_and_gives_everything_back(
 
         # Clearing one test runs it again, and must take no ticket for the other.
         (tmp_path / "go").touch()
-        clear = {"dry_run": False, "only_failed": False, "include_downstream": True, "task_ids": [["test.train", 0]]}
-        live.api("POST", "/dags/training_tests/clearTaskInstances", clear | {"dag_run_id": marked.run_id})
+        clear_first_test(live, marked)
         assert marked.wait() == "failed"
         assert verdicts(marked) == {"a": "passed", "b": "stopped"}
         assert (sandbox.sagemaker.states(), held()) == (["Stopped", "Completed"], [])
         assert len(live.runs("training_tests")) == 2, "unpausing started a nightly run"
+
+        # A retry waits for no slower test, and a clear of a test that had one starts a single job.
+        def jobs(name):
+            return [job.status for job in list(sandbox.sagemaker.jobs.values()) if job.name.startswith(name)]
+
+        flaky = {"name": "flaky", "retries": 1, "script": slow["script"]}
+        flaky["hyperparameters"] = {"flaky": str(tmp_path / "has-failed"), "until": str(tmp_path / "go")}
+        slower = {"name": "slower", "script": slow["script"], "hyperparameters": {"until": str(tmp_path / "later")}}
+        run = live.trigger("training_tests", matrix_with(flaky, slower))
+        run.wait_for("test.train", "success", map_index=0)
+        assert (jobs("flaky"), jobs("slower")) == (["Failed", "Completed"], ["InProgress"])
+        (tmp_path / "later").touch()
+        assert run.wait() == "success"
+        clear_first_test(live, run)
+        assert run.wait() == "success"
+        assert (jobs("flaky"), jobs("slower")) == (["Failed", "Completed", "Completed"], ["Completed"])
+        assert [len(test["steps"]) for test in run.xcom("report")["tests"]] == [3, 1]
