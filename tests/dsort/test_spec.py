@@ -94,6 +94,10 @@ def test_files_as_people_save_them_make_the_same_request(tmp_path, saved):
         ({"output_format": "out-%d.tar", "output_shard_size": "0MB"}, "output_shard_size: this is required"),
         ({"output_bck": None, "output_format": "shard-{0..1}"}, "output_format: it would overwrite the input shard"),
         ({"output_bck": None, "output_format": "shard-{2..9}"}, "output_format: it would overwrite the input shard"),
+        (
+            {"output_bck": None, "input_format": {"template": "shard-{5..9}.tar"}, "output_format": "shard-{0..9}"},
+            "output_format: it would overwrite the input shard 'shard-5.tar'",
+        ),
         ({"output_shard_size": "-1KB"}, "output_shard_size: this is not a size"),
         ({"output_shard_size": "1,5GB"}, "output_shard_size: this is not a size"),
         ({"algorithm": {"kind": "random"}}, "algorithm.kind: must be 'alphanumeric', 'none', 'shuffle'"),

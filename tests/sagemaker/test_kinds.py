@@ -168,13 +168,13 @@ def test_output_files_and_no_secrets_go_into_the_result(aws, sagemaker, airflow,
 
 
 @only_transform
-def test_a_model_is_made_once_and_an_edited_one_is_never_mistaken_for_it(aws, sagemaker, airflow, make):
+def test_a_model_goes_with_its_job_and_an_edited_one_is_never_mistaken_for_it(aws, sagemaker, airflow, make):
     aws.client("iam").create_role(RoleName="serving", AssumeRolePolicyDocument="{}")
     model = {"ExecutionRoleArn": "serving", "PrimaryContainer": {"Image": "first", "Environment": {"X": SECRET}}}
     sagemaker.planted, sagemaker.script = [[Phase("Failed")]], [Phase("Completed")]
     task = airflow.task(make(config=transform(model), retries=1)).start().wait("up_for_retry")
     result = task.run()
-    assert list(sagemaker.models) == [result["Transform"]["ModelName"]]
+    assert (sagemaker.models, result["Model"]["ModelName"]) == ({}, result["Transform"]["ModelName"])
     assert result["Model"]["PrimaryContainer"] == {"Image": "first", "Environment": {"X": "***"}}
     assert task.clear(make()).wait("success").result["Model"]["PrimaryContainer"]["Image"] == "image"
 
@@ -186,6 +186,23 @@ def test_a_model_that_exists_is_used_by_its_name(aws, sagemaker, airflow, make):
         airflow.task(make(config=transform()["Transform"])).run()
     aws.client("sagemaker").create_model(**transform()["Model"])
     assert airflow.task(make(config=transform()["Transform"])).run()["Model"]["ModelName"] == "resnet"
+    assert list(sagemaker.models) == ["resnet"]
+
+
+@only_transform
+def test_a_model_that_no_task_saw_the_end_of_goes_after_thirty_days_if_it_is_ours(aws, sagemaker, airflow, make):
+    def detached():
+        return airflow.task(make(wait_for_completion=False)).run()["Model"]["ModelName"]
+
+    old, recent = detached(), detached()
+    others = [f"resnet-{'0' * 16}-0000000{number}" for number in range(2)]
+    for name, tags in zip(others, ([], [{"Key": "mlfleet:transform-model", "Value": "another"}]), strict=True):
+        aws.client("sagemaker").create_model(**transform({"ModelName": name, "Tags": tags})["Model"])
+    for name in (old, *others):
+        sagemaker.hosting.models[name].created_at -= 31 * 86400
+    sagemaker.hosting.models[recent].created_at -= 29 * 86400
+    newest = detached()
+    assert set(sagemaker.models) == {recent, newest, *others}
 
 
 @pytest.mark.parametrize(

@@ -206,6 +206,28 @@ def test_uploads_and_a_role_name_work_as_in_the_amazon_provider(aws, sagemaker, 
     assert aws.client("s3").get_object(Bucket="fresh", Key="data/a")["Body"].read() == b"print(1)"
 
 
+def test_an_upload_replaces_only_this_airflows_own(aws, sagemaker, airflow, make, tmp_path):
+    (s3 := aws.client("s3")).create_bucket(Bucket="data")
+    s3.put_object(Bucket="data", Key="theirs", Body=b"someone's")
+    s3.put_object(Bucket="data", Key="staging", Body=b"staging's", Metadata={"mlfleet-uploader": "another"})
+    sagemaker.script = [Phase("Completed")]
+
+    def upload(key, content):
+        (file := tmp_path / "file").write_bytes(content)
+        operations = {"S3Upload": [{"Path": str(file), "Bucket": "data", "Key": key}]}
+        airflow.task(make(config=config(S3Operations=operations))).run()
+        return s3.get_object(Bucket="data", Key=key)["Body"].read()
+
+    for key in ("theirs", "staging"):
+        with pytest.raises(AirflowFailException, match=rf"S3Upload\[0\].Key: s3://data/{key} exists, and is not"):
+            upload(key, b"mine")
+    assert sagemaker.jobs == {}
+    assert upload("theirs", b"someone's") == b"someone's"
+    with pytest.raises(AirflowFailException, match="exists"):
+        upload("theirs", b"mine")
+    assert [upload("new", content) for content in (b"first", b"second")] == [b"first", b"second"]
+
+
 def test_tasks_that_create_the_same_bucket_at_once_do_not_fail_each_other(aws, sagemaker, airflow, make, monkeypatch):
     sagemaker.script = [Phase("Completed")]
     monkeypatch.setattr(aws, "broken", lambda request, status: error(request, "OperationAborted", "A conflict"))

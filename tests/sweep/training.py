@@ -1,4 +1,7 @@
+from mlfleet.core.identity import fingerprint
 from mlfleet.sagemaker import ProcessingJobOperator, StopTrainingJobOperator, TrainingJobOperator, TransformJobOperator
+from mlfleet.sagemaker.api import TRANSFORM
+from mlfleet.sagemaker.request import load_config
 from mlfleet.sandbox.sagemaker.jobs import instances
 from tests.janitor.yard import BUCKET, TYPE
 from tests.sagemaker.samples import config, processing, transform
@@ -114,8 +117,9 @@ class Transform(Training):
         return {"config": transform({"PrimaryContainer": {"Image": "edited"}})}
 
     def ran_edit(self, result):
-        model = self.sagemaker.models[self.sagemaker.jobs[result["job_name"]].request["ModelName"]]
-        return model["PrimaryContainer"]["Image"] == "edited"
+        # The model has gone with its job. Its name ends in a digest of its definition.
+        edited = load_config(self.edited()["config"], TRANSFORM).request["Model"]
+        return self.sagemaker.jobs[result["job_name"]].request["ModelName"].endswith(fingerprint(edited, 8))
 
 
 class StopTraining(InAccount):

@@ -74,6 +74,15 @@ def test_a_message_fits_its_service_keeps_its_link_and_mentions_nobody():
     assert not any(markup in message.body for markup in ("<!", "@everyone", "]("))
 
 
+@pytest.mark.parametrize("mention", ["@all", "@ALL", "(@here)", "@alice", "@ml-team"])
+def test_a_name_or_a_reason_mentions_nobody_on_mattermost(mention):
+    changes = news.compare(news.Told(), [judged("f", mention, reason=f"{mention} a@b.example")], night(1))[0]
+    message = news.compose(mention, changes, mention, "http://airflow/report", 1000)
+    assert mention not in message.title + message.body
+    assert f"{mention} a@b.example" in message.body.replace("\N{ZERO WIDTH SPACE}", "")
+    assert "a@b.example" in message.body
+
+
 @pytest.fixture
 def inbox(connect):
     with inboxes() as inbox:

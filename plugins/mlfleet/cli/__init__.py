@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from mlfleet import __version__
+from mlfleet.core import secrets
 from mlfleet.core.errors import FleetError
 
 # Only the chosen one is imported: each needs different extras, and some are slow to load.
@@ -42,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     try:
-        return int(args.run(args))
+        with secrets.scope():
+            return int(args.run(args))
     except FleetError as error:
         print(f"mlfleet {args.command}: {error}", file=sys.stderr)
         return 1

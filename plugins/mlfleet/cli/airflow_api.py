@@ -10,6 +10,7 @@ from urllib.parse import quote
 import httpx
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
+from mlfleet.core import sealing, secrets
 from mlfleet.core.errors import TryAgain, WrongRequest
 
 URL_VARIABLE = "MLFLEET_AIRFLOW_URL"
@@ -118,8 +119,23 @@ class DagRun:
         return self.api.url + self.path.replace("/dagRuns/", "/runs/")
 
     def start(self, conf: Mapping[str, Any]) -> None:
+        """Airflow stores and shows a conf as it is, so the secrets among its variables are encrypted first."""
+        variables = conf.get("variables") or {}
+        if found := [value for value in secrets.find(variables) if not sealing.is_sealed(value)]:
+            secrets.learn(found)
+            with secrets.scope(set(found)):
+                conf = {**conf, "variables": sealing.seal(variables, self.public_key(), sealing.FOR_A_RUN)}
         body = {"dag_run_id": self.run_id, "logical_date": None, "conf": conf}
         self.api.call("POST", self.path.rpartition("/")[0], body, excused=httpx.codes.CONFLICT)
+
+    def public_key(self) -> str:
+        params = self.api.call("GET", f"/dags/{quote(self.dag_id, safe='')}/details")["params"] or {}
+        if key := params.get("variables", {}).get("schema", {}).get(sealing.KEY_IN_SCHEMA):
+            return str(key)
+        raise WrongRequest(
+            f"The DAG {self.dag_id} has no key by which to encrypt a secret; upgrade mlfleet in Airflow and give its "
+            "DAG processor [core] fernet_key, or name an Airflow Variable under the test's secrets"
+        )
 
     def state(self) -> str:
         return str(self.api.call("GET", self.path)["state"])

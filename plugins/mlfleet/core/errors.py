@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from mlfleet.core.secrets import hide
+
 
 class FleetError(Exception):
-    """A failure that can cross from the triggerer to a worker.
+    """A failure that can cross from the triggerer to a worker. Known secrets are starred out of its message.
 
     :param retryable: whether Airflow may retry the task; the default depends on the class.
     :param details: plain JSON for downstream tasks, published in the ``outcome`` XCom. No secrets.
@@ -21,7 +23,7 @@ class FleetError(Exception):
     def __init__(
         self, message: str, *, retryable: bool | None = None, details: Mapping[str, Any] | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(hide(message))
         self.details = dict(details or {})
         if retryable is not None:
             self.retryable = retryable

@@ -11,6 +11,7 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from mlfleet.core import secrets
 from mlfleet.core.airflow import runtime
 from mlfleet.core.errors import FleetError, Unavailable
 from mlfleet.core.reconcile.goal import Goal, task_log
@@ -41,6 +42,7 @@ class ReconcileTrigger(BaseTrigger):
         self.packed = packed
         self._loop: Loop | None = None
         self._killed = False
+        self._secrets: set[str] = set()
 
     @classmethod
     def of(cls, goal: Goal[Any]) -> ReconcileTrigger:
@@ -60,7 +62,9 @@ class ReconcileTrigger(BaseTrigger):
         except Unavailable as error:
             event, resumes_safely = {"exit": "unreadable", "error": error.to_json()}, False
         else:
-            event = await _run_to_exit(loop) | loop.goal.model_dump(mode="json", include={"terms", "memory", "notes"})
+            with secrets.scope(self._secrets):
+                event = await _run_to_exit(loop)
+            event |= loop.goal.model_dump(mode="json", include={"terms", "memory", "notes"})
             resumes_safely = loop.goal.terms.resumes_safely
         if event["exit"] not in ("done", "failed"):
             event["packed"] = self.packed
@@ -72,7 +76,8 @@ class ReconcileTrigger(BaseTrigger):
         # The triggerer cancels this hook again on each of its rounds, about once a second. So the stop runs in
         # a task of its own, and those cancellations are ignored.
         self._killed = True
-        killing = asyncio.create_task(self._withdraw_or_leave())
+        with secrets.scope(self._secrets):
+            killing = asyncio.create_task(self._withdraw_or_leave())
         clock = asyncio.get_running_loop().time
         give_up_at = clock() + _KILL_SECONDS
         while not killing.done() and clock() < give_up_at:
@@ -93,9 +98,10 @@ class ReconcileTrigger(BaseTrigger):
 
     async def _open(self) -> Loop:
         if self._loop is None:
-            goal = await (
-                unpack_goal(self.packed) if self.packed else load_goal(self.goal_class, json.loads(self.goal))
-            )
+            with secrets.scope(self._secrets):
+                goal = await (
+                    unpack_goal(self.packed) if self.packed else load_goal(self.goal_class, json.loads(self.goal))
+                )
             self._loop = Loop(goal, publish=partial(runtime.publish, goal.terms.owner, runtime.STATUS_KEY))
         return self._loop
 

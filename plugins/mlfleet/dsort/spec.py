@@ -260,10 +260,13 @@ class DsortSpec(_Section):
             raise ValueError(f"input_extension: the input's names do not show it; give one of {', '.join(EXTENSIONS)}")
         writes = _agreed("output", self.output_extension or self.extension, [self.output_format or ""]) or reads
         if self.output_format and self.output_bucket.uri == self.input_bck.uri:
-            first = _with_extension(self.output_format, writes).first
-            if first in (_with_extension(template, reads) if template else names):
+            outputs = _with_extension(self.output_format, writes)
+            inputs = _with_extension(template, reads) if template else None
+            # Where two ranges overlap, one of them begins inside the other.
+            suspects = [name for name in (outputs.first, inputs.first) if name in inputs] if inputs else names
+            if shard := next((name for name in suspects if name in outputs), None):
                 raise ValueError(
-                    f"output_format: it would overwrite the input shard {first!r}, which a retry could not read "
+                    f"output_format: it would overwrite the input shard {shard!r}, which a retry could not read "
                     "again; choose other names or another output_bck"
                 )
 

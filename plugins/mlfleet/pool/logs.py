@@ -10,6 +10,7 @@ from xml.etree.ElementTree import tostring
 
 from defusedxml.ElementTree import fromstring
 
+from mlfleet.core import secrets
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.aws.cloudwatch import LogGroup
 from mlfleet.core.aws.s3 import S3Address
@@ -50,7 +51,11 @@ async def attach_report(ticket: Ticket, report: str) -> None:
 
 
 async def _gather(log: Awaitable[str] | None, report: Awaitable[str] | None) -> dict[str, str]:
-    return {"LOG_STREAM": await _or_nothing("log", log), "XML_REPORT": await _or_nothing("report", report)}
+    # The log first: reading it may teach the job's secrets.
+    return {
+        "LOG_STREAM": secrets.hide(await _or_nothing("log", log)),
+        "XML_REPORT": await _or_nothing("report", report),
+    }
 
 
 async def _or_nothing(what: str, reading: Awaitable[str] | None) -> str:
@@ -78,7 +83,7 @@ async def _report(aws: Aws, source: str, path: Path | None) -> str:
         data = await asyncio.to_thread(_read, path or config.resolve(source))
     if len(data) > MAX_REPORT_BYTES:
         raise ValueError(f"it is over {MAX_REPORT_BYTES // 2**20} MiB")
-    return await asyncio.to_thread(lambda: tostring(fromstring(data)).decode("ascii"))
+    return await asyncio.to_thread(lambda: tostring(secrets.hide_in_xml(fromstring(data))).decode("ascii"))
 
 
 def _read(path: Path) -> bytes:

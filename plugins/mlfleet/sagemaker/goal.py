@@ -330,7 +330,8 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
 
     async def _stage(self) -> None:
         operations, inputs = self.s3_operations or S3Operations(), (self.api.inputs, self.api.code)
-        role_arn = await stage(self.place, json.loads(self.request), self.api.role, inputs, operations, self.origin)
+        request, owner = json.loads(self.request), self.terms.owner
+        role_arn = await stage(self.place, request, self.api.role, inputs, operations, self.origin, owner)
         self.memory = self.memory.but(role_arn=role_arn, region=await hook.region(self.place))
 
     def _wait_for_quota(self, full: hook.QuotaFull) -> Wait:

@@ -12,6 +12,7 @@ from contextlib import aclosing
 from datetime import timedelta
 from typing import Literal
 
+from mlfleet.core import secrets
 from mlfleet.core.aws.account import Aws, AwsRefusal
 from mlfleet.core.aws.cloudwatch import LogGroup
 from mlfleet.core.clock import utcnow
@@ -21,7 +22,7 @@ from mlfleet.core.jobs.lease import JobRef
 from mlfleet.core.registry.systems import AwsPlace, JobKind, LiveJob
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import PROCESSING, TRAINING, TRANSFORM, Api
-from mlfleet.sagemaker.model import ENDED_STATUSES, LIVE_STATUSES, SageMakerJob, instances_of
+from mlfleet.sagemaker.model import ENDED_STATUSES, LIVE_STATUSES, SageMakerJob, instances_of, secrets_in
 from mlfleet.sagemaker.request import OUR_NAME
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,12 @@ class SageMakerJobs(JobKind):
 
     async def log_tail(self, job: JobRef) -> str:
         group = LogGroup(aws_of(job), self.api.log_group)
-        return await group.tail(streams[0]) if (streams := await group.streams(f"{job.name}/")) else ""
+        if not (streams := await group.streams(f"{job.name}/")):
+            return ""
+        # Whoever ends a ticket, such as a release task or the janitor, may never have seen the job's request.
+        found = await hook.describe(aws_of(job), job.name, self.api)
+        secrets.learn(found_secrets := secrets_in(found.description) if found else [])
+        return secrets.hide(await group.tail(streams[0]), found_secrets)
 
     async def _find(self, job: JobRef) -> SageMakerJob | None:
         found = await hook.describe(aws_of(job), job.name, self.api)

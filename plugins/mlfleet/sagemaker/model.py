@@ -11,9 +11,10 @@ from enum import StrEnum, auto
 from itertools import pairwise
 from typing import Any
 
+from mlfleet.core import secrets
 from mlfleet.core.errors import WorkFailed
 from mlfleet.core.jobs.goal import JobState
-from mlfleet.core.secrets import HIDDEN, hide, secret_values
+from mlfleet.core.secrets import HIDDEN, hide
 from mlfleet.sagemaker.api import APIS, PROCESSING, TRAINING, Api, find, first
 
 LIVE_STATUSES = ("InProgress", "Stopping")
@@ -251,9 +252,7 @@ def instances_of(job: Mapping[str, Any]) -> tuple[str | None, int]:
 def secrets_in(job: Mapping[str, Any]) -> list[str]:
     """Return what looks like a secret among a request's or a description's variables and arguments."""
     words = first(job, "AppSpecification.ContainerArguments", [])
-    options = dict(pairwise(words)) | dict(word.partition("=")[::2] for word in words if "=" in word)
-    given = [*_environments(job), job.get("HyperParameters", {}), options]
-    return [value.strip('"') for variables in given for value in secret_values(variables)]
+    return secrets.find([*_environments(job), job.get("HyperParameters", {}), words, dict(pairwise(words))])
 
 
 def without_variables(text: str, job: Mapping[str, Any]) -> str:
@@ -266,12 +265,12 @@ def redacted(description: Mapping[str, Any]) -> dict[str, Any]:
     shown: dict[str, Any] = plain(description)
     for variables in _environments(shown):
         variables.update(dict.fromkeys(variables, HIDDEN))
+    found = secrets_in(description)
     for name, value in shown.get("HyperParameters", {}).items():
-        if secret_values({name: value}):
+        if secrets.is_secret_name(name) or hide(value, found) != value:
             shown["HyperParameters"][name] = HIDDEN
     if words := first(shown, "AppSpecification.ContainerArguments"):
-        secrets = secrets_in(description)
-        words[:] = [hide(word, secrets) for word in words]
+        words[:] = [hide(word, found) for word in words]
     for key in shown.keys() & {"FailureReason", "ExitMessage"}:
         shown[key] = without_variables(shown[key], description)
     return shown

@@ -13,6 +13,7 @@ from mlfleet.sagemaker.endpoints.permissions import endpoint_grants, sweep_grant
 from mlfleet.sagemaker.endpoints.request import EndpointRequest
 from mlfleet.sagemaker.request import JobConfig, S3Operations
 from mlfleet.sagemaker.system import Region
+from mlfleet.sagemaker.transform_models import MODEL_TAG
 
 _OUR_TAG = f"{TAG_PREFIX}format"
 #: It lets tags be written only by a Create, so that nobody's job can be made to look like ours.
@@ -60,14 +61,21 @@ def job_grants(api: Api, request: Mapping[str, Any]) -> Iterator[Grant]:
         models = ("arn:aws:sagemaker:*:*:model/*",)
         making = ("sagemaker:CreateModel",) if "Model" in request else ()
         yield Grant("Make and read a transform job's model", (*making, "sagemaker:DescribeModel"), models)
-        if first(request, "Model.Tags"):
+        if making:
             yield Grant("Make and read a transform job's model", ("sagemaker:AddTags",), models, _ON_CREATE)
+            deleting, ours = "Delete a transform job's model", {"Null": {f"aws:ResourceTag/{MODEL_TAG}": "false"}}
+            yield Grant(deleting, ("sagemaker:ListModels",))
+            yield Grant(deleting, ("sagemaker:ListTags",), models)
+            yield Grant(deleting, ("sagemaker:DeleteModel",), models, ours)
 
 
 def _s3_grants(operations: S3Operations) -> Iterator[Grant]:
     for upload in operations.uploads:
         target = objects_arn(f"s3://{upload.bucket}/{upload.key}", exact=True)
         yield Grant("Carry out `S3Operations`", ("s3:PutObject",), (target,))
+        if not upload.tar:
+            yield Grant("Carry out `S3Operations`", ("s3:GetObject",), (target,))
+            yield Grant("Carry out `S3Operations`", ("s3:ListBucket",), (bucket_arn(upload.bucket),))
     for new in operations.buckets:
         yield Grant("Carry out `S3Operations`", ("s3:CreateBucket",), (bucket_arn(new.bucket),))
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from mlfleet.core.aws.account import Aws, AwsRefusal
 from mlfleet.core.aws.s3 import S3Address
-from mlfleet.core.errors import TryAgain, WrongRequest
+from mlfleet.core.errors import TryAgain, WrongRequest, prefixed
+from mlfleet.core.identity import Owner
 from mlfleet.core.inputs import config
 from mlfleet.core.inputs.archive import pack
 from mlfleet.core.reconcile.goal import task_log
@@ -20,6 +22,8 @@ from mlfleet.sagemaker.request import S3Operations, Upload
 _MAX_UPLOAD_BYTES = 5 << 30
 #: S3 refuses these as a location constraint.
 _UNNAMED_REGIONS = ("us-east-1", "aws-global")
+#: The metadata by which an uploaded object says which Airflow may replace it.
+_UPLOADER = "mlfleet-uploader"
 
 
 async def stage(
@@ -29,6 +33,7 @@ async def stage(
     input_paths: Sequence[str],
     operations: S3Operations,
     origin: str,
+    owner: Owner,
 ) -> str:
     """Check everything, then upload. Return the role's ARN. Safe to repeat. The paths are as in ``Api``."""
     files = [
@@ -41,8 +46,9 @@ async def stage(
             await _check_exists(aws, uri, f"{origin}: {field}")
     for new in operations.buckets:
         await _create_bucket(aws, new.bucket)
-    for upload, path in zip(operations.uploads, files, strict=True):
-        await _upload(aws, upload, path)
+    for number, (upload, path) in enumerate(zip(operations.uploads, files, strict=True)):
+        with prefixed(f"{origin}: S3Operations.S3Upload[{number}].Key: "):
+            await _upload(aws, upload, path, owner.installation or owner.home)
     return role
 
 
@@ -92,10 +98,38 @@ async def _create_bucket(aws: Aws, bucket: str) -> None:
             raise
 
 
-async def _upload(aws: Aws, upload: Upload, path: Path) -> None:
+async def _upload(aws: Aws, upload: Upload, path: Path, uploader: str) -> None:
+    """``Tar`` asks to replace what is there, as it does of the Amazon provider. A file replaces only our own upload."""
     task_log.info("Uploading %s to s3://%s/%s", path, upload.bucket, upload.key)
     with tempfile.TemporaryFile() if upload.tar else path.open("rb") as body:
         if upload.tar:
             await asyncio.to_thread(pack, path, body, limit=_MAX_UPLOAD_BYTES)
             body.seek(0)
-        await aws.call("s3", "PutObject", {"Bucket": upload.bucket, "Key": upload.key, "Body": body})
+        where = {"Bucket": upload.bucket, "Key": upload.key}
+        if (condition := {} if upload.tar else await _condition(aws, where, body, uploader)) is None:
+            return
+        try:
+            await aws.call("s3", "PutObject", where | condition | {"Body": body, "Metadata": {_UPLOADER: uploader}})
+        except AwsRefusal as refusal:
+            if refusal.code in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
+                raise TryAgain(f"s3://{upload.bucket}/{upload.key} changed while it was being uploaded") from None
+            raise
+
+
+async def _condition(aws: Aws, where: dict[str, str], body: IO[bytes], uploader: str) -> dict[str, str] | None:
+    """Return what makes a write spare another's object, or None if the very same bytes are there already."""
+    uri = f"s3://{where['Bucket']}/{where['Key']}"
+    try:
+        found = await aws.call("s3", "HeadObject", where, excused="404")
+    except AwsRefusal as refusal:
+        fix = "allow s3:GetObject on it, and s3:ListBucket"
+        raise WrongRequest(f"cannot tell whether {uri} is taken ({refusal.code}); {fix}") from None
+    if not found:
+        return {"IfNoneMatch": "*"}
+    digest = await asyncio.to_thread(hashlib.file_digest, body, lambda: hashlib.md5(usedforsecurity=False))  # type: ignore[arg-type]
+    body.seek(0)
+    if found["ETag"].strip('"') == digest.hexdigest():
+        return None
+    if found.get("Metadata", {}).get(_UPLOADER) != uploader:
+        raise WrongRequest(f"{uri} exists, and is not marked as this Airflow's upload; delete it, or name another key")
+    return {"IfMatch": found["ETag"]}

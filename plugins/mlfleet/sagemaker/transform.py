@@ -1,4 +1,4 @@
-"""What only a transform job has: a model, which the config may ask to have made."""
+"""What only a transform job has: a model, which the config may ask to have made for as long as it runs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pydantic import PrivateAttr
 
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.jobs.goal import JobState
-from mlfleet.sagemaker import hook
+from mlfleet.sagemaker import hook, transform_models
 from mlfleet.sagemaker.api import TRANSFORM
 from mlfleet.sagemaker.goal import SageMakerGoal, Seen
 from mlfleet.sagemaker.model import SageMakerJob, redacted
@@ -32,7 +32,22 @@ class TransformGoal(SageMakerGoal):
         await super()._stage()
         if model := self._model():
             role = {"ExecutionRoleArn": self.memory.role_arn} if self.memory.role_arn else {}
-            await hook.create_model(self.place, model | role)
+            await transform_models.create(self.place, model | role, self.terms.owner)
+
+    async def cancel(self) -> None:
+        await super().cancel()
+        await self._delete_model()
+
+    async def wrap_up(self) -> None:
+        if not self.detached:
+            await self._delete_model()
+        await super().wrap_up()
+        if model := self._model():
+            await transform_models.delete_old(self.place, model["ModelName"], self.terms.owner)
+
+    async def _delete_model(self) -> None:
+        if model := self._model():
+            await transform_models.delete(self.place, model["ModelName"], self.terms.owner)
 
     def _request(self) -> dict[str, Any]:
         request = super()._request()

@@ -58,8 +58,9 @@ class Instance:
 
 
 class _Store:
-    def __init__(self, values: dict[str, str], life: _Life) -> None:
+    def __init__(self, values: dict[str, str], retentions: dict[str, Any], life: _Life) -> None:
         self._values = values
+        self._retentions = retentions
         self._life = life
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -70,7 +71,7 @@ class _Store:
             raise asyncio.CancelledError
         if len(text := json.dumps(value)) > 65535:
             raise ValueError("the value is over [state_store] max_value_storage_bytes")  # Airflow itself only warns.
-        self._values[key] = text
+        self._values[key], self._retentions[key] = text, retention
 
 
 @dataclass
@@ -96,6 +97,8 @@ class SimulatedTask:
         self.result: Any = None
         self.error: BaseException | None = None
         self.deferrals = 0
+        #: As last asked for, by key. None is Airflow's own ``default_retention_days``.
+        self.retentions: dict[str, Any] = {}
         self.outlet_events = OutletEventAccessors()
         self.store: dict[str, str] = {}
         self._simulator = simulator
@@ -216,7 +219,7 @@ class SimulatedTask:
         life.operator = operator = self.make()
         self._set(life, "running")
         self._visit_began = utcnow()
-        context = {"ti": self.ti, "task": operator, "task_state_store": _Store(self.store, life)}
+        context = {"ti": self.ti, "task": operator, "task_state_store": _Store(self.store, self.retentions, life)}
         context["outlet_events"] = self.outlet_events
         if resume:
             return operator.resume_execution(*resume, context)

@@ -25,6 +25,7 @@ from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.exceptions import AirflowException, AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time.xcom import XCom as XCom
+from airflow.sdk.log import mask_secret as mask_secret
 from cryptography.fernet import InvalidToken
 
 #: The method that Airflow resumes a task with when the deferral itself failed, and the cause if it timed out.
@@ -59,6 +60,12 @@ FACTS = (
         "models/taskinstance.py",
         ("ti.context_carrier = new_task_run_carrier(", "ti.max_tries = ti.try_number + task.retries"),
     ),
+    Fact(
+        "fields are rendered by _do_render_template_fields",
+        "sdk/definitions/mappedoperator.py",
+        ("unmapped_task._do_render_template_fields(",),
+    ),
+    Fact("rendered fields are masked before they are stored", _RUNNER, ("redact(serialized, field)",)),
     Fact("a mapped task keeps its fixed arguments", "sdk/definitions/mappedoperator.py", ("partial_kwargs:",)),
     Fact("a failed deferral resumes the task", "sdk/bases/operator.py", (f'"{DEFERRAL_FAILED}"', DEFERRAL_TIMED_OUT)),
     Fact("the test commands run inline", "sdk/execution_time/supervisor.py", ("class InProcessSupervisorComms",)),

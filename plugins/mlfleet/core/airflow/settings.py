@@ -28,6 +28,12 @@ def deployment() -> str:
     return option("deployment") or DEFAULT_DEPLOYMENT
 
 
+def fernet_key() -> str:
+    from airflow.sdk import conf
+
+    return str(conf.get("core", "fernet_key", fallback="") or "")
+
+
 def include_folder() -> Path:
     """Return the folder that relative file names start from: by default ``include/`` beside the DAGs."""
     if folder := option("include_folder"):

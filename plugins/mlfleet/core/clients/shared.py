@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import importlib
 from collections.abc import Callable, Coroutine, Hashable
 from types import ModuleType
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
+
+from mlfleet.core import secrets
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ def shared(key: Hashable, make: Callable[[], T]) -> T:
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Run work on behalf of many tasks: no one's cancellation ends it, and it writes to no one's log."""
-    task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
+    task = asyncio.get_running_loop().create_task(work, context=secrets.bare_context())
     _running.add(task)
     task.add_done_callback(_running.discard)
     return task

@@ -13,11 +13,13 @@ from pydantic import BaseModel, Field
 from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import Owner
 from mlfleet.core.reconcile.steps import Done, Fail, Memory, Notes, Step, Wait
+from mlfleet.core.secrets import hide_in_log
 
 SnapshotT = TypeVar("SnapshotT")
 
 # Airflow routes this logger to the task's log, on a worker and in a triggerer alike.
 task_log = logging.getLogger("airflow.task.mlfleet")
+task_log.addFilter(hide_in_log)
 
 
 class Restart(StrEnum):

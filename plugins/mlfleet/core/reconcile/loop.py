@@ -18,6 +18,7 @@ from mlfleet.core.errors import CannotSee, FleetError, TimedOut, TryAgain, Wrong
 from mlfleet.core.reconcile import withdrawal
 from mlfleet.core.reconcile.goal import Goal, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Part, Remember, RunParts, Step, Wait
+from mlfleet.core.secrets import hide
 
 #: How many passes in a row may fail after the deadline.
 _FAILURES_AFTER_DEADLINE = 6
@@ -230,7 +231,7 @@ class Loop:
         return True
 
     async def _announce(self, status: str) -> None:
-        if self.goal.notes.status != status:
+        if self.goal.notes.status != (status := hide(status)):
             self.goal.notes.status = status
             task_log.info("%s", status)
             await self._publish(status)

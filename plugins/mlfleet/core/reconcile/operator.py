@@ -15,6 +15,7 @@ from airflow.sdk.exceptions import (
     TaskDeferred,
 )
 
+from mlfleet.core import secrets
 from mlfleet.core.airflow import internals, runtime
 from mlfleet.core.aws.account import DEFAULT_CONN_ID, Aws
 from mlfleet.core.clock import utcnow
@@ -79,6 +80,15 @@ class _Reconciling(_Task):
         if self._try and self._try.worker:
             self._try.worker.kill()
 
+    def _do_render_template_fields(self, *args: Any, **kwargs: Any) -> None:
+        # Airflow stores the rendered fields next, through its own masker, which knows fewer kinds of secret.
+        super()._do_render_template_fields(*args, **kwargs)
+        for value in self._secrets_in_arguments():
+            internals.mask_secret(value)
+
+    def _secrets_in_arguments(self) -> list[str]:
+        return secrets.find([getattr(self, field, None) for field in self.template_fields])
+
     def _execute(self, context: Context) -> Any:
         def start(current: Try) -> Exit:
             self._start(current, context)
@@ -90,6 +100,10 @@ class _Reconciling(_Task):
         raise NotImplementedError
 
     def _visit(self, context: Context, work: Callable[[Try], Exit]) -> Any:
+        with secrets.scope(set(self._secrets_in_arguments())):
+            return self._try_to(context, work)
+
+    def _try_to(self, context: Context, work: Callable[[Try], Exit]) -> Any:
         self._try = current = Try(context, self)
         step = None
         try:
@@ -113,6 +127,9 @@ class _Reconciling(_Task):
                 fail_the_test_command()
             if isinstance(error, FleetError):
                 internals.log_without_stack(final)
+            else:
+                for value in secrets.known():  # Airflow is about to log an error that nothing has vetted.
+                    internals.mask_secret(value)
             if final is error:
                 raise
             raise final from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, cast
 
+from mlfleet.core import secrets
 from mlfleet.core.airflow import internals
 from mlfleet.core.clients.shared import import_aside
 from mlfleet.core.errors import Unavailable
@@ -17,8 +18,9 @@ def path_of(goal_class: type[Goal[Any]]) -> str:
 
 
 def pack_goal(goal: Goal[Any]) -> str:
-    """Return the goal encrypted. It may hold secrets, and Airflow stores a task's trigger in plain text."""
-    return internals.encrypt(json.dumps([path_of(type(goal)), goal.model_dump(mode="json", by_alias=True)]))
+    """Return the goal and the secrets to hide, encrypted: Airflow stores a task's trigger in plain text."""
+    fields = goal.model_dump(mode="json", by_alias=True)
+    return internals.encrypt(json.dumps([path_of(type(goal)), fields, *sorted(secrets.known())]))
 
 
 async def unpack_goal(packed: str) -> Goal[Any]:
@@ -27,7 +29,9 @@ async def unpack_goal(packed: str) -> Goal[Any]:
     text = packed if packed.startswith("[") else internals.decrypt(packed)
     if not text.startswith("["):
         raise Unavailable("The deferred request cannot be decrypted; give every component the same [core] fernet_key")
-    return await load_goal(*json.loads(text))
+    path, fields, *known = json.loads(text)
+    secrets.learn(known)
+    return await load_goal(path, fields)
 
 
 async def load_goal(path: str, fields: dict[str, Any]) -> Goal[Any]:

@@ -242,7 +242,8 @@ class Try:
         if self.goal:
             self.record.memory = self.goal.memory.model_dump(mode="json")
         # Work can outlive the store's default retention: flex capacity queues for days, training runs for 28.
-        self._context["task_state_store"].set(RECORD_KEY, self.record.model_dump(mode="json"), retention=NEVER_EXPIRE)
+        retention = None if self.record.settled else NEVER_EXPIRE
+        self._context["task_state_store"].set(RECORD_KEY, self.record.model_dump(mode="json"), retention=retention)
         if self.goal and self.goal.publishes_memory:
             self._context["ti"].xcom_push(runtime.MEMORY_KEY, self.record.memory)
         self._publish_holding()

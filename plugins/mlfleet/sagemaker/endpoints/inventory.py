@@ -16,6 +16,7 @@ from mlfleet.core.registry.systems import AwsPlace, JobKind, LiveJob
 from mlfleet.sagemaker.endpoints import hook, removal
 from mlfleet.sagemaker.endpoints.model import SYSTEM, Kind, Resource
 from mlfleet.sagemaker.inventory import aws_of, check_account, reference_in
+from mlfleet.sagemaker.model import without_variables
 from mlfleet.sagemaker.request import OUR_NAME
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,9 @@ class Endpoints(JobKind):
             raise TryAgain(waiting)
 
     async def log_tail(self, job: JobRef) -> str:
-        return await hook.log_tail(aws_of(job), job.name)
+        model = await hook.describe(aws_of(job), Kind.MODEL, job.name)
+        # Its model may have gone before its ticket, and then only its own task knows what to hide.
+        return without_variables(await hook.log_tail(aws_of(job), job.name), model.description if model else {})
 
     async def _reach(self, job: JobRef) -> Aws:
         await check_account(job)

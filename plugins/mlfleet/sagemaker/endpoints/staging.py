@@ -14,7 +14,9 @@ from mlfleet.sagemaker.hook import NameTaken
 
 async def stage(aws: Aws, request: EndpointRequest, name: str, instance_type: str, owner_tags: OwnerTags) -> None:
     """Make the model and the config, or find them made. Raises ``NameTaken`` if others have the name."""
-    role_arn = await staging.stage(aws, request.parts, ROLE, MODEL_DATA, request.s3_operations, request.origin)
+    role_arn = await staging.stage(
+        aws, request.parts, ROLE, MODEL_DATA, request.s3_operations, request.origin, owner_tags.owner
+    )
     parts = request.named(name, instance_type=instance_type, role_arn=role_arn)
     for kind in (each for each in (Kind.MODEL, Kind.CONFIG) if each in parts):
         wanted, taken = owner_tags.but(request_hash=fingerprint(parts[kind])), False

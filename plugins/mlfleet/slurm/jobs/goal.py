@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from mlfleet.core import secrets
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TimedOut, TryAgain
 from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobNotes, JobState, Sighting
 from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
-from mlfleet.core.secrets import secret_values
 from mlfleet.slurm.controller import DEFAULT_CONN_ID, Refused
 from mlfleet.slurm.jobs.expiry import expire_later
 from mlfleet.slurm.jobs.following import Following
@@ -295,4 +295,5 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         return Sighting(found.status.state, found.status.record.state, found, tags.request_hash if tags else None)
 
     def _tail(self) -> OutputTail:
-        return OutputTail(self.place_conn_id, self.notes.following.cursors, secret_values(self.request.environment))
+        found = secrets.find([self.request.environment, self.request.options])
+        return OutputTail(self.place_conn_id, self.notes.following.cursors, found)

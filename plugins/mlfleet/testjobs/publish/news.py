@@ -18,7 +18,7 @@ from mlfleet.testjobs.history.records import Culprit
 _LISTED_TESTS = 15
 _LONGEST_REASON = 400
 #: A reason quotes the job's output, and chat services take these for a mention or a disguised link.
-_MARKUP = re.compile(r"<(?=[!@#]|\w+:)|@(?=everyone|here|channel)|\](?=\()")
+_MARKUP = re.compile(r"<(?=[!@#]|\w+:)|(?<!\w)@(?=\w)|@(?=everyone|here|channel)|\](?=\()")
 
 
 class Condition(StrEnum):

@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow.sdk import DAG, CronTriggerTimetable, Param, TriggerRule, get_parsing_context, task_group
 
+from mlfleet.core import sealing
 from mlfleet.core.airflow import settings
 from mlfleet.core.aws.account import DEFAULT_CONN_ID
 from mlfleet.core.identity import fingerprint
@@ -121,6 +122,8 @@ def _params(matrix: str) -> dict[str, Param]:
     def names(title: str, description: str) -> Param:
         return Param([], type=["array", "null"], items={"type": "string"}, title=title, description=description)
 
+    fernet_key = settings.fernet_key()
+    key: dict[str, Any] = {sealing.KEY_IN_SCHEMA: sealing.public_key(fernet_key)} if fernet_key else {}
     return {
         "tests": names("Tests", "The names of the tests to run, one a line. Leave it empty for all."),
         "tags": names("Tags", "Run only the tests that have one of these tags."),
@@ -136,6 +139,7 @@ def _params(matrix: str) -> dict[str, Param]:
             type=["object", "null"],
             title="Variables",
             description='Other values for the matrix\'s variables, such as {"tag": "1.10"}.',
+            **key,
         ),
         "supersede": Param(
             None,

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
+from mlfleet.core import secrets
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.reconcile.goal import task_log
-from mlfleet.core.secrets import secret_values
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.jobs.files import ClusterFiles
 from mlfleet.slurm.jobs.goal import SlurmJobGoal, SlurmJobNotes
@@ -77,8 +77,8 @@ class SlurmTestGoal(SlurmJobGoal):
             # The code's archive has the runner too, unless an earlier release planned the run.
             for file in (runner.PROGRAM, runner.STARTER):
                 await files.write(f"{folder}/{file.name}", file.read_bytes())
-            if secrets := secret_values(test.environment | test.hyperparameters):
-                await files.write(f"{folder}/{SECRETS}", json.dumps([each.strip('"') for each in secrets]).encode())
+            if found := secrets.find(test.environment | test.hyperparameters):
+                await files.write(f"{folder}/{SECRETS}", json.dumps(found).encode())
             notes.staging, notes.staged = folder, 0
         for path, source, size in objects[notes.staged :]:
             for offset in range(0, size or 1, _PIECE_BYTES):
