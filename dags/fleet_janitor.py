@@ -21,6 +21,7 @@ with DAG(
     max_active_runs=1,
     doc_md=__doc__,
     tags=["mlfleet", "janitor"],
+    # A number's limits are under allOf, since the trigger form would silently move a value to the nearest limit.
     params={
         "dry_run": Param(
             False, type="boolean", title="Dry run", description="Show what would be ended, and end nothing."
@@ -28,14 +29,14 @@ with DAG(
         "grace": Param(
             600,
             type="integer",
-            minimum=0,
+            allOf=[{"minimum": 0}],
             title="Grace",
             description="Seconds to leave an orphan after a sweep first saw it.",
         ),
         "cap": Param(
             50,
             type="integer",
-            minimum=0,
+            allOf=[{"minimum": 0}],
             title="Most to end",
             description="The most jobs and tickets to end in one sweep.",
         ),

@@ -32,6 +32,7 @@ with DAG(
     is_paused_upon_creation=False,
     doc_md=__doc__,
     tags=["mlfleet", "slurm"],
+    # A number's limits are under allOf, since the trigger form would silently move a value to the nearest limit.
     params={
         "nodes": Param("demo-cpu-[0-1]", type="string", minLength=1, title="Nodes", description="A hostlist."),
         "dry_run": Param(False, type="boolean", title="Dry run", description="Show the plan and change nothing."),
@@ -50,7 +51,7 @@ with DAG(
         "cool_down": Param(
             600,
             type="number",
-            minimum=0,
+            allOf=[{"minimum": 0}],
             title="Cool-down",
             description="Seconds that a nodeset first rests if its nodes cannot start.",
         ),

@@ -40,6 +40,7 @@ with DAG(
     max_active_runs=1,
     doc_md=__doc__,
     tags=["mlfleet", "slurm"],
+    # A number's limits are under allOf, since the trigger form would silently move a value to the nearest limit.
     params={
         "dry_run": Param(False, type="boolean", title="Dry run", description="Show the plan and change nothing."),
         "cluster": Param(
@@ -49,12 +50,16 @@ with DAG(
             description="A file or folder under include/, or Cluster Toolkit's gs:// bucket path.",
         ),
         "grace": Param(
-            60, type="integer", minimum=0, maximum=500, title="Grace", description="Seconds to wait for a late resume."
+            60,
+            type="integer",
+            allOf=[{"minimum": 0, "maximum": 500}],
+            title="Grace",
+            description="Seconds to wait for a late resume.",
         ),
         "cool_down": Param(
             600,
             type="number",
-            minimum=0,
+            allOf=[{"minimum": 0}],
             title="Cool-down",
             description="Seconds that a nodeset first rests if its nodes keep failing to join.",
         ),

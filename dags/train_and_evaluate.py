@@ -121,11 +121,18 @@ def text(default: str, title: str, description: str) -> Param:
         "retries": 1,
         "retry_failed_workload": False,
     },
+    # A number's limits are under allOf, since the trigger form would silently move a value to the nearest limit.
     params={
         "shards": text("s3://mlfleet-data/digits/", "Shards", "The prefix of the digits' tar shards."),
-        "epochs": Param(20, type="integer", minimum=1, title="Epochs", description="Passes over the training set."),
+        "epochs": Param(
+            20, type="integer", allOf=[{"minimum": 1}], title="Epochs", description="Passes over the training set."
+        ),
         "least_accuracy": Param(
-            0.9, type="number", minimum=0, maximum=1, title="Least accuracy", description="Below this the run fails."
+            0.9,
+            type="number",
+            allOf=[{"minimum": 0, "maximum": 1}],
+            title="Least accuracy",
+            description="Below this the run fails.",
         ),
         "bucket": text("mlfleet-artifacts", "Bucket", "Takes the run's code, data, model and score."),
         "pool_bucket": text("mlfleet-pool", "Pool bucket", "Holds the ticket pools."),
@@ -137,7 +144,11 @@ def text(default: str, title: str, description: str) -> Param:
             "A framework image with NumPy.",
         ),
         "poll_interval": Param(
-            5, type="number", minimum=1, title="Poll interval", description="Seconds between looks at a job."
+            5,
+            type="number",
+            allOf=[{"minimum": 1}],
+            title="Poll interval",
+            description="Seconds between looks at a job.",
         ),
     },
 )

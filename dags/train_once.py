@@ -18,6 +18,7 @@ from mlfleet.sagemaker import TrainingJobOperator
     schedule=None,
     doc_md=__doc__,
     tags=["mlfleet", "sagemaker"],
+    # A number's limits are under allOf, since the trigger form would silently move a value to the nearest limit.
     params={
         "config": Param(
             "training/digits.yaml",
@@ -41,7 +42,11 @@ from mlfleet.sagemaker import TrainingJobOperator
             description="Seconds after which the job is stopped. Empty leaves that to its StoppingCondition.",
         ),
         "poll_interval": Param(
-            5, type="number", minimum=1, title="Poll interval", description="Seconds between looks at the job."
+            5,
+            type="number",
+            allOf=[{"minimum": 1}],
+            title="Poll interval",
+            description="Seconds between looks at the job.",
         ),
         "aws_conn_id": Param(
             "aws_default", type="string", title="AWS connection", description="The id of the connection."

@@ -66,6 +66,12 @@ def test_the_page_puts_what_fails_the_run_first():
     assert "The run passed" in render(results[:2])
 
 
+def test_a_failure_has_a_body_for_gitlab():
+    result = judged(expectation(), DONE, training(), CASES).but(notes=["The image did it."], log_tail=["a", "b"])
+    bodies = [each.text for each in ElementTree.fromstring(in_memory("run", [(result, CASES)])).iter("failure")]
+    assert bodies == [f"test failed: {result.reason}\n\nThe image did it.\n\na\nb", "too low"]
+
+
 def test_the_timeline_is_to_scale():
     origin, (bars,), ticks = report.timeline([queued(judged(expectation(), DONE, training(), []), 5)])
     assert origin == NOON

@@ -1,6 +1,7 @@
 import html
 import re
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
@@ -44,6 +45,12 @@ def words(text, section=None):
 )
 def test_each_section_says_what_was_read(section, expected):
     assert expected in words(render(fleet()), section)
+
+
+@pytest.mark.parametrize("section", ["pools", "jobs"])
+def test_ages_stop_with_the_reading(section):
+    later = page.render(fleet(), viewer(), NOW + timedelta(seconds=59))
+    assert words(later, section) == words(render(fleet()), section)
 
 
 def test_outside_text_stays_text():

@@ -4,10 +4,16 @@ import sys
 import pytest
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.shared import run_sync
+from mlfleet.testjobs.history.store import History
 from mlfleet.testjobs.run.plan import make_plan
 from mlfleet.testjobs.s3 import address, join
 from mlfleet.ui import app, records
+from mlfleet.ui.cache import Feed
 from mlfleet.ui.plugin import FleetPlugin
+from mlfleet.ui.suites.reader import SuiteReader
+from tests.ui.nights import record
 from tests.ui.routes import addresses
 from tests.ui.samples import as_feeds, fleet, owner
 from tests.ui.site import served
@@ -18,7 +24,7 @@ PAGE = b"<h1>3 passed</h1>"
 @pytest.fixture
 def site(database, make_cache):
     sources = as_feeds(fleet(dags=("nightly", "secret_model")))
-    with served(app.create_app(make_cache(lambda: sources))) as site:
+    with served(app.create_app(make_cache(lambda: sources), make_cache(list))) as site:
         yield site
 
 
@@ -90,6 +96,20 @@ def test_a_report_opens_with_no_script_and_no_origin(site, publish):
     reply = site[0].get("/report", params=publish())
     assert reply.content == PAGE
     assert reply.headers["content-security-policy"].startswith("sandbox; default-src 'none'")
+
+
+@pytest.mark.parametrize(("name", "status"), [("report.html", 200), ("../other/report.html", 404)])
+def test_the_report_of_a_deleted_run_opens_from_its_record(database, make_cache, aws, name, status):
+    task = owner(task_id="report", run_id="deleted")
+    uri = join(make_plan("training_tests.yaml", None, task).folder, name)
+    aws.client("s3").create_bucket(Bucket=address(uri)["Bucket"])
+    aws.client("s3").put_object(**address(uri), Body=PAGE)
+    history = History(Aws(), "s3://mlfleet-artifacts/runs")
+    run_sync(history.write(record(1, **task.model_dump(include={"dag_id", "run_id", "installation"}), report_uri=uri)))
+    suites = make_cache(lambda: [Feed("suites", "suite", SuiteReader(history).read)])
+    with served(app.create_app(make_cache(list), suites)) as (client, _):
+        reply = client.get("/report", params=task.model_dump(include={"dag_id", "run_id", "task_id"}))
+    assert (reply.status_code, reply.content == PAGE) == (status, status == 200)
 
 
 def test_a_report_needs_the_right_to_read_its_dags_results(site, publish):

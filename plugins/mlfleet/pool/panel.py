@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from mlfleet.core.clients.shared import shared
 from mlfleet.core.errors import FleetError
@@ -30,6 +31,8 @@ class ShownPool:
     wanted: int
     #: The age of the oldest ticket shown, in seconds.
     span: float
+    #: A ticket may have ended since, so its age stops here.
+    read_at: datetime
 
 
 async def read(place: PoolBucket) -> list[PoolState]:
@@ -55,12 +58,13 @@ async def _note_absent_jobs(place: PoolBucket, holders: list[LiveTicket]) -> Non
                     seen.add((ticket.name, ticket.starts))
 
 
-def shown(buckets: Iterable[list[PoolState] | None], hides: Callable[[Owner], bool], now: datetime) -> list[ShownPool]:
-    found = [_show(state, hides, now) for states in buckets for state in states or ()]
+def shown(readings: Iterable[Any], hides: Callable[[Owner], bool]) -> list[ShownPool]:
+    """Each reading has a bucket's pools as its ``value``, and the time ``at`` which they were read."""
+    found = [_show(state, hides, reading.at) for reading in readings for state in reading.value or ()]
     return sorted(found, key=lambda pool: (not pool.state.problems, -pool.wanted, -(pool.state.in_use or 0), pool.key))
 
 
-def _show(state: PoolState, hides: Callable[[Owner], bool], now: datetime) -> ShownPool:
+def _show(state: PoolState, hides: Callable[[Owner], bool], read_at: datetime) -> ShownPool:
     def visible(tickets: list[LiveTicket]) -> list[LiveTicket]:
         return [each for each in tickets if not (each.owner and hides(each.owner))]
 
@@ -74,5 +78,6 @@ def _show(state: PoolState, hides: Callable[[Owner], bool], now: datetime) -> Sh
         waiting=waiting,
         hidden=len(state.holders) + len(state.waiting) - len(holders) - len(waiting),
         wanted=sum(ticket.instances for ticket in state.waiting),
-        span=max([1.0, *((now - each.requested_at).total_seconds() for each in holders + waiting)]),
+        span=max([1.0, *((read_at - each.requested_at).total_seconds() for each in holders + waiting)]),
+        read_at=read_at,
     )

@@ -18,6 +18,7 @@ from mlfleet.core.airflow import installation
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError
+from mlfleet.core.identity import Owner, Whose
 from mlfleet.testjobs import s3
 from mlfleet.ui import feeds, page, records
 from mlfleet.ui.cache import Cache
@@ -53,13 +54,16 @@ def create_app(readings: Cache | None = None, suites: Cache | None = None) -> Fa
 
     @app.get("/report", dependencies=[Depends(requires_access_dag("GET", DagAccessEntity.XCOM))])
     def report(dag_id: str, run_id: str, task_id: str) -> Response:
-        found = records.find_report(dag_id, run_id, task_id)
-        if found is None or not found[0].is_the_runs_own:
+        if found := records.find_report(dag_id, run_id, task_id):
+            run, uri, aws = found[0].owner, found[0].html_uri, found[1]
+        else:
+            (run, uri), aws = _recorded_report(histories(), dag_id, run_id), Aws()
+        if not (run and records.is_the_runs_own(uri, run)):
             return _text(404, "This task has published no report of its run.")
         try:
-            return store.run(_fetch(found[1], found[0].html_uri))
+            return store.run(_fetch(aws, uri))
         except (FleetError, TimeoutError) as error:
-            return _text(502, f"Cannot read {found[0].html_uri}: {str(error) or 'no answer'}")
+            return _text(502, f"Cannot read {uri}: {str(error) or 'no answer'}")
 
     @app.get("/static/{name}")
     def static(name: str) -> Response:
@@ -88,6 +92,18 @@ def _viewer(request: Request, user: GetUserDep, all_of: Annotated[list[str], Que
     )
 
 
+def _recorded_report(histories: Cache, dag_id: str, run_id: str) -> tuple[Owner | None, str]:
+    """Find a run's report in the history, which outlives the run in Airflow."""
+    here = installation.stored()
+    for reading in histories.readings(settled=True):
+        for run in (*reading.value.runs, *reading.value.unrecorded) if reading.value else ():
+            if (run.report.dag_id, run.report.run_id) == (dag_id, run_id) and here.whose(
+                run.report
+            ) is not Whose.FOREIGN:
+                return run.report, run.report_uri or ""
+    return None, ""
+
+
 async def _refuse(request: Request, error: HTTPException) -> Response:
     """Send a person who is logged out to the login page and back, and tell one who lacks a right so in words."""
     if "text/html" not in request.headers.get("Accept", ""):
@@ -95,6 +111,8 @@ async def _refuse(request: Request, error: HTTPException) -> Response:
     # Airflow answers 403 to a login that was signed with another key, and to a lack of rights.
     if error.status_code != 401 and error.detail != "Invalid JWT token":
         return _text(error.status_code, f"Airflow does not let your user see this: {error.detail}")
+    if request.headers.get("Sec-Fetch-Dest") == "iframe":
+        return _text(401, "You are logged out. Reload the page to log in.")
     base = urlsplit(conf.get("api", "base_url", fallback="") or "").path.rstrip("/")
     back = f"{base}/{PREFIX}/{request.url.path.rpartition(f'/{PREFIX}/')[2]}?{request.url.query}".rstrip("?")
     return RedirectResponse(f"{base}/api/v2/auth/login?{urlencode({'next': back})}", headers=_HEADERS)

@@ -80,9 +80,9 @@ class Cache:
         self._thread = threading.Thread(target=self._loop.run_forever, name="mlfleet-page", daemon=True)
         self._thread.start()
 
-    def readings(self) -> list[CachedRead]:
-        """Start the refreshes that are due, and return what is known without waiting for them."""
-        return self.run(self._look())
+    def readings(self, *, settled: bool = False) -> list[CachedRead]:
+        """Start the refreshes that are due, and return what is known. Only with ``settled`` is a first read awaited."""
+        return self.run(self._look(settled))
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run one more call with the feeds' clients."""
@@ -101,7 +101,7 @@ class Cache:
         await asyncio.gather(*refreshes, return_exceptions=True)
         await close_shared()
 
-    async def _look(self) -> list[CachedRead]:
+    async def _look(self, settled: bool) -> list[CachedRead]:
         if (now := monotonic()) - self._listed_at >= self._fresh_for:
             self._feeds, self._listed_at = self._list_feeds(), now
         slots, awaited = {}, []
@@ -115,6 +115,8 @@ class Cache:
         self._slots = slots
         if awaited:
             await asyncio.wait(awaited, timeout=_FIRST_WAIT_SECONDS)
+        if settled and (first := [slot.refresh for slot in slots.values() if slot.refresh and slot.reading.pending]):
+            await asyncio.wait(first)
         return [slot.reading for slot in slots.values()]
 
     async def _refresh(self, feed: Feed, slot: _Slot) -> None:

@@ -45,7 +45,7 @@ def render(readings: Sequence[CachedRead], viewer: Viewer, now: datetime) -> str
         wide_panels=[draw(panel) for panel in shown if panel.per_place],
         narrow_panels=[draw(panel) for panel in shown if not panel.per_place],
         job_readings=by_section["jobs"],
-        jobs=panels.job_rows(by_section["jobs"], viewer, now),
+        jobs=panels.job_rows(by_section["jobs"], viewer),
         janitor=janitor,
         report_reading=reports,
         reports=[each for each in (reports and reports.value) or () if viewer.sees_results(each.owner.dag_id)],
@@ -55,9 +55,9 @@ def render(readings: Sequence[CachedRead], viewer: Viewer, now: datetime) -> str
 def context(viewer: Viewer, now: datetime, names: Mapping[Any, str]) -> dict[str, Any]:
     """Return what every template may use. ``ui`` holds the macros of ``parts.html``."""
 
-    def since(moment: datetime | float) -> float:
+    def since(moment: datetime | float, until: datetime = now) -> float:
         then = moment if isinstance(moment, datetime) else datetime.fromtimestamp(moment, UTC)
-        return max((now - then).total_seconds(), 0)
+        return max((until - then).total_seconds(), 0)
 
     given = {"viewer": viewer, "now": now, "since": since, "names": names}
     return given | {"ui": environment().get_template("parts.html").make_module(given)}

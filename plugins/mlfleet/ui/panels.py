@@ -20,17 +20,23 @@ if TYPE_CHECKING:
 class JobRow:
     job: LiveJob
     where: str
-    seconds: float | None
+    #: The job may have ended since, so its age stops here.
+    read_at: datetime
+
+    @property
+    def seconds(self) -> float | None:
+        return max((self.read_at - self.job.started_at).total_seconds(), 0) if self.job.started_at else None
 
     @property
     def instance_hours(self) -> float | None:
         return None if self.seconds is None or self.job.instances is None else self.job.instances * self.seconds / 3600
 
 
-def job_rows(readings: Sequence[CachedRead], viewer: Viewer, now: datetime) -> list[JobRow]:
+def job_rows(readings: Sequence[CachedRead], viewer: Viewer) -> list[JobRow]:
     rows = [
-        JobRow(job, reading.label, max((now - job.started_at).total_seconds(), 0) if job.started_at else None)
+        JobRow(job, reading.label, reading.at)
         for reading in readings
+        if reading.at
         for job in reading.value or ()
         if viewer.sees(job.owner_tags.owner)
     ]

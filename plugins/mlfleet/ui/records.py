@@ -14,6 +14,7 @@ from sqlalchemy import and_, select
 from sqlalchemy.orm import aliased
 
 from mlfleet.core.airflow import installation, settings
+from mlfleet.core.airflow.settings import PLAIN_COPY
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.identity import Owner
 
@@ -21,6 +22,7 @@ _RECENT_REPORTS = 30
 _MAX_NAMES = 20_000
 #: Where Airflow keeps a ``ReportLink``. Keys are indexed and operators are not, so this spares a scan of every task.
 _LINK_KEY = "_link_ReportLink"
+_RESULT_KEYS = ("return_value", f"{PLAIN_COPY}return_value")
 
 TaskKey = tuple[str, str, str, int]
 
@@ -39,29 +41,28 @@ class RunReport(BaseModel):
     passed: bool
     summary: str
     tests: list[ReportedVerdict]
+    matrix: str = ""
 
-    @property
-    def is_the_runs_own(self) -> bool:
-        """Users can edit an XCom, so its address is believed only if it has the digest of this very run."""
-        runs = (self.owner.but(installation=each).run_key for each in ("", *installation.stored().ids))
-        return self.html_uri.endswith(tuple(f"-{run}/report.html" for run in runs)) and ".." not in self.html_uri.split(
-            "/"
-        )
+
+def is_the_runs_own(html_uri: str, run: Owner) -> bool:
+    """Users can edit an XCom or a record, so an address is believed only if it has the digest of this very run."""
+    keys = (run.but(installation=each).run_key for each in ("", *installation.stored().ids))
+    return html_uri.endswith(tuple(f"-{key}/report.html" for key in keys)) and ".." not in html_uri.split("/")
 
 
 def recent_reports() -> list[RunReport]:
     with create_session(scoped=False) as session:
         rows = session.execute(_reports().order_by(XComModel.timestamp.desc()).limit(_RECENT_REPORTS)).all()
-    return [report for row in rows if (report := _report(row))]
+    return list({report.owner: report for row in rows if (report := _report(row))}.values())
 
 
 def find_report(dag_id: str, run_id: str, task_id: str) -> tuple[RunReport, Aws] | None:
     """Return a task's report, and the account that it was written to."""
     ids = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": -1}
     with create_session(scoped=False) as session:
-        row = session.execute(_reports().where(*(getattr(XComModel, name) == ids[name] for name in ids))).first()
+        rows = session.execute(_reports().where(*(getattr(XComModel, name) == ids[name] for name in ids))).all()
         fields = session.scalar(select(RenderedTaskInstanceFields.rendered_fields).filter_by(**ids)) or {}
-    if row is None or (report := _report(row)) is None:
+    if (report := next(filter(None, map(_report, rows)), None)) is None:
         return None
     account = {"conn_id": fields["aws_conn_id"]} if "aws_conn_id" in fields else {}
     return report, Aws(**account, region_name=fields.get("region_name"))
@@ -90,7 +91,7 @@ def _reports() -> Any:
         select(XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.timestamp, XComModel.value)
         .join(TaskInstance, and_(*(getattr(TaskInstance, name) == getattr(XComModel, name) for name in ids)))
         .join(link, and_(*(getattr(link, name) == getattr(XComModel, name) for name in ids)))
-        .where(link.key == _LINK_KEY, XComModel.key == "return_value", TaskInstance.operator == "ReportOperator")
+        .where(link.key == _LINK_KEY, XComModel.key.in_(_RESULT_KEYS), TaskInstance.operator == "ReportOperator")
     )
 
 

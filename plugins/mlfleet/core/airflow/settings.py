@@ -13,6 +13,10 @@ from mlfleet.core.inputs.arguments import flag
 DEFAULT_DEPLOYMENT = "default"
 
 
+#: Starts the key of an XCom's copy that is kept out of an XCom backend, where the REST API cannot follow.
+PLAIN_COPY = "plain_"
+
+
 def option(name: str) -> str:
     """Return an option's text, or "" if it is not set."""
     if "airflow" not in sys.modules:

@@ -91,13 +91,22 @@ def _verdict_case(result: Result) -> JUnitCase:
     )
 
 
+def _body(case: JUnitCase, result: Result) -> str:
+    """GitLab shows only a failure's text, where other readers show its message."""
+    more = [*result.notes, "\n".join(result.log_tail)] if case == _verdict_case(result) else []
+    return "\n\n".join(filter(None, [case.message or case.status, *more]))
+
+
 def _element(case: JUnitCase, result: Result) -> junitparser.TestCase:
     classname = ".".join(filter(None, (result.test.name, case.classname)))
     element = junitparser.TestCase(_clean(case.name), _clean(classname), case.seconds)
     if case.failed and not result.fails_the_run:
         element.result = [junitparser.Skipped(_clean(f"in quarantine: {case.message}"))]
     elif case.status in ELEMENTS:
-        element.result = [ELEMENTS[case.status](_clean(case.message))]
+        outcome = ELEMENTS[case.status](_clean(case.message))
+        if case.failed:
+            outcome.text = _clean(_body(case, result))
+        element.result = [outcome]
     return element
 
 

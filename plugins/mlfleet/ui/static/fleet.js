@@ -3,6 +3,7 @@
 const REFRESH_MS = 5000;
 const WHILE_PENDING_MS = 1000;
 const PATIENCE_MS = 20000;
+const LOGGED_OUT = "Logged out: reload to log in";
 
 /** Airflow's window, if the page is inside it. */
 const airflow = window.frameElement ? window.parent : null;
@@ -51,7 +52,7 @@ async function refresh() {
     const html = await response.text();
     if (turn !== latest) return;
     if (response.status === 401 || response.status === 403) {
-      say("bad", "Logged out: reload to log in");
+      say("bad", LOGGED_OUT);
     } else if (!response.ok) {
       say("bad", `Not updating: Airflow answered ${response.status}`);
     } else if (getSelection().toString()) {
@@ -66,6 +67,24 @@ async function refresh() {
   schedule();
 }
 
+function openInAirflow(address) {
+  // A plain link would load all of Airflow inside this frame. Its router listens for popstate.
+  airflow.history.pushState(null, "", address);
+  airflow.dispatchEvent(new airflow.PopStateEvent("popstate"));
+}
+
+/** A report has no origin, so its clicks cannot be seen. A page of Airflow's that it has led to can. */
+function leaveDialog({ target: frame }) {
+  const address = frame.contentDocument?.location;
+  if (!address?.host || address.pathname === new URL("report", location).pathname) return;
+  const { href, pathname } = address;
+  document.querySelector("dialog").close();
+  frame.replaceWith(Object.assign(frame.cloneNode(), { src: "about:blank" }));
+  if (pathname.includes("/auth/")) say("bad", LOGGED_OUT);
+  else if (airflow) openInAirflow(href);
+  else location.assign(href);
+}
+
 function follow(link) {
   if ("fold" in link.dataset) {
     if (!unfolded.delete(link.dataset.fold)) unfolded.add(link.dataset.fold);
@@ -74,12 +93,10 @@ function follow(link) {
   } else if ("report" in link.dataset) {
     // A new frame each time, so that reports stay out of the Back button's history.
     const frame = document.querySelector("dialog iframe");
-    frame.replaceWith(Object.assign(frame.cloneNode(), { src: link.href }));
+    frame.replaceWith(Object.assign(frame.cloneNode(), { src: link.href, onload: leaveDialog }));
     document.querySelector("dialog").showModal();
   } else if ("airflow" in link.dataset && airflow) {
-    // A plain link would load all of Airflow inside this frame. Its router listens for popstate.
-    airflow.history.pushState(null, "", link.href);
-    airflow.dispatchEvent(new airflow.PopStateEvent("popstate"));
+    openInAirflow(link.href);
   } else {
     return false;
   }

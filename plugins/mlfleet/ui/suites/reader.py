@@ -70,6 +70,7 @@ class SuiteRun:
     simulated: bool
     #: By owner and instance type. It is all that is kept of a run that feeds no baseline.
     spent: Mapping[tuple[str, str], Spent]
+    report_uri: str | None = None
     #: One letter for each of the suite's ``rows``: a verdict, ``y`` for a pass on retry, or ``ABSENT``.
     codes: str = ""
     reasons: Mapping[str, str] = field(default_factory=dict)
@@ -160,7 +161,8 @@ class SuiteReader:
         report = Owner(
             **record.model_dump(include={"deployment", "installation", "dag_id", "run_id"}), task_id="report"
         )
-        run = partial(SuiteRun, report, record.started_at.astimezone(UTC), record.simulated, _spent(record.tests))
+        started_at = record.started_at.astimezone(UTC)
+        run = partial(SuiteRun, report, started_at, record.simulated, _spent(record.tests), record.report_uri)
         if not record.recorded:
             return run()
         codes, numbers = {}, {}
