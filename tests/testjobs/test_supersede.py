@@ -17,7 +17,7 @@ class Triggered(SupersedeOperator):
         self.run_after = datetime(2026, 1, 1, 0, minute, tzinfo=UTC)
 
     def goal(self, terms, context):
-        return super().goal(terms, context | {"dag_run": SimpleNamespace(run_after=self.run_after)})
+        return super().goal(terms, context | {"dag_run": SimpleNamespace(run_after=self.run_after, clear_number=0)})
 
 
 @pytest.fixture
@@ -26,18 +26,18 @@ def start(airflow, monkeypatch):
 
     async def skip_tasks(tasks):
         # As Airflow does it: within the run that has just said that it is superseded, and not a running task.
-        runs = {task.ti.run_id for task in airflow.tasks if "superseded_by" in task.xcom}
+        runs = {task.ti.run_id for task in airflow.tasks if task.xcom.keys() & {"superseded_by", "overdue_after"}}
         for task in airflow.tasks:
             if task.ti.run_id in runs and (task.ti.task_id, task.ti.map_index) in tasks and task.state != "running":
                 task.state = "skipped"
 
     monkeypatch.setattr(runtime, "skip_tasks", skip_tasks)
 
-    def start(minute, *states, key="pr-7"):
+    def start(minute, *states, key="pr-7", time_limit=None):
         def make(task_id):
             with DAG("dag") as dag:
                 BaseOperator(task_id="train") >> BaseOperator(task_id="release").as_teardown()
-                Triggered(task_id="supersede", key=key, minute=minute, poll_interval=0.02)
+                Triggered(task_id="supersede", key=key, time_limit=time_limit, minute=minute, poll_interval=0.02)
             return dag.get_task(task_id)
 
         def add(task_id, state=None, map_index=-1):
@@ -106,3 +106,18 @@ def test_only_a_live_run_with_the_same_key_supersedes(start, airflow, other):
 @pytest.mark.parametrize("key", [None, "", " "])
 def test_a_run_with_no_key_skips_the_task(start, airflow, key):
     assert (start(1, "deferred", key=key)[0].wait().state, airflow.variables) == ("skipped", {})
+
+
+@pytest.mark.parametrize("key", [None, "pr-7"])
+def test_a_run_ends_itself_once_its_time_limit_has_passed(start, airflow, key):
+    watcher, trains, release = start(1, "success", "deferred", None, key=key, time_limit=100)
+    assert (watcher.wait().state, watcher.xcom["overdue_after"]) == ("success", 100)
+    assert (states(trains), release.state, airflow.variables) == (["success", "skipped", "skipped"], None, {})
+
+
+def test_a_time_limit_ends_nothing_before_it_has_passed(start):
+    watcher, (train,), _ = start(1, "deferred", key=None, time_limit=9 * 365 * 86400)
+    watcher.wait("deferred")
+    assert train.state == "deferred"
+    train.state = "success"
+    assert (watcher.wait().state, "overdue_after" in watcher.xcom) == ("success", False)

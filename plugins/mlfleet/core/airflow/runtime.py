@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from airflow.sdk import BaseHook, Connection
+from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.exceptions import AirflowNotFoundException
 from pydantic import ValidationError
 
@@ -19,6 +20,7 @@ from mlfleet.core.airflow import internals
 from mlfleet.core.airflow.internals import in_task as in_task
 from mlfleet.core.airflow.internals import is_tasks_test as is_tasks_test
 from mlfleet.core.airflow.internals import runs_inline as runs_inline
+from mlfleet.core.airflow.settings import PLAIN_COPY
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TryAgain, Unavailable, WrongRequest
 from mlfleet.core.identity import Holding, Owner
@@ -112,9 +114,22 @@ async def run_is_active(dag_id: str, run_id: str) -> bool:
 async def publish(owner: Owner, key: str, value: Any) -> None:
     """Set an XCom of the owner's. Failing to show a status must not fail the work."""
     try:
+        if key not in (WORK_KEY, MEMORY_KEY):
+            await ask_airflow(copy_for_rest_api, owner, key, value)
         await ask_airflow(internals.XCom.set, key, value, **_ids(owner))
     except Exception as error:
         task_log.warning("Could not publish the XCom %r: %r", key, error)
+
+
+def copy_for_rest_api(owner: Owner, key: str, value: Any) -> None:
+    """Call this before setting an XCom that a command reads. From an XCom backend it would get only an address."""
+    if internals.XCom is not BaseXCom:
+        BaseXCom.set(PLAIN_COPY + key, value, **_ids(owner))
+
+
+async def posted(owner: Owner, key: str) -> Any:
+    """Return an XCom that was created through the REST API, which no XCom backend has seen."""
+    return await request(BaseXCom.get_one, key=key, **_ids(owner))
 
 
 async def published(owner: Owner, key: str) -> Any:

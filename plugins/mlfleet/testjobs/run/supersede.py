@@ -1,14 +1,15 @@
 """End a run once a newer one has the same key, as a new push to a pull request makes the last one's tests pointless.
 
 A task cannot change another run, but it can skip the tasks of its own. So each run announces itself in a Variable,
-watches for a newer one, and ends itself. A skipped task that was deferred stops its job or leaves its queue.
+watches for a newer one, and ends itself. A skipped task that was deferred stops its job or leaves its queue. A run
+whose time limit has passed ends itself in the same way.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from airflow.sdk import Context
@@ -18,12 +19,14 @@ from pydantic import BaseModel
 from mlfleet.core.airflow import runtime, variables
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import fingerprint
-from mlfleet.core.inputs.arguments import is_unset
+from mlfleet.core.inputs.arguments import Duration, is_unset, optional_seconds
 from mlfleet.core.reconcile.goal import Goal, Terms
 from mlfleet.core.reconcile.operator import ReconcileOperator
 from mlfleet.core.reconcile.steps import Act, Done, Memory, Remember, Step, Wait
 
 SUPERSEDED_KEY = "superseded_by"
+#: Holds the time limit in seconds, once that has ended the run.
+OVERDUE_KEY = "overdue_after"
 _ABOUT = "A run that a newer one with the same key will end. It is void once that run has ended."
 _FIRST_IN_LINE = 1000
 _ANNOUNCE, _RETRACT = "announce", "retract"
@@ -40,6 +43,7 @@ class Announcement(BaseModel):
 
 class SupersedeMemory(Memory):
     superseded_by: str | None = None
+    overdue: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,17 @@ class Rivals:
 
 class SupersedeGoal(Goal[Rivals]):
     memory: SupersedeMemory = SupersedeMemory()
+    #: Empty for a run that has only a time limit.
     key: str
     triggered_at: datetime
+    time_limit: float | None = None
+    ends_at: datetime | None = None
     #: The tasks to end, downstream first.
     task_ids: list[str]
 
     async def observe(self) -> Rivals:
-        names = await variables.keys(self._prefix)
-        if self.memory.superseded_by:
+        names = await variables.keys(self._prefix) if self.key else []
+        if self.memory.superseded_by or self.memory.overdue:
             unfinished = [each for task_id in self.task_ids for each in (await self._unfinished(task_id)).items()]
             skippable = [task for task, state in unfinished if await self._can_skip(task, state)]
             return Rivals(self._name in names, bool(unfinished), tuple(skippable))
@@ -72,20 +79,25 @@ class SupersedeGoal(Goal[Rivals]):
 
     def decide(self, snapshot: Rivals, now: datetime) -> Step:
         newer = self.memory.superseded_by
-        if newer and snapshot.skippable:
+        ending = bool(newer) or self.memory.overdue
+        if ending and snapshot.skippable:
             # The intent keeps this on a worker: a triggerer cannot skip tasks.
             return Act(f"Skipping {len(snapshot.skippable)} unfinished tasks", snapshot.skippable, self.memory)
-        if not newer and snapshot.newer and snapshot.unfinished:
+        if not ending and snapshot.newer and snapshot.unfinished:
             return Remember(f"Superseded by {snapshot.newer}", SupersedeMemory(superseded_by=snapshot.newer))
+        if not ending and snapshot.unfinished and self.ends_at and now >= self.ends_at:
+            return Remember(f"The time limit of {self.time_limit:g} s has passed", SupersedeMemory(overdue=True))
         # A short run stays announced until the older one has seen it.
-        needed = not newer and (snapshot.unfinished or snapshot.older is not None)
+        needed = bool(self.key) and not ending and (snapshot.unfinished or snapshot.older is not None)
         if needed != snapshot.announced:
             return Act(f"{'Taking' if needed else 'Giving up'} the key {self.key!r}", _ANNOUNCE if needed else _RETRACT)
-        if newer:
-            status = f"Superseded by {newer}"
+        if ending:
+            status = f"Superseded by {newer}" if newer else f"The time limit of {self.time_limit:g} s has passed"
             return Wait(status, 1) if snapshot.unfinished else Done(status, {SUPERSEDED_KEY: newer})
+        if self.ends_at and snapshot.unfinished and not needed:
+            return Wait(f"The run has until {self.ends_at:%H:%M:%S} UTC")
         if not needed:
-            return Done("No newer run took over", {SUPERSEDED_KEY: None})
+            return Done("No newer run took over" if self.key else "The run ended in time", {SUPERSEDED_KEY: None})
         return Wait(f"Ending the older run {snapshot.older}" if snapshot.older else f"Holding the key {self.key!r}")
 
     async def act(self, action: Any) -> None:
@@ -96,11 +108,15 @@ class SupersedeGoal(Goal[Rivals]):
             await self.cancel()
         else:
             # First, because the skip lets the report start.
-            await runtime.publish(owner, SUPERSEDED_KEY, self.memory.superseded_by)
+            if self.memory.overdue:
+                await runtime.publish(owner, OVERDUE_KEY, self.time_limit)
+            else:
+                await runtime.publish(owner, SUPERSEDED_KEY, self.memory.superseded_by)
             await runtime.skip_tasks(action)
 
     async def cancel(self) -> None:
-        await variables.delete(self._name)
+        if self.key:
+            await variables.delete(self._name)
 
     @property
     def _prefix(self) -> str:
@@ -149,31 +165,45 @@ class SupersedeOperator(ReconcileOperator):
     Give it no upstream or downstream task. It waits in the triggerer, and publishes ``superseded_by``. A task that
     waits on a worker cannot be skipped, so make the others deferrable.
 
-    :param key: any text, such as a pull request's number. With none, the task is skipped. (templated)
+    :param key: any text, such as a pull request's number. (templated)
+    :param time_limit: also skip them this long after the run was triggered or cleared, and publish ``overdue_after``.
+        With neither argument, the task is skipped. (templated)
     """
 
-    template_fields: Sequence[str] = ("key",)
+    template_fields: Sequence[str] = ("key", "time_limit")
     usual_poll_interval = 5.0
 
-    def __init__(self, *, key: str | None, deferrable: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self, *, key: str | None, time_limit: Duration | None = None, deferrable: bool = True, **kwargs: Any
+    ) -> None:
         # With nothing downstream it would be the last to get a worker, behind the very tasks that it is to end.
         kwargs.setdefault("priority_weight", _FIRST_IN_LINE)
         super().__init__(deferrable=deferrable, **kwargs)
         self.key = key
+        self.time_limit = time_limit
 
     def goal(self, terms: Terms, context: Context) -> SupersedeGoal:
-        if is_unset(self.key):
-            raise AirflowSkipException("The run has no supersede key")
+        limit = optional_seconds("time_limit", self.time_limit)
+        if is_unset(self.key) and limit is None:
+            raise AirflowSkipException("The run has no supersede key and no time limit")
         if runtime.runs_inline():
-            raise AirflowSkipException("The test commands run one task at a time, so the supersede key is ignored")
+            raise AirflowSkipException("The test commands run one task at a time, so nothing can end the run")
         if self.upstream_task_ids or self.downstream_task_ids:
             raise WrongRequest(
                 f"{self.task_id} must run beside the other tasks; give it no upstream or downstream task"
             )
-        tasks = reversed(self.dag.tasks)
+        tasks, run = reversed(self.dag.tasks), context["dag_run"]
         return SupersedeGoal(
             terms=terms,
-            key=str(self.key).strip(),
-            triggered_at=context["dag_run"].run_after,
+            key="" if is_unset(self.key) else str(self.key).strip(),
+            triggered_at=run.run_after,
+            time_limit=limit,
+            ends_at=None if limit is None else _began(run) + timedelta(seconds=limit),
             task_ids=[task.task_id for task in tasks if not task.is_teardown and task.task_id != self.task_id],
         )
+
+
+def _began(run: Any) -> datetime:
+    """A run that is cleared gets its whole time again."""
+    began: datetime = (run.clear_number and run.start_date) or run.run_after
+    return began
