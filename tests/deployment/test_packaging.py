@@ -43,6 +43,12 @@ def test_init_writes_the_project_and_overwrites_nothing(tmp_path, capsys):
     assert f"kept  {mine}" in capsys.readouterr().out
 
 
+def test_init_can_write_just_a_suite(tmp_path):
+    assert main(["init", "--suite", str(tmp_path)]) == 0
+    assert len([file for file in tmp_path.rglob("*") if file.is_file()]) == 5
+    assert ".sandbox/" in (tmp_path / ".gitignore").read_text().splitlines()
+
+
 def test_init_names_a_folder_that_it_cannot_write(tmp_path, capsys):
     (tmp_path / "dags").write_text("a file")
     assert main(["init", str(tmp_path)]) == 1

@@ -143,6 +143,35 @@ def test_a_missing_folder_and_a_bad_setting_are_problems(doctor, include, monkey
     assert "cannot read 'fast'" in found["problem"]
 
 
+def test_files_only_checks_the_include_folder_that_the_other_commands_use(include, monkeypatch, capsys):
+    edit(include / "training_tests.yaml", "quarantine:", "quarantene:")
+    monkeypatch.chdir(include.parent)
+    monkeypatch.delenv("AIRFLOW__MLFLEET__INCLUDE_FOLDER", raising=False)
+    with patch.dict(os.environ):
+        assert main(["doctor", "--files-only"]) == 1
+    assert "did you mean 'quarantine'" in capsys.readouterr().out
+
+
+def test_each_owners_connection_is_checked(sandbox, doctor, include, connect):
+    owners = "owners: {vision: {notify: gone}, data: {notify: empty}, ml-platform: {notify: chat}}\n"
+    edit(include / "training_tests.yaml", "reshard:\n", owners + "reshard:\n")
+    chat = {"conn_type": "apprise", "extra": {"config": {"path": "json://127.0.0.1:9/hook"}}}
+    connect({"chat": chat, "empty": {"conn_type": "apprise"}})
+    code, found = doctor()
+    assert code == 1
+    assert "Messages to vision: There is no connection 'gone'" in found["problem"]
+    assert "Messages to data: The connection 'empty' holds no address" in found["problem"]
+    assert "Messages to ml-platform: They go by JSON" in found["ok"]
+
+
+def test_the_sandboxs_spot_nodeset_makes_spot_vms(world):
+    def is_spot(name):
+        template = world.compute.find(f"projects/demo-project/global/instanceTemplates/{name}")
+        return template["properties"]["scheduling"]["preemptible"]
+
+    assert (is_spot("demo-spot"), is_spot("demo-cpu")) == (True, False)
+
+
 def test_files_that_disagree_with_the_services_are_all_found_in_one_run(sandbox, doctor, include):
     edit(include / "training_tests.yaml", "s3://mlfleet-artifacts", "s3://mistyped")
     edit(include / "training_tests.yaml", "instances: 1", "instances: 3\n  fallback_instance_types: [ml.c5.xlarge]")

@@ -105,6 +105,19 @@ def test_up_gives_a_login_and_an_environment_for_the_test_commands(folder, machi
         assert "read 10 shards" in done.stdout
         assert "is Completed" in done.stdout
 
+        lines = (
+            "source .sandbox/env && airflow connections add mine --conn-uri http://me:from-the-shell@127.0.0.1:9 && "
+            "airflow variables set mine 17 && airflow connections get aistore_default --output json"
+        )
+        with httpx.Client(base_url=f"{url}/api/v2", trust_env=False, timeout=120) as http:
+            http.headers["Authorization"] = f"Bearer {token}"
+            saved = {"connection_id": "aistore_default", "conn_type": "http", "login": "from-the-ui"}
+            http.patch("/connections/aistore_default", json=saved).raise_for_status()
+            shown = subprocess.check_output(["bash", "-c", lines], cwd=folder, env=shell, text=True, timeout=600)
+            assert "from-the-ui" in shown
+            assert http.get("/connections/mine").json()["login"] == "me"
+            assert http.get("/variables/mine").json()["value"] == "17"
+
         assert len(up.family()) > 4
         up.process.terminate()
         assert exit_code(up) == 128 + signal.SIGTERM

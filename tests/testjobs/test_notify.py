@@ -137,7 +137,7 @@ def test_an_outage_of_s3_after_the_message_does_not_repeat_it(finish, inbox, aws
 @pytest.mark.parametrize(("conn_id", "cause"), [("empty", "holds no address"), ("gone", "no connection 'gone'")])
 def test_one_owners_wrong_connection_is_named_and_keeps_nobody_else_untold(finish, inbox, conn_id, cause):
     task = finish(1, judged("f"), judged("f", "bert", owner="text"), owners={"text": {"notify": conn_id}})
-    assert cause in str(task.start().wait("up_for_retry").error)
+    assert cause in str(task.start().wait("failed").error)  # At once: a retry would keep the run open in vain.
     assert len(inbox.mails) == 1
 
 

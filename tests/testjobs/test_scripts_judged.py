@@ -84,6 +84,16 @@ open(os.environ["SM_OUTPUT_DATA_DIR"] + "/r.json", "w").write('{"f1": 0.5}')
     assert (result.verdict, result.hosts) == ("test failed", ["algo-1", "algo-2"])
 
 
+def test_a_script_in_a_subfolder_imports_from_its_source(judged, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__MLFLEET__INCLUDE_FOLDER", str(tmp_path / "include"))
+    (tmp_path / "src/net").mkdir(parents=True)
+    (tmp_path / "src/shared.py").write_text("LOSS = 0.25")
+    (tmp_path / "src/net/fit.py").write_text("import shared; print(f'loss={shared.LOSS}')")
+    result = judged("", script="src/net/fit.py", source="src", metrics=LOSS)
+    assert (result.verdict, result.readings[0].value) == (Verdict.PASSED, 0.25), result.reason
+    assert result.test.script.startswith("net/fit.py@")
+
+
 def test_a_secret_in_an_exception_is_hidden(judged):
     result = judged("import os\nraise KeyError(os.environ['HF_TOKEN'])", environment={"HF_TOKEN": "hunter22"})
     assert result.reason == "the script exited with 1: KeyError: '***'"

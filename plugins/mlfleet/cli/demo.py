@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mlfleet.cli import slurm_demo
+from mlfleet.cli import selection, slurm_demo
 from mlfleet.cli.airflow_api import AirflowApi, DagRun
 from mlfleet.cli.progress import Progress
 from mlfleet.cli.up import login_variables
@@ -15,6 +15,7 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner
 from mlfleet.sandbox.live import LiveAirflow
 from mlfleet.sandbox.workspace import Workspace
+from mlfleet.testjobs.run.plan import RunPlan, make_plan
 
 DAG_ID = "training_tests"
 _SETTINGS = {
@@ -26,25 +27,27 @@ _SETTINGS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("tests", nargs="*", metavar="TEST", help="the tests to run; all by default")
+    selection.add_options(parser)
     parser.add_argument("--slurm", action="store_true", help="run them on a private Slurm, which must be installed")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.slurm:
         slurm_demo.check_installed()
-    progress = Progress()
+    progress, variables = Progress(), selection.variables(args)
+    conf = {"tests": args.tests, "matrix": args.matrix, "tags": args.tag, "variables": variables}
     with Workspace(Path.cwd(), "demo") as workspace:
         progress.say("sandbox", "Starting S3, SageMaker and AIStore on 127.0.0.1")
         sandbox = workspace.start_sandbox(fleets=False)
-        names, conf = _check(workspace, args.tests), {"tests": args.tests}
+        plan = _check(workspace, conf)
+        progress.say("matrix", plan.origin + ", with its tests moved to Slurm" * args.slurm)
         slurm = slurm_demo.start(workspace, progress) if args.slurm else None
         if slurm:
-            conf["matrix"] = slurm_demo.write_matrix(workspace)
+            conf["matrix"] = slurm_demo.write_matrix(workspace, args.matrix)
         else:
-            used = sandbox.matrix.largest_jobs if sandbox.matrix else {}
+            used = plan.matrix.largest_jobs
             pools = ", ".join(f"{limit} {kind}" for kind, limit in sandbox.limits.items() if kind in used)
-            progress.say("sandbox", f"The pool has {pools} for {len(names)} of the matrix's tests")
+            progress.say("sandbox", f"The pool has {pools} for {len(plan.picked)} of the matrix's tests")
         progress.say("airflow", "Starting a scheduler, a triggerer and an API server")
         airflow = workspace.start_airflow(_SETTINGS)
         if slurm:
@@ -62,15 +65,12 @@ def run(args: argparse.Namespace) -> int:
     return 0 if state == "success" else 1
 
 
-def _check(workspace: Workspace, tests: list[str]) -> list[str]:
-    """Refuse now what the plan task would refuse once Airflow is up, and return the tests' names."""
-    from mlfleet.sandbox.world import MATRIX_FILE
-    from mlfleet.testjobs.run.plan import make_plan
-
+def _check(workspace: Workspace, conf: dict[str, Any]) -> RunPlan:
+    """Refuse now what the plan task would refuse once Airflow is up."""
     if not (dag_file := workspace.dags / f"{DAG_ID}.py").exists():
         raise WrongRequest(f"There is no {dag_file}")
     owner = Owner(deployment="sandbox", dag_id=DAG_ID, task_id="plan", run_id="check")
-    return [test.name for test in make_plan(workspace.include / MATRIX_FILE, tests, owner).picked]
+    return make_plan(conf["matrix"], conf["tests"], owner, tags=conf["tags"], variables=conf["variables"])
 
 
 def _follow(airflow: LiveAirflow, conf: dict[str, Any], progress: Progress) -> tuple[DagRun, str]:

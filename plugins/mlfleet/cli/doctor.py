@@ -22,13 +22,13 @@ _INDENT = " " * 11
 
 def configure(parser: argparse.ArgumentParser) -> None:
     site.add_include(parser)
-    parser.add_argument("--files-only", action="store_true", help="reach neither the database nor any service")
+    parser.add_argument("--files-only", action="store_true", help="check ./include, and reach no database or service")
     parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="for each service; 60 by default")
 
 
 def run(args: argparse.Namespace) -> int:
     timeout = seconds("--timeout", args.timeout)
-    site.enter(args)
+    site.enter(args, prefers_own_folder=args.files_only)
     from mlfleet.doctor import airflow_setup, connections, files
 
     console, counts = Console(highlight=False, soft_wrap=True), Counter[Level]()

@@ -15,12 +15,15 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 from urllib.parse import quote
+from xml.etree import ElementTree
 
 from mlfleet.cli.airflow_api import URL_VARIABLE, AirflowApi, DagRun
 from mlfleet.cli.progress import Progress
+from mlfleet.cli.selection import assignments as assignments
 from mlfleet.core.clock import monotonic, utcnow
 from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
 from mlfleet.core.inputs.arguments import seconds
+from mlfleet.core.text import printable
 
 DAG_ID = "training_tests"
 POLL_SECONDS = 2.0
@@ -52,11 +55,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--patience", default="300", metavar="SECONDS", help="how long Airflow may stay away; by default 300")
 
 
-def assignments(option: str, texts: Sequence[str]) -> dict[str, str]:
-    pairs = [text.partition("=") for text in texts]
-    if wrong := [name for name, sign, _ in pairs if not (name and sign)]:
-        raise WrongRequest(f"{option}: {wrong[0]!r} is not NAME=VALUE")
-    return {name: value for name, _, value in pairs}
+def exit_code(report: Mapping[str, Any]) -> Exit:
+    return {"passed": Exit.PASSED, "failed": Exit.FAILED}.get(report.get("status", ""), Exit.NO_VERDICT)
+
+
+def leave_junit(files: Mapping[str, Path], why: str) -> None:
+    """Write a report of one error, so that CI shows the cause where it would show the tests."""
+    if not (file := files.get("junit")) or file.exists():
+        return
+    suites = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(suites, "testsuite", name="mlfleet test", tests="1", errors="1")
+    case = ElementTree.SubElement(suite, "testcase", classname="mlfleet test", name="run")
+    ElementTree.SubElement(case, "error", message=printable(" ".join(why.split())))
+    ElementTree.ElementTree(suites).write(file, encoding="utf-8", xml_declaration=True)
 
 
 def follow_run(
@@ -72,11 +83,25 @@ def follow_run(
     :param outputs: the options that name a file to write.
     :param on_trouble: is given those files, and what the command is about to say went wrong.
     """
+
+    def work(files: Mapping[str, Path], interruption: Interruption) -> tuple[Exit, str]:
+        return _run(args, dag_id, conf(args), conclude, files, interruption)
+
+    return guarded(args, work, outputs, on_trouble)
+
+
+def guarded(
+    args: argparse.Namespace,
+    work: Callable[[Mapping[str, Path], Interruption], tuple[Exit, str]],
+    outputs: Sequence[str],
+    on_trouble: Callable[[Mapping[str, Path], str], None],
+) -> int:
+    """Do a command's work, and turn whatever ends it into an exit code."""
     files: dict[str, Path] = {}
     with Interruption() as interruption:
         try:
             files = _emptied({kind: file for kind in outputs if (file := getattr(args, kind))})
-            code, why = _run(args, dag_id, conf(args), conclude, files, interruption)
+            code, why = work(files, interruption)
         except FleetError as error:
             code, why = Exit.WRONG_REQUEST if isinstance(error, WrongRequest) else Exit.NO_VERDICT, str(error)
         except Exception as error:  # Python's own exit code, 1, would read as a failed test.

@@ -1,4 +1,4 @@
-"""What ``mlfleet demo --slurm`` adds: a real Slurm whose nodes are powered down, and the matrix moved onto it."""
+"""What ``--slurm`` adds to ``demo`` and ``up``: a real Slurm whose nodes are powered down, and a matrix for it."""
 
 from __future__ import annotations
 
@@ -27,9 +27,8 @@ def check_installed() -> None:
 def start(workspace: Workspace, progress: Progress) -> ElasticSlurm:
     from mlfleet.sandbox.elastic_slurm import POWER_DAGS
 
-    for dag_id in POWER_DAGS:
-        if not (dag_file := workspace.dags / f"{dag_id}.py").exists():
-            raise WrongRequest(f"There is no {dag_file}")
+    # The sync would hold this cluster against the project's cluster file, which describes another.
+    workspace.use_dags([f"{dag_id}.py" for dag_id in POWER_DAGS], without=["slurm_sync.py"])
     progress.say("slurm", "Starting a Slurm controller on 127.0.0.1, with two nodes that are powered down")
     slurm = workspace.start_slurm()
     slurm.compute.on_start.append(lambda node: progress.say("slurm_resume", f"Started the VM of {node}"))
@@ -37,11 +36,9 @@ def start(workspace: Workspace, progress: Progress) -> ElasticSlurm:
     return slurm
 
 
-def write_matrix(workspace: Workspace) -> str:
-    """Write a copy of the project's matrix whose tests run on Slurm, and return its path."""
-    from mlfleet.sandbox.world import MATRIX_FILE
-
-    matrix = dict(config.read(workspace.include / MATRIX_FILE, "matrix")[0])
+def write_matrix(workspace: Workspace, source: str) -> str:
+    """Write a copy of a matrix whose tests run on Slurm, and return its path."""
+    matrix = dict(config.read(source, "matrix")[0])
     # These nodes have no pyxis, so the script runs with this Python, as it does on the SageMaker stand-in.
     matrix["defaults"] = (matrix.get("defaults") or {}) | {"runs_on": "slurm", "slurm": {"pyxis": False}}
     (path := workspace.folder / "slurm_tests.json").write_text(json.dumps(matrix, indent=1))

@@ -11,15 +11,11 @@ from collections.abc import Mapping
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
+from mlfleet.cli import selection
 from mlfleet.cli.airflow_api import DagRun
-from mlfleet.cli.following import Exit, add_options, assignments, follow_run
+from mlfleet.cli.following import Exit, add_options, exit_code, follow_run, leave_junit
 from mlfleet.cli.progress import Progress
-from mlfleet.core.errors import WrongRequest
-from mlfleet.core.text import printable
-
-_BY_STATUS = {"passed": Exit.PASSED, "failed": Exit.FAILED}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,19 +35,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return follow_run(args, args.dag, _conf, _conclude, ("junit", "html"), _leave_junit)
+    return follow_run(args, args.dag, _conf, _conclude, ("junit", "html"), leave_junit)
 
 
 def _conf(args: argparse.Namespace) -> dict[str, Any]:
-    # What a CI variable that is not set expands to.
-    for flag, values in (("--matrix", [args.matrix]), ("--tag", args.tag), ("TEST", args.tests)):
-        if any(value is not None and not value.strip() for value in values):
-            raise WrongRequest(f"{flag}: it is empty; give it a value or leave it out")
     conf = {
         "tests": args.tests,
         "matrix": args.matrix,
         "tags": args.tag,
-        "variables": assignments("--set", args.set),
+        "variables": selection.variables(args),
         "supersede": args.supersede,
     }
     return {name: value for name, value in conf.items() if value} | (
@@ -74,7 +66,7 @@ def _conclude(run: DagRun, progress: Progress, files: Mapping[str, Path], stoppe
         if kind != "junit" or not _save_junit_from_parts(run, file):
             file.write_text(text, encoding="utf-8", errors="replace")
     progress.console.print(f"Report: {files.get('html', result['html_uri'])}", soft_wrap=True)
-    code = _BY_STATUS.get(result.get("status"), Exit.NO_VERDICT)
+    code = exit_code(result)
     if code is Exit.PASSED:
         return code, ""
     return (Exit.NO_VERDICT, stopped) if stopped else (code, "")
@@ -91,14 +83,3 @@ def _save_junit_from_parts(run: DagRun, file: Path) -> bool:
         with gzip.GzipFile(fileobj=packed, mode="rb") as whole, file.open("wb") as saved:
             shutil.copyfileobj(whole, saved)
     return True
-
-
-def _leave_junit(files: Mapping[str, Path], why: str) -> None:
-    """Write a report of one error, so that CI shows the cause where it would show the tests."""
-    if not (file := files.get("junit")) or file.exists():
-        return
-    suites = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(suites, "testsuite", name="mlfleet test", tests="1", errors="1")
-    case = ElementTree.SubElement(suite, "testcase", classname="mlfleet test", name="run")
-    ElementTree.SubElement(case, "error", message=printable(" ".join(why.split())))
-    ElementTree.ElementTree(suites).write(file, encoding="utf-8", xml_declaration=True)

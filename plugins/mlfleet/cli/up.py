@@ -7,7 +7,9 @@ import socket
 import time
 from pathlib import Path
 
+from mlfleet.cli import slurm_demo
 from mlfleet.cli.airflow_api import PASSWORD_VARIABLE, URL_VARIABLE, USER_VARIABLE
+from mlfleet.cli.progress import Progress
 from mlfleet.core.errors import WrongRequest
 from mlfleet.sandbox.airflow_home import USER
 from mlfleet.sandbox.live import LiveAirflow
@@ -21,15 +23,22 @@ _PIPELINE_DAGS = ("training_tests", "train_once", "train_and_evaluate", "reshard
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, help=f"the UI's port; by default {_USUAL_PORT}, or any if that is taken")
+    parser.add_argument("--slurm", action="store_true", help="start a private Slurm, which must be installed")
 
 
 def run(args: argparse.Namespace) -> int:
     port = _choose_port(args.port)
+    if args.slurm:
+        slurm_demo.check_installed()
     with Workspace(Path.cwd(), "up") as workspace:
         print("Starting the sandbox and Airflow on 127.0.0.1. This takes about half a minute.", flush=True)
         workspace.start_sandbox(fleets=True).simulate_history()
-        airflow = workspace.start_airflow({"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false"}, port=port)
-        workspace.write_env_file(workspace.folder.parent / "env", login_variables(airflow))
+        slurm = slurm_demo.start(workspace, Progress()) if args.slurm else None
+        settings = {"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false"}
+        airflow = workspace.start_airflow(settings, port=port, editable=True)
+        if slurm:
+            slurm.serve(airflow)
+        workspace.write_env_file(workspace.folder.parent / "env", airflow.home, login_variables(airflow))
         # Wait for the DAGs to be parsed, so that the first page that a user opens lists them.
         wanted = {dag_id for dag_id in _PIPELINE_DAGS if (workspace.dags / f"{dag_id}.py").exists()}
         wait_until(lambda: _parsed(airflow, wanted), "the DAGs to be parsed", 600, interval=1)

@@ -26,7 +26,7 @@ class Files:
 def check_files(folder: Path, records: Records) -> Files:
     files = Files()
     if not folder.is_dir():
-        advice = "There is no such folder. Write one with 'mlfleet init', or set [mlfleet] include_folder"
+        advice = "There is no such folder. Run 'mlfleet init', give --include, or set [mlfleet] include_folder"
         return Files([Finding(Level.PROBLEM, str(folder), advice)])
     for path in config.walk(folder, (*config.DOCUMENT_SUFFIXES, ".py")):
         name = path.relative_to(folder).as_posix()

@@ -92,6 +92,13 @@ class AirflowHome:
     def migrate(self) -> None:
         self.cli("db", "migrate")
 
+    def store(self, connections: Mapping[str, Mapping[str, Any]]) -> None:
+        """Put connections in the database, where the UI shows and edits them."""
+        command, given = [sys.executable, "-m", "mlfleet.sandbox.register"], json.dumps(connections)
+        done = subprocess.run(command, env=self.env, input=given, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(f"The sandbox's connections could not be stored:\n{done.stderr[-4000:]}")
+
 
 def _path_with_this_python() -> str:
     return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])

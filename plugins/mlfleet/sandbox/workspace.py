@@ -8,7 +8,8 @@ import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from mlfleet import project
 from mlfleet.core.errors import FleetError, WrongRequest
+from mlfleet.sandbox import shared_tables
 from mlfleet.sandbox.airflow_home import AirflowHome
 from mlfleet.sandbox.airflow_main import collect_garbage_rarely
 from mlfleet.sandbox.environment import offline
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from mlfleet.sandbox.elastic_slurm import ElasticSlurm
     from mlfleet.sandbox.world import Sandbox
 
+_FERNET_KEY = "AIRFLOW__CORE__FERNET_KEY"
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 #: A shell may hold these, and they would lead a command past the sandbox's settings.
 _ALWAYS_UNSET = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SESSION_TOKEN", "AIRFLOW_CONFIG", "MLFLEET_AIRFLOW_TOKEN")
@@ -41,10 +44,11 @@ class Workspace:
 
     def __init__(self, root: Path, name: str) -> None:
         has_project = all((root / folder).is_dir() for folder in project.FOLDERS)
+        has_project |= (root / "include" / project.MATRIX_FILE).is_file()
         self.dags, self.include = (
             (root.absolute() if has_project else project.shipped()) / name for name in project.FOLDERS
         )
-        self.folder = root.absolute() / ".sandbox" / name
+        self.folder = project.state_folder(root) / name
         self._ambient = dict(os.environ)
         self._stack = ExitStack()
         self._more_connections: dict[str, dict[str, Any]] = {}
@@ -53,6 +57,8 @@ class Workspace:
         with ExitStack() as stack:
             stack.enter_context(_exit_on_signals())
             stack.enter_context(self._emptied())
+            if not self.dags.is_dir():
+                self.use_dags([project.SUITE_DAG])
             # Importing Airflow here must neither read nor write the user's own installation.
             os.environ.clear()
             os.environ.update(offline(self._ambient))
@@ -70,6 +76,14 @@ class Workspace:
         if isinstance(error, RuntimeError | TimeoutError):  # Airflow or Slurm itself has failed: say so plainly.
             raise FleetError(str(error)) from error
 
+    def use_dags(self, needed: Collection[str], *, without: Collection[str] = ()) -> None:
+        """Give Airflow the project's DAG files, less some, and the shipped copy of each needed one that it lacks."""
+        files = {name: project.shipped() / "dags" / name for name in needed}
+        files |= {file.name: file.resolve() for file in self.dags.glob("*")}
+        self.dags = Path(tempfile.mkdtemp(prefix="dags-", dir=self.folder))
+        for name in files.keys() - without:
+            (self.dags / name).symlink_to(files[name])
+
     def start_sandbox(self, *, fleets: bool) -> Sandbox:
         from mlfleet.sandbox.world import Sandbox
 
@@ -84,22 +98,25 @@ class Workspace:
         self._more_connections = slurm.connections()
         return slurm
 
-    def start_airflow(self, settings: Mapping[str, str], *, port: int | None = None) -> LiveAirflow:
-        airflow = LiveAirflow(self._home("airflow", settings, port))
+    def start_airflow(
+        self, settings: Mapping[str, str], *, port: int | None = None, editable: bool = False
+    ) -> LiveAirflow:
+        """With ``editable`` its connections are in its database, since variables would hide what a user saves there."""
+        connections = self.sandbox.connections() | self._more_connections
+        airflow = LiveAirflow(self._home("airflow", settings, {} if editable else connections, port))
         # Nothing outlives the sandbox, so there is nothing to shut down gracefully for.
         self._stack.callback(airflow.stop, grace=0)
         airflow.home.migrate()
-        commands = self.folder / "commands"
-        commands.mkdir(mode=0o700)
-        for file in airflow.home.folder.glob("airflow.db*"):
-            shutil.copy(file, commands)
+        if editable:
+            airflow.home.store(connections)
+            shared_tables.copy_database(airflow.home.folder, self.folder / "commands")
         airflow.start()
         return airflow
 
-    def write_env_file(self, path: Path, more: Mapping[str, str]) -> None:
+    def write_env_file(self, path: Path, live: AirflowHome, more: Mapping[str, str]) -> None:
         """Write what a shell must source to run Airflow's test commands against the sandbox. Removed on exit."""
         # With a database of their own: the live scheduler would take up a test command's run and start it again.
-        home = self._home("commands", {}, None)
+        home = self._home("commands", {_FERNET_KEY: live.env[_FERNET_KEY]}, {}, None)
         wanted = home.env | self.sandbox.environment() | dict(more)
         wanted["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = f"sqlite:///{home.folder / 'airflow.db'}"
         ours = wanted.keys() - offline(self._ambient).keys() | offline({}).keys()
@@ -114,14 +131,14 @@ class Workspace:
         path.touch(mode=0o600)
         path.write_text("\n".join(lines) + "\n")
 
-    def _home(self, name: str, settings: Mapping[str, str], port: int | None) -> AirflowHome:
+    def _home(
+        self, name: str, settings: Mapping[str, str], connections: Mapping[str, Mapping[str, Any]], port: int | None
+    ) -> AirflowHome:
         env = {"AIRFLOW__CORE__DEFAULT_TASK_RETRY_DELAY": "10", **settings}
-        connections = self.sandbox.connections() | self._more_connections
         return AirflowHome(self.folder / name, self.dags, connections, env=env, port=port)
 
     @contextmanager
     def _emptied(self) -> Iterator[None]:
-        self.folder.parent.mkdir(exist_ok=True)
         with self.folder.with_suffix(".lock").open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

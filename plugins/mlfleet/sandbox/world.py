@@ -14,6 +14,7 @@ from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import Unavailable
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.upkeep import set_limit
+from mlfleet.project import MATRIX_FILE
 from mlfleet.sandbox import example, history, images
 from mlfleet.sandbox.aws import AwsStandIn
 from mlfleet.sandbox.dsort import DsortStandIn
@@ -29,7 +30,6 @@ StandInT = TypeVar("StandInT", bound=StandIn)
 DATA_BUCKET = "mlfleet-data"
 ARTIFACTS_BUCKET = "mlfleet-artifacts"
 POOL_BUCKET = "mlfleet-pool"
-MATRIX_FILE = "training_tests.yaml"
 INSTANCE_TYPE = "ml.m5.large"
 #: Too few for the example's tests all at once, so that one has to queue.
 POOL_LIMIT = 2
@@ -147,6 +147,10 @@ class Sandbox:
         nodes = [node for nodeset in cluster.nodesets.values() for node in cluster.nodes(nodeset)]
         self.compute = self._start(ComputeStandIn(delay=2))
         self.compute.seed(cluster.model_dump())
+        # A cluster file does not say which templates make Spot VMs, so here their names do.
+        for template in {nodeset["instance_template"] for nodeset in cluster.model_dump()["nodeset"].values()}:
+            if "spot" in template.rpartition("/")[2]:
+                self.compute.add_template(template, spot=True)
         # Slurm wants the first two nodes whenever they have no machine, so there is always something to resume.
         slurm = Slurmrestd(",".join(nodes), demand=",".join(nodes[:2]), realtime=True, run_scripts=self._run_scripts)
         slurm.batch.partitions += list(cluster.partitions)

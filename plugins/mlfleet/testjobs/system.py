@@ -23,8 +23,8 @@ _DAG = "training_tests"
 def _matrix(path: Path) -> tuple[Any, str]:
     from mlfleet.testjobs.run.plan import make_plan
 
-    matrix = make_plan(path, None, Owner(deployment="doctor", dag_id="doctor", task_id="plan", run_id="check")).matrix
-    return matrix, f"Tests: {len(matrix.tests)}"
+    plan = make_plan(path, None, Owner(deployment="doctor", dag_id="doctor", task_id="plan", run_id="check"))
+    return plan.matrix, ". ".join([f"Tests: {len(plan.matrix.tests)}", *plan.sources.warnings])
 
 
 async def _check_room(aws: Aws, matrix: Matrix) -> str:
@@ -58,6 +58,12 @@ async def _check_room(aws: Aws, matrix: Matrix) -> str:
     return "Its buckets exist, and each test fits its pool"
 
 
+async def _check_addresses(conn_id: str) -> str:
+    from mlfleet.testjobs.publish.notify import destinations
+
+    return "They go by " + ", ".join(sorted({str(each.service_name) for each in await destinations(conn_id)}))
+
+
 def _matrices(loaded: LoadedFiles) -> dict[str, Matrix]:
     # Not isinstance, which would import the matrix's models even where there is none.
     return {name: model for name, model in loaded.items() if hasattr(model, "largest_jobs")}
@@ -67,6 +73,9 @@ def _probes(loaded: LoadedFiles) -> Iterator[Probe]:
     for name, matrix in _matrices(loaded).items():
         check = partial(_check_room, Aws(), matrix)
         yield Probe(f"S3 for {name}", DEFAULT_CONN_ID, check, (_DAG,), way_out=f"delete {name}")
+        for owner, entry in matrix.owners.items():
+            if entry.notify:
+                yield Probe(f"Messages to {owner}", entry.notify, partial(_check_addresses, entry.notify), (_DAG,))
 
 
 def _warnings(loaded: LoadedFiles) -> Iterator[tuple[str, str]]:

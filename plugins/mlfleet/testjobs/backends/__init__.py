@@ -16,6 +16,7 @@ from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.reconcile.goal import Goal, Terms
 from mlfleet.core.reconcile.steps import Done, Fail
+from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends.outputs import OutputFile
 from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest
@@ -24,8 +25,9 @@ from mlfleet.testjobs.runner.records import JobOutput
 
 @dataclass(frozen=True)
 class Code:
-    """A test's script. The plan uploads its folder to ``uri``, as a tar.gz with the runner in it."""
+    """A test's script. The plan uploads its source to ``uri``, as a tar.gz with the runner in it."""
 
+    #: From the top of the source.
     path: Path
     uri: str
     digest: str
@@ -103,6 +105,9 @@ class Backend(ABC):
     async def room(self, planned: PlannedTest) -> int:
         """Return how many of the test's jobs could start now without keeping another waiting."""
         return 1
+
+    async def keep_junit(self, uri: str, report: bytes) -> None:
+        await s3.put(self.aws, uri, report, "application/xml")
 
     async def attach_junit(self, memory: Mapping[str, Any], uri: str) -> None:  # noqa: B027 - only tickets take one
         """Add a job's JUnit report to whatever else keeps a record of the job. ``memory`` is its goal's."""

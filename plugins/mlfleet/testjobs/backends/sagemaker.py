@@ -57,7 +57,7 @@ class SageMakerBackend(Backend):
                     raise WrongRequest("channels.code: with network isolation the script comes under this name; rename")
                 directory = f"/opt/ml/input/data/code/{posixpath.basename(directory)}"
             settings = runner.Settings(
-                script=files.code.path.name,
+                script=str(files.code.path),
                 distribution=test.distribution,
                 silence_timeout=test.silence_timeout,
                 unpacks_model=bool(test.needs),

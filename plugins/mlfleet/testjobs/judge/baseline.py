@@ -16,7 +16,7 @@ from mlfleet.testjobs.model import Expectation, MetricReading, Result, RunSettin
 #: After this many passes in a row, a test in quarantine gets a note.
 _LONG_PASSING = 10
 #: After this many reruns that gave no value, a suspect stays unconfirmed.
-_LOST_RERUNS = 3
+LOST_RERUNS = 3
 
 
 def with_known_units(result: Result, series: Series) -> Result:
@@ -77,7 +77,7 @@ def with_comparisons(
     doubts = [
         f"{name} is {each.values[0]:.6g} against {each.baseline:.6g}"
         for name, each in compared.items()
-        if each.open and len(rounds) - len(each.values) < _LOST_RERUNS
+        if each.open and len(rounds) - len(each.values) < LOST_RERUNS
     ]
     return result, "; ".join(doubts) or None
 

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from functools import partial
+from typing import Protocol
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.reconcile.goal import Terms, task_log
 from mlfleet.core.secrets import hide
-from mlfleet.testjobs import s3
-from mlfleet.testjobs.backends import Backend
 from mlfleet.testjobs.backends.outputs import OutputFile
 from mlfleet.testjobs.judge import junit
 from mlfleet.testjobs.judge.metrics import MetricReader
 from mlfleet.testjobs.judge.ranks import Ranks
 from mlfleet.testjobs.judge.verdicts import judge
-from mlfleet.testjobs.model import Expectation, JobEnding, JUnitCase, Result, Verdict
-from mlfleet.testjobs.runner.records import Lines
+from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, JUnitCase, Result, Verdict
+from mlfleet.testjobs.runner.records import JobOutput, Lines
 
 #: How long after its job's end a log is waited for, while a rank's last record is missing from it.
 LONGEST_WAIT = timedelta(seconds=120)
@@ -29,7 +28,19 @@ WAIT_AFTER_FAILURE = timedelta(seconds=10)
 SETTLING = timedelta(seconds=30)
 
 
-async def judge_job(backend: Backend, test: Expectation, ending: JobEnding, terms: Terms) -> Result:
+class Evidence(Protocol):
+    """What a job has left. A ``Backend`` is one, and describes each method."""
+
+    def log(self, test: Expectation, job: JobSummary, is_awaited: Callable[[], bool]) -> JobOutput: ...
+
+    async def outputs(self, test: Expectation, job: JobSummary, names: Collection[str]) -> list[OutputFile]: ...
+
+    async def secrets(self, job: JobSummary) -> list[str]: ...
+
+    async def keep_junit(self, uri: str, report: bytes) -> None: ...
+
+
+async def judge_job(backend: Evidence, test: Expectation, ending: JobEnding, terms: Terms) -> Result:
     job = ending.jobs[-1]
     hidden = partial(hide, values=await backend.secrets(job))
     seconds = (terms.deadline - utcnow()).total_seconds() / 2 if terms.deadline else None
@@ -74,7 +85,7 @@ def judge_read(
 
 
 async def _read_log(
-    backend: Backend, test: Expectation, ending: JobEnding, ranks: Ranks, metrics: MetricReader
+    backend: Evidence, test: Expectation, ending: JobEnding, ranks: Ranks, metrics: MetricReader
 ) -> None:
     job, grew_at = ending.jobs[-1], utcnow()
 
@@ -96,7 +107,7 @@ async def _read_log(
             await asyncio.to_thread(metrics.read, writer, part.lines)
 
 
-async def _keep_cases(backend: Backend, test: Expectation, reports: Sequence[OutputFile]) -> list[JUnitCase] | str:
+async def _keep_cases(backend: Evidence, test: Expectation, reports: Sequence[OutputFile]) -> list[JUnitCase] | str:
     """Return the script's cases, or why there are none, and store its report. Of several hosts', a failing one."""
     if not reports:
         return f"the script wrote no {test.junit} in SM_OUTPUT_DATA_DIR"
@@ -112,5 +123,5 @@ async def _keep_cases(backend: Backend, test: Expectation, reports: Sequence[Out
             kept = report.content, cases
     assert kept
     assert test.junit_uri
-    await s3.put(backend.aws, test.junit_uri, kept[0], "application/xml")
+    await backend.keep_junit(test.junit_uri, kept[0])
     return kept[1]

@@ -99,3 +99,11 @@ def without_verdict(
     # Marking a run skips each of its tasks that has not started, and fails the others.
     cause = "the run was stopped" if state == "skipped" else "its task or the run was marked, or its worker died,"
     return Result(test=test, verdict=Verdict.STOPPED, reason=f"{cause} before this test had ended", interrupted=True)
+
+
+def blocked(test: Expectation, needed: Verdict | None) -> Result:
+    """Return the verdict of a test that gets no model. ``needed`` is the needed test's, if it has one."""
+    reason = f"it needs {test.needs}, which " + (f"did not pass ({needed})" if needed else "has no verdict")
+    if needed is Verdict.PASSED:
+        reason = f"needs: {test.needs} passed but left no model; have its script save one in SM_MODEL_DIR"
+    return Result(test=test, verdict=Verdict.BLOCKED, reason=reason)

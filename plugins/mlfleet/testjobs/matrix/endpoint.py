@@ -24,7 +24,7 @@ def handler_of(test: Cell) -> str | None:
     if not test.script:
         raise WrongRequest("endpoint.script: it is uploaded with the test's own script; give the test one")
     handler, script = (posixpath.normpath(each.replace("\\", "/")) for each in (test.endpoint.script, test.script))
-    folder = PurePosixPath(script).parent
+    folder = PurePosixPath(test.source.replace("\\", "/")) if test.source else PurePosixPath(script).parent
     if not PurePosixPath(handler).is_relative_to(folder):
         raise WrongRequest(f"endpoint.script: it is uploaded with the test's own script; move it into {folder}")
     return str(PurePosixPath(handler).relative_to(folder))

@@ -268,7 +268,9 @@ class Defaults(Axes):
     image: Filled = ""
     """The container image."""
     script: Text | None = None
-    """The script to run, from the include folder. Its whole folder is uploaded."""
+    """The script to run, from the include folder."""
+    source: Text | None = None
+    """The folder that is uploaded, and from which the script imports. By default it is the script's own."""
     junit: Text | None = None
     """A JUnit file that the script writes under SM_OUTPUT_DATA_DIR."""
     instance_type: InstanceType = ""

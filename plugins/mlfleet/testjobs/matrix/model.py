@@ -109,10 +109,17 @@ class _Filled(UserModel):
     tests: dict[int, MatrixEntry] = Field(default_factory=dict)
 
 
-def load_matrix(source: config.Source, variables: Mapping[str, Any] | None = None) -> tuple[Matrix, str]:
-    """Return the matrix, with the name that errors should give it. ``variables`` override the file's."""
+def load_matrix(
+    source: config.Source, variables: Mapping[str, Any] | None = None, *, local: bool = False
+) -> tuple[Matrix, str]:
+    """Return the matrix, with the name that errors should give it. ``variables`` override the file's.
+
+    :param local: its tests run on this machine, so it need not name buckets, a role, owners, images or machines.
+    """
     written, origin = config.read(source, "matrix")
     document = {key: value for key, value in written.items() if not str(key).startswith("x-") and key != "$schema"}
+    if local and not document.get("artifacts"):
+        document["artifacts"] = "s3://unused"
     declared = config.validate(Variables, {"variables": document.get("variables")}, origin).variables
     values = declared | _overrides(variables, declared, origin)
     expander = Expander(values, origin)
@@ -123,7 +130,9 @@ def load_matrix(source: config.Source, variables: Mapping[str, Any] | None = Non
         if tests.setdefault(test.name, test) is not test:
             fix = "rename one, or give their axes other values" if test.axis_values else "rename one"
             raise WrongRequest(f"{origin}: tests[{number}].name: two tests are named {test.name!r}; {fix}")
-        _check_complete(test, outline, origin)
+        _check_test(test, origin)
+        if not local:
+            _check_complete(test, outline, origin)
     overridden = tuple(name for name in values if values[name] != declared[name])
     fields: dict[str, Any] = {name: getattr(outline, name) for name in MatrixSettings.model_fields}
     fields["variables"] = values
@@ -194,7 +203,7 @@ def _without_axes(written: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in written.items() if key not in Axes.model_fields}
 
 
-def _check_complete(test: Cell, settings: MatrixSettings, origin: str) -> None:
+def _check_test(test: Cell, origin: str) -> None:
     for field, limit in MAX_ENTRIES.items():
         if (count := len(getattr(test, field))) > limit:
             raise WrongRequest(
@@ -202,10 +211,6 @@ def _check_complete(test: Cell, settings: MatrixSettings, origin: str) -> None:
             )
     with prefixed(f"{origin}: tests: {test.name!r}: "):
         check_served(test)
-    on_sagemaker = test.runs_on == "sagemaker"
-    for field in ("owner", "image", "instance_type") if on_sagemaker else ("owner", "script"):
-        if not getattr(test, field):
-            raise WrongRequest(f"{origin}: tests: {test.name!r} has no {field}; give it one, or put one under defaults")
     if test.silence_timeout and not test.script:
         raise WrongRequest(
             f"{origin}: tests: {test.name!r}: silence_timeout needs a script; give one, or say silence_timeout: null"
@@ -216,6 +221,13 @@ def _check_complete(test: Cell, settings: MatrixSettings, origin: str) -> None:
         )
     for name in test.secrets.keys() & test.environment.keys():
         raise WrongRequest(f"{origin}: tests: {test.name!r}: {name} is in both secrets and environment; keep one")
+
+
+def _check_complete(test: Cell, settings: MatrixSettings, origin: str) -> None:
+    on_sagemaker = test.runs_on == "sagemaker"
+    for field in ("owner", "image", "instance_type") if on_sagemaker else ("owner", "script"):
+        if not getattr(test, field):
+            raise WrongRequest(f"{origin}: tests: {test.name!r} has no {field}; give it one, or put one under defaults")
     for field in ("role", "pool_bucket") if on_sagemaker else ():
         if not getattr(settings, field):
             raise WrongRequest(f"{origin}: {field}: this is required, as {test.name!r} runs on SageMaker; give a value")

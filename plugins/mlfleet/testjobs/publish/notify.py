@@ -56,7 +56,7 @@ class NotifyOperator(QuickOperator):
         run = _Run(
             report, settings.started_at, settings.artifacts, settings.matrix, _link(report) or result["html_uri"]
         )
-        told, problems = [], []
+        told, problems, may_pass = [], [], False
         for owner, entry in (await runtime.published(plan, "owners") or {}).items():
             own = [test for test in tests if test.owner == owner]
             try:
@@ -64,8 +64,12 @@ class NotifyOperator(QuickOperator):
                     told.append(owner)
             except (WorkFailed, WrongRequest) as error:
                 problems.append(f"{owner}: {error}")
+                may_pass |= isinstance(error, WorkFailed)
         if problems:
-            raise FleetError(f"Not every owner was told; a retry or the next run will tell them. {'; '.join(problems)}")
+            # Retries would not mend a missing or wrong connection, and the run would stay open for them.
+            later = "a retry or the next run" if may_pass else "once this is mended, the next run"
+            message = f"Not every owner was told; {later} will tell them. {'; '.join(problems)}"
+            raise FleetError(message, retryable=may_pass)
         return Done(f"Told {', '.join(told)}" if told else "No owner has anything new to hear", {"told": told})
 
 
@@ -87,7 +91,7 @@ def _link(report: Owner) -> str | None:
 async def _tell(aws: Aws, run: _Run, owner: str, tests: Sequence[news.Judged], conn_id: str) -> bool:
     """Bring each of a connection's destinations up to date by itself, so that one outage repeats nothing elsewhere."""
     sent, refused, seen = False, [], Counter[str]()
-    for destination in await _destinations(conn_id):
+    for destination in await destinations(conn_id):
         # With its secrets starred out, and without the options that Apprise's releases add to it.
         address = destination.url(privacy=True).partition("?")[0]
         seen[address] += 1
@@ -110,7 +114,7 @@ async def _tell(aws: Aws, run: _Run, owner: str, tests: Sequence[news.Judged], c
     return sent
 
 
-async def _destinations(conn_id: str) -> list[Any]:
+async def destinations(conn_id: str) -> list[Any]:
     from airflow.providers.apprise.hooks.apprise import AppriseHook
     from apprise import Apprise
 

@@ -6,7 +6,8 @@ from mlfleet.core.airflow import runtime
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.identity import Owner
 from mlfleet.testjobs.backends import backend_for
-from mlfleet.testjobs.model import Expectation, PlannedTest, Result, Verdict
+from mlfleet.testjobs.judge.verdicts import blocked
+from mlfleet.testjobs.model import PlannedTest, Result, Verdict
 
 
 async def model_for(planned: PlannedTest, own_task: Owner, aws: Aws) -> str | Result | None:
@@ -26,11 +27,3 @@ async def model_for(planned: PlannedTest, own_task: Owner, aws: Aws) -> str | Re
     if needed and needed.verdict is Verdict.PASSED and needed.model_uri:
         model = await backend_for(needed.test.runs_on, aws).find_model(needed.model_uri)
     return model or blocked(planned.test, needed.verdict if needed else None)
-
-
-def blocked(test: Expectation, needed: Verdict | None) -> Result:
-    """Return the verdict of a test that gets no model. ``needed`` is the needed test's, if it has one."""
-    reason = f"it needs {test.needs}, which " + (f"did not pass ({needed})" if needed else "has no verdict")
-    if needed is Verdict.PASSED:
-        reason = f"needs: {test.needs} passed but left no model; have its script save one in SM_MODEL_DIR"
-    return Result(test=test, verdict=Verdict.BLOCKED, reason=reason)

@@ -84,6 +84,9 @@ class PlanTestsOperator(QuickOperator):
         for runs_on in {planned.test.runs_on for planned in plan.tests}:
             await backend_for(runs_on, aws).check([each for each in plan.tests if each.test.runs_on == runs_on])
         settings = self._settings(plan, started_at)
+        for warning in plan.sources.warnings:
+            task_log.warning("%s", warning)
+            said += f". {warning}"
         for uri, archive in plan.uploads.items():
             await s3.put(aws, uri, archive, "application/gzip")
         return Done(said, (plan, settings))

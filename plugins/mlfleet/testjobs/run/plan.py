@@ -19,6 +19,7 @@ from mlfleet.testjobs.backends import Code, JobFiles, backend_for
 from mlfleet.testjobs.matrix.endpoint import STARTUP_METRIC, handler_of
 from mlfleet.testjobs.matrix.fields import Threshold
 from mlfleet.testjobs.matrix.model import Cell, Matrix, Names, load_matrix
+from mlfleet.testjobs.matrix.source import Sources
 from mlfleet.testjobs.model import Expectation, PlannedTest
 from mlfleet.testjobs.runner import with_runner
 
@@ -42,6 +43,7 @@ class RunPlan:
     uploads: dict[str, bytes] = field(default_factory=dict)
     #: The digest of each folder that has been packed.
     packed: dict[Path, str] = field(default_factory=dict)
+    sources: Sources = field(default_factory=Sources)
 
 
 def make_plan(
@@ -51,10 +53,12 @@ def make_plan(
     *,
     tags: Names = None,
     variables: Mapping[str, Any] | None = None,
+    sources: Sources | None = None,
 ) -> RunPlan:
     matrix, origin = load_matrix(matrix_source, variables)
     run = f"{s3.slug(owner.run_id, 48)}-{owner.run_key}"
-    plan = RunPlan(matrix, origin, matrix.pick(names, tags), s3.join(matrix.artifacts, run, ""))
+    folder = s3.join(matrix.artifacts, run, "")
+    plan = RunPlan(matrix, origin, matrix.pick(names, tags), folder, sources=sources or Sources())
     if matrix.reshard:
         with prefixed(f"{origin}: reshard: "):
             plan.spec = config.read(matrix.reshard.spec, "spec")[0]
@@ -68,18 +72,16 @@ def make_plan(
 
 
 def code_of(plan: RunPlan, test: Cell) -> Code | None:
-    digests = plan.packed
     if test.script is None:
         return None
-    path = config.resolve(test.script.replace("\\", "/"))
-    if not path.is_file():
-        raise WrongRequest(f"script: there is no file {path}; give a path from the include folder")
-    if (handler := handler_of(test)) and not (path.parent / handler).is_file():
-        raise WrongRequest(f"endpoint.script: there is no file {path.parent / handler}")
-    archive = None if path.parent in digests else pack_source(path.parent)
+    source = plan.sources.find(test.script, test.source)
+    if (handler := handler_of(test)) and source.folder / handler not in source.listing.members:
+        raise WrongRequest(f"endpoint.script: there is no file {source.folder / handler}, or it is in .gitignore")
+    archive = None if source.folder in plan.packed else pack_source(source.folder, source.listing.members)
     if archive is not None:
-        digests[path.parent] = hashlib.sha256(archive).hexdigest()[:12]
-    code = Code(path, s3.join(plan.folder, "code", digests[path.parent], "sourcedir.tar.gz"), digests[path.parent])
+        plan.packed[source.folder] = hashlib.sha256(archive).hexdigest()[:12]
+    digest = plan.packed[source.folder]
+    code = Code(Path(source.program), s3.join(plan.folder, "code", digest, "sourcedir.tar.gz"), digest)
     if archive is not None:
         plan.uploads[code.uri] = with_runner(archive)
     return code
@@ -98,7 +100,7 @@ def plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
         image=test.image if request.image is None else request.image,
         instance_type=request.instance_type,
         instances=test.instances,
-        script=f"{code.path.name}@{code.digest}" if code else "",
+        script=f"{code.path}@{code.digest}" if code else "",
         code_uri=code.uri if code else "",
         needs=test.needs or "",
         runner=code is not None,

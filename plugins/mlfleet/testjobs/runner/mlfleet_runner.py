@@ -130,6 +130,9 @@ def script_variables(settings: Json) -> Dict[bytes, bytes]:
     variables = {f"SM_{name.upper()}": _text(value) for name, value in named.items()}
     if settings.get("silence_timeout"):
         variables["PYTHONFAULTHANDLER"] = "1"  # Python then prints its stacks on SIGABRT.
+    search_path = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    if os.getcwd() not in map(os.path.realpath, search_path):  # A script in a subfolder imports from the source's top.
+        variables["PYTHONPATH"] = os.pathsep.join([os.getcwd(), *search_path])
     variables.update(settings.get("variables", {}))
     return {**os.environb, **{_bytes(name): _bytes(value) for name, value in variables.items()}}
 

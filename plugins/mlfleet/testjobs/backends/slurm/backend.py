@@ -61,7 +61,7 @@ class SlurmBackend(Backend):
             conn_id=test.slurm.conn_id,
             name=test.name,
             code=files.code.uri,
-            program=files.code.path.name,
+            program=str(files.code.path),
             folder=files.folder,
             options={"job-name": s3.slug(test.name, 60), **options, **size},
             image=test.image if test.slurm.pyxis else "",
