@@ -39,6 +39,8 @@ class Simulator:
         self.identity_variables = {installation.PREFIX + identity: ""} if identity else {}
         #: By DAG and run id. A run that is not here is running while one of its tasks has not ended.
         self.run_states: dict[tuple[str, str], str] = {}
+        #: The conf of each run that a task has triggered, by DAG and run id.
+        self.triggered: dict[tuple[str, str], Any] = {}
         #: More runs of whichever DAG is asked about, with ids of their own.
         self.queued_runs = 0
         #: Set it to make every question about a task's state fail.
@@ -97,6 +99,10 @@ class Simulator:
             return comms.XComResult(key=msg.key, value=self._xcom(msg).get(msg.key))
         elif "Variable" in type(msg).__name__:
             return self._serve_variables(msg)
+        elif isinstance(msg, comms.TriggerDagRun):
+            if (msg.dag_id, msg.run_id) in self.triggered:
+                return comms.ErrorResponse(error=ErrorType.DAGRUN_ALREADY_EXISTS)
+            self.triggered[msg.dag_id, msg.run_id] = msg.conf
         elif isinstance(msg, comms.GetConnection):
             return comms.ErrorResponse(error=ErrorType.CONNECTION_NOT_FOUND)
         elif not isinstance(msg, comms.MaskSecret):

@@ -23,6 +23,7 @@ _MAX_NAMES = 20_000
 #: Where Airflow keeps a ``ReportLink``. Keys are indexed and operators are not, so this spares a scan of every task.
 _LINK_KEY = "_link_ReportLink"
 _RESULT_KEYS = ("return_value", f"{PLAIN_COPY}return_value")
+_OPERATORS = ("ReportOperator", "AnswerOperator")
 
 TaskKey = tuple[str, str, str, int]
 
@@ -91,7 +92,7 @@ def _reports() -> Any:
         select(XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.timestamp, XComModel.value)
         .join(TaskInstance, and_(*(getattr(TaskInstance, name) == getattr(XComModel, name) for name in ids)))
         .join(link, and_(*(getattr(link, name) == getattr(XComModel, name) for name in ids)))
-        .where(link.key == _LINK_KEY, XComModel.key.in_(_RESULT_KEYS), TaskInstance.operator == "ReportOperator")
+        .where(link.key == _LINK_KEY, XComModel.key.in_(_RESULT_KEYS), TaskInstance.operator.in_(_OPERATORS))
     )
 
 

@@ -103,6 +103,11 @@ async def skip_tasks(tasks: Collection[tuple[str, int]]) -> None:
     await ask_airflow(internals.skip_tasks, tasks)
 
 
+async def start_run(dag_id: str, run_id: str, conf: dict[str, Any]) -> bool:
+    """Trigger a run of another DAG. Return False if it has a run of this id already."""
+    return await request(internals.start_run, dag_id, run_id, conf)
+
+
 async def queued_runs(dag_id: str) -> int:
     return await request(internals.count_runs, dag_id, ["queued"])
 

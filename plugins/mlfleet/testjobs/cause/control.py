@@ -13,7 +13,6 @@ from mlfleet.core.identity import fingerprint
 from mlfleet.core.text import first_few
 from mlfleet.testjobs.cause.jobs import change, differing_packages, installed, value_of
 from mlfleet.testjobs.cause.model import LAST_GOOD, MAIN, Cause, Controls, Diagnosis
-from mlfleet.testjobs.cause.trial import MOST_JOBS as MOST_JOBS
 from mlfleet.testjobs.cause.trial import Fall, JobWanted, Trial
 from mlfleet.testjobs.history.records import SeriesKey
 from mlfleet.testjobs.history.rule import RECENT, Baseline, MetricStatus

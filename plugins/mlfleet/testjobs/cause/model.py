@@ -66,6 +66,8 @@ class Search(BaseModel):
     good: list[float] = []
     bad: list[float] = []
     instance_type: str = ""
+    #: The pattern that the builds' tags fit.
+    tags: str = ""
     fall: str = ""
     #: The owner of each test that fell between the same two images.
     fallen: dict[str, str] = {}

@@ -72,7 +72,7 @@ async def _like_last_good(
     old = variants.recipe(test.name, declared | earlier) if earlier else tonight
     # A variable that only names the image, as a tag does, is the image.
     with_old_values = replace(old, image=tonight.image, code=tonight.code)
-    if earlier and _job_of(variants.planned(with_old_values)) != _job_of(planned):
+    if earlier and job_of(variants.planned(with_old_values)) != job_of(planned):
         parts[Cause.VARIABLES] = with_old_values
     if good.digest != test.digest if good.digest and test.digest else good.image != test.image:
         parts[Cause.IMAGE] = replace(tonight, image=good.image, digest=good.digest)
@@ -101,7 +101,7 @@ async def _as_main(variants: Variants, planned: PlannedTest, control: PlannedTes
         if variants.plan.matrix.overridden:
             await variants.look_up([recipe := variants.recipe(planned.test.name, {})])
             main = variants.planned(recipe)
-            if all(_job_of(main) != _job_of(other) for other in (planned, control) if other):
+            if all(job_of(main) != job_of(other) for other in (planned, control) if other):
                 return {MAIN: main}
     return {}
 
@@ -112,5 +112,5 @@ async def _is_kept(variants: Variants, uri: str, known: dict[str, bool]) -> bool
     return known[uri]
 
 
-def _job_of(planned: PlannedTest) -> object:
+def job_of(planned: PlannedTest) -> object:
     return planned.model_dump(exclude={"test", "inquiry", "variants"})

@@ -82,6 +82,8 @@ class Told(BaseModel):
 
     format: Literal[1] = 1
     tests: dict[str, Heard] = {}
+    #: The answers of searches, by their digests.
+    culprits: list[str] = []
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -18,21 +19,26 @@ from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, WorkFailed, WrongRequest
+from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.core.reconcile.goal import Terms, task_log
 from mlfleet.core.reconcile.steps import Done
 from mlfleet.testjobs import s3
+from mlfleet.testjobs.cause.model import Cause
+from mlfleet.testjobs.history.store import History
 from mlfleet.testjobs.model import RunSettings, Verdict
 from mlfleet.testjobs.publish import news
 from mlfleet.testjobs.run.quick import QuickOperator
 from mlfleet.testjobs.run.results import PLAN, REPORT, RESULT_KEY, SETTINGS_KEY, sibling
+
+#: Given what a destination has been told and the room in one message, returns its message and what it then knows.
+_Tidings = Callable[[news.Told, int], tuple[news.Message | None, news.Told]]
 
 
 @dataclass(frozen=True)
 class _Run:
     report: Owner
     triggered_at: datetime
-    artifacts: str
     matrix: str
     link: str
 
@@ -42,9 +48,16 @@ class NotifyOperator(QuickOperator):
 
     Make it a teardown downstream of the report, so that its failure does not fail the run. Only a run that feeds the
     baselines says anything.
+
+    :param bisect_dag_id: the DAG that is started, if the matrix has ``bisect``, once for each pair of images between
+        which tests have newly fallen.
     """
 
     reason = "Looking for changes to tell the owners of"
+
+    def __init__(self, *, bisect_dag_id: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.bisect_dag_id = bisect_dag_id
 
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
         plan, report = sibling(terms.owner, PLAN), sibling(terms.owner, REPORT)
@@ -53,24 +66,82 @@ class NotifyOperator(QuickOperator):
             return Done("This run does not feed the baselines, so nobody is told", {"told": []})
         tests = [news.Judged.model_validate(test) for test in result["tests"]]
         _emit_metrics(tests, dag_id=report.dag_id, artifacts=settings.artifacts)
-        run = _Run(
-            report, settings.started_at, settings.artifacts, settings.matrix, _link(report) or result["html_uri"]
-        )
-        told, problems, may_pass = [], [], False
-        for owner, entry in (await runtime.published(plan, "owners") or {}).items():
+        run = _Run(report, settings.started_at, settings.matrix, _link(report) or result["html_uri"])
+
+        def tell(owner: str, conn_id: str) -> Awaitable[bool]:
             own = [test for test in tests if test.owner == owner]
-            try:
-                if own and entry.get("notify") and await _tell(aws, run, owner, own, entry["notify"]):
-                    told.append(owner)
-            except (WorkFailed, WrongRequest) as error:
-                problems.append(f"{owner}: {error}")
-                may_pass |= isinstance(error, WorkFailed)
-        if problems:
-            # Retries would not mend a missing or wrong connection, and the run would stay open for them.
-            later = "a retry or the next run" if may_pass else "once this is mended, the next run"
-            message = f"Not every owner was told; {later} will tell them. {'; '.join(problems)}"
-            raise FleetError(message, retryable=may_pass)
-        return Done(f"Told {', '.join(told)}" if told else "No owner has anything new to hear", {"told": told})
+            return _tell(aws, settings.artifacts, owner, conn_id, partial(_changes, run, owner, own))
+
+        try:
+            return await _tell_owners(plan, {test.owner for test in tests}, tell)
+        finally:
+            if self.bisect_dag_id and settings.bisects:
+                await _start_searches(self.bisect_dag_id, tests, settings)
+
+
+class NotifyCulpritOperator(QuickOperator):
+    """Tell the owners of the tests that fell between two images what a search among those images found."""
+
+    reason = "Telling the owners what the search found"
+
+    async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
+        plan, report = sibling(terms.owner, PLAN), sibling(terms.owner, REPORT)
+        result = await runtime.published(report, RESULT_KEY) or {}
+        artifacts, fall = await runtime.published(plan, "artifacts"), result.get("fall")
+        culprit = await History(aws, artifacts).culprit(fall) if fall else None
+        if not culprit or culprit.run_id != report.run_id:
+            return Done("This run has no news about a regression, so nobody is told", {"told": []})
+        link, said = _link(report) or result["html_uri"], fingerprint([fall, culprit.found.answer, culprit.found.image])
+
+        def tell(owner: str, conn_id: str) -> Awaitable[bool]:
+            def tidings(before: news.Told, room: int) -> tuple[news.Message | None, news.Told]:
+                if said in before.culprits:
+                    return None, before
+                own = [name for name, its in result["fallen"].items() if its == owner]
+                return news.compose_culprit(owner, own, culprit, link, room), news.Told(culprits=[said])
+
+            # In a folder of their own: a suite's run may be writing this owner's file just now.
+            return _tell(aws, s3.join(artifacts, "history", "culprits", said), owner, conn_id, tidings)
+
+        return await _tell_owners(plan, set(result["fallen"].values()), tell)
+
+
+async def _tell_owners(plan: Owner, owners: Collection[str], tell: Callable[[str, str], Awaitable[bool]]) -> Done:
+    told, problems, may_pass = [], [], False
+    for owner, entry in (await runtime.published(plan, "owners") or {}).items():
+        try:
+            if owner in owners and entry.get("notify") and await tell(owner, entry["notify"]):
+                told.append(owner)
+        except (WorkFailed, WrongRequest) as error:
+            problems.append(f"{owner}: {error}")
+            may_pass |= isinstance(error, WorkFailed)
+    if problems:
+        # Retries would not mend a missing or wrong connection, and the run would stay open for them.
+        later = "a retry or the next run" if may_pass else "once this is mended, the next run"
+        message = f"Not every owner was told; {later} will tell them. {'; '.join(problems)}"
+        raise FleetError(message, retryable=may_pass)
+    return Done(f"Told {', '.join(told)}" if told else "No owner has anything new to hear", {"told": told})
+
+
+def _changes(
+    run: _Run, owner: str, tests: Sequence[news.Judged], before: news.Told, room: int
+) -> tuple[news.Message | None, news.Told]:
+    changes, after = news.compare(before, tests, run.triggered_at, run.matrix)
+    name = f"{run.report.dag_id} {run.report.run_id}"
+    return news.compose(owner, changes, name, run.link, room) if changes else None, after
+
+
+async def _start_searches(dag_id: str, tests: Sequence[news.Judged], settings: RunSettings) -> None:
+    """Search with the cheapest of the tests that fell together. The run's id makes a second start do nothing."""
+    fresh = (test for test in tests if test.cause == Cause.IMAGE and test.fall and not (test.since or test.quarantine))
+    for fall, fallen in grouped((test.fall, test) for test in fresh).items():
+        cheapest = min(fallen, key=lambda test: test.instance_hours or 0)
+        asked = {"test": cheapest.name} | ({"matrix": settings.matrix} if settings.matrix else {})
+        run_id = f"bisect__{fingerprint([settings.artifacts, fall])}"
+        if await runtime.start_run(dag_id, run_id, asked):
+            task_log.info(
+                "Started the run %s of %s, to find the build that %s fell with", run_id, dag_id, cheapest.name
+            )
 
 
 def _emit_metrics(tests: Sequence[news.Judged], *, dag_id: str, artifacts: str) -> None:
@@ -88,20 +159,17 @@ def _link(report: Owner) -> str | None:
     return f"{base}/mlfleet/report?{query}" if base.startswith("http") else None
 
 
-async def _tell(aws: Aws, run: _Run, owner: str, tests: Sequence[news.Judged], conn_id: str) -> bool:
+async def _tell(aws: Aws, folder: str, owner: str, conn_id: str, tidings: _Tidings) -> bool:
     """Bring each of a connection's destinations up to date by itself, so that one outage repeats nothing elsewhere."""
     sent, refused, seen = False, [], Counter[str]()
     for destination in await destinations(conn_id):
         # With its secrets starred out, and without the options that Apprise's releases add to it.
         address = destination.url(privacy=True).partition("?")[0]
         seen[address] += 1
-        uri = s3.join(run.artifacts, "told", f"{fingerprint([owner, conn_id, address, seen[address]])}.json")
+        uri = s3.join(folder, "told", f"{fingerprint([owner, conn_id, address, seen[address]])}.json")
         before = await _read_told(aws, uri)
-        changes, after = news.compare(before, tests, run.triggered_at, run.matrix)
-        if changes:
-            message = news.compose(
-                owner, changes, f"{run.report.dag_id} {run.report.run_id}", run.link, destination.body_maxlen
-            )
+        message, after = tidings(before, destination.body_maxlen)
+        if message:
             if not await asyncio.to_thread(_send, destination, message):
                 refused.append(str(destination.service_name))
                 continue

@@ -25,7 +25,7 @@ from mlfleet.testjobs.history.records import RunRecord, SeriesKey
 from mlfleet.testjobs.history.store import History, Past
 from mlfleet.testjobs.judge.baseline import regressions, with_history
 from mlfleet.testjobs.judge.junit import read_cases
-from mlfleet.testjobs.model import JobSummary, Result, RunSettings, Verdict, total
+from mlfleet.testjobs.model import JobSummary, PlannedTest, Result, RunSettings, Verdict, total
 from mlfleet.testjobs.publish import junit, report
 from mlfleet.testjobs.run.results import PLAN, SETTINGS_KEY, SUPERSEDE, TRAIN, gather_results, planned_tests, sibling
 from mlfleet.testjobs.run.supersede import SUPERSEDED_KEY
@@ -70,14 +70,18 @@ class Report:
         }
 
 
-async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
-    """Gather every test's result, and write the run's record, page and JUnit file."""
+async def plan_of(run: Owner) -> tuple[list[PlannedTest], RunSettings]:
     if not (planned := await planned_tests(run)):
         plan = sibling(run, PLAN)
         outcome = await runtime.published(plan, runtime.OUTCOME_KEY) or {}
         why = outcome.get("message", f"it is marked {await runtime.task_state(plan)}")
         raise WorkFailed(f"No test was run, as the plan did not succeed: {why}", retryable=False)
-    settings = RunSettings.model_validate(await runtime.published(sibling(run, PLAN), SETTINGS_KEY))
+    return planned, RunSettings.model_validate(await runtime.published(sibling(run, PLAN), SETTINGS_KEY))
+
+
+async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
+    """Gather every test's result, and write the run's record, page and JUnit file."""
+    planned, settings = await plan_of(run)
     history = History(aws, settings.artifacts)
     past = await _read(history)
     results, series = [], {}

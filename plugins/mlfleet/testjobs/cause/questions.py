@@ -1,0 +1,147 @@
+"""Plan a comparison or a search. Whatever is wrong with it is refused here, before any job starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from mlfleet.core.clients.retry import patiently
+from mlfleet.core.errors import WrongRequest, prefixed
+from mlfleet.core.text import first_few
+from mlfleet.testjobs.cause.difference import FEWEST_PAIRS
+from mlfleet.testjobs.cause.falls import latest_fall
+from mlfleet.testjobs.cause.model import BASE, NEW, Search, Sides
+from mlfleet.testjobs.cause.planning import job_of, pin_images
+from mlfleet.testjobs.cause.variants import Recipe, Variants
+from mlfleet.testjobs.history import rule
+from mlfleet.testjobs.history.store import History
+from mlfleet.testjobs.images.builds import between, likely_pattern
+from mlfleet.testjobs.images.reference import Reference, described
+from mlfleet.testjobs.matrix.fields import MAX_JOBS, USUAL_MAX_JOBS, Bisect
+from mlfleet.testjobs.model import Expectation, PlannedTest
+from mlfleet.testjobs.run.plan import RunPlan
+from mlfleet.testjobs.run.policy import RELAUNCHES
+
+MAX_BUILDS = 1000
+
+
+async def plan_comparison(
+    variants: Variants, names: Sequence[str], base: Mapping[str, str], new: Mapping[str, str], max_jobs: int | None
+) -> None:
+    """Ask each of these tests of the plan, which was made with the base side's variables."""
+    if not (base or new):
+        raise WrongRequest("base and new are both empty; give a variable's value to at least one of them")
+    sides = Sides(base=_label(base), new=_label(new), max_jobs=_budget(max_jobs, USUAL_MAX_JOBS, 2 * FEWEST_PAIRS))
+    await pin_images(variants)
+    for index, planned in enumerate(variants.plan.tests):
+        if planned.test.name in names:
+            recipes = {BASE: variants.recipe(planned.test.name), NEW: variants.recipe(planned.test.name, new)}
+            await variants.look_up(recipes.values())
+            for side, recipe in recipes.items():
+                if variants.is_missing(recipe):
+                    raise WrongRequest(f"{side}: its registry has no image {recipe.image}")
+            made = {side: variants.planned(recipe) for side, recipe in recipes.items()}
+            variants.plan.tests[index] = planned.asking(sides, made)
+
+
+async def plan_search(
+    variants: Variants, name: str, over: str, values: Sequence[str], metric: str, tags: str, max_jobs: int | None
+) -> None:
+    """Ask one test of the plan: over a variable's values, or else over the images of its latest fall."""
+    plan, settings = variants.plan, variants.plan.matrix.bisect or Bisect()
+    await pin_images(variants)
+    index, planned = next(each for each in enumerate(plan.tests) if each[1].test.name == name)
+    compared = [each for each, threshold in planned.test.thresholds.items() if threshold.better]
+    if metric and metric not in compared:
+        some = f"it has {first_few(compared, 10)}" if compared else "add better: higher, or lower, to one"
+        raise WrongRequest(f"metric: {name!r} has no metric {metric[:100]!r} with 'better'; {some}")
+    search = Search(builds=[], max_jobs=_budget(max_jobs, settings.max_jobs, 1), metric=metric or None)
+    if over or values:
+        search.over, search.builds = over, _checked(over, values)
+        recipes = [variants.recipe(name, {over: value}) for value in values]
+        await variants.look_up(recipes)
+        search.missing = [number for number, recipe in enumerate(recipes) if variants.is_missing(recipe)]
+        for end in {0, len(values) - 1}.intersection(search.missing):
+            raise WrongRequest(f"values: the registry has no image {recipes[end].image}, which is an end of the search")
+    else:
+        with prefixed(f"{name!r}: "):
+            recipes = await _from_the_registry(variants, planned.test, search, tags or settings.tags or "")
+    made = {str(number): variants.planned(recipe) for number, recipe in enumerate(recipes)}
+    if all(job_of(each) == job_of(made["0"]) for each in made.values()):
+        raise WrongRequest(f"over: every value of {over} gives {name!r} the same job, so there is nothing to search")
+    plan.tests[index] = planned.asking(search, made)
+
+
+async def _from_the_registry(variants: Variants, test: Expectation, search: Search, pattern: str) -> list[Recipe]:
+    """Return the builds from the last good image to the first bad one. It fills in ``search`` on the way."""
+    past = await patiently(History(variants.aws, variants.plan.matrix.artifacts).read, 120)
+    good, bad = latest_fall(past, test, search)
+    reference = Reference.parse(bad.image)
+    assert reference
+    async with variants.registries.repository(reference) as repository:
+        there = [await repository.digest(point.digest) for point in (good, bad)]
+        listed = {each.digest: each for each in await repository.builds(pattern or "*", (good.digest, bad.digest))}
+    for which, point, digest in (("last good", good, there[0]), ("first bad", bad, there[1])):
+        if not digest or point.digest not in listed:
+            raise WrongRequest(f"the {which} image, {described(point.image, point.digest)}, has been deleted")
+    pattern = pattern or likely_pattern(listed[good.digest], listed[bad.digest])
+    builds = between(list(listed.values()), listed[good.digest], listed[bad.digest], pattern)
+    if len(builds) > MAX_BUILDS:
+        raise WrongRequest(f"{len(builds):,} builds fit {pattern!r}, and the limit is {MAX_BUILDS:,}; narrow the tags")
+    search.builds, search.tags = [each.label(pattern) for each in builds], pattern
+    tonight = variants.recipe(test.name)
+    return [replace(tonight, image=reference.name, digest=each.digest) for each in builds]
+
+
+def announcement(plan: RunPlan) -> str:
+    """Say what will be run, and the most that it can cost."""
+    jobs, hours, money = 0, 0.0, list[float | None]()
+    for planned in plan.tests:
+        count = planned.inquiry.max_jobs if isinstance(planned.inquiry, Sides | Search) else _most_jobs(planned.test)
+        dearest = [_most_for_one_job(plan, planned.variant(name)) for name in planned.variants or [""]]
+        prices = [price for _, price in dearest]
+        jobs, hours = jobs + count, hours + count * max(each for each, _ in dearest)
+        money.append(None if None in prices else count * max(each or 0 for each in prices))
+    cost = "; give the matrix prices to see money" if None in money else f", costing {sum(filter(None, money)):,.2f}"
+    return f"{_what(plan.tests)}. At most {jobs} jobs and {hours:,.2f} instance-hours{cost}"
+
+
+def _most_jobs(test: Expectation) -> int:
+    """Of a test that only runs because another needs it."""
+    return (test.retries + (rule.MOST_JOBS + 3 if test.is_compared else 1)) * (1 + RELAUNCHES)
+
+
+def _most_for_one_job(plan: RunPlan, planned: PlannedTest) -> tuple[float, float | None]:
+    cell = next(each for each in plan.picked if each.name == planned.test.name)
+    hours, price = planned.test.instances * cell.timeout / 3600, plan.matrix.prices.get(planned.test.instance_type)
+    return hours, None if price is None else hours * price
+
+
+def _what(tests: Sequence[PlannedTest]) -> str:
+    asked = [each for each in tests if each.inquiry]
+    inquiry, names = asked[0].inquiry, first_few([each.test.name for each in asked], 5)
+    if isinstance(inquiry, Sides):
+        return f"Comparing {inquiry.new} with {inquiry.base} on {names}"
+    assert isinstance(inquiry, Search)
+    among = f"values of {inquiry.over}" if inquiry.over else f"images tagged {inquiry.tags}"
+    return f"Searching {len(inquiry.builds)} {among}, from {inquiry.builds[0]} to {inquiry.builds[-1]}, with {names}"
+
+
+def _label(variables: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in variables.items()) or "the matrix as it is"
+
+
+def _checked(over: str, values: Sequence[str]) -> list[str]:
+    if not over:
+        raise WrongRequest("over: name the variable that takes these values")
+    if not 2 <= len(values) <= MAX_BUILDS:
+        raise WrongRequest(f"values: there are {len(values):,}; give between 2 and {MAX_BUILDS:,}, from good to bad")
+    if len(set(values)) < len(values):
+        raise WrongRequest(f"values: {next(each for each in values if values.count(each) > 1)[:100]!r} is given twice")
+    return list(values)
+
+
+def _budget(given: int | None, usual: int, fewest: int) -> int:
+    if given is not None and not fewest <= given <= MAX_JOBS:
+        raise WrongRequest(f"max_jobs: give between {fewest} and {MAX_JOBS}, not {given}")
+    return given or usual

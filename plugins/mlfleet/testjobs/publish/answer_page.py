@@ -1,0 +1,117 @@
+"""The report of a comparison or a search, as one HTML page that loads nothing. Everything here is pure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from mlfleet.core.identity import Owner
+from mlfleet.testjobs.cause.difference import Difference, Standing
+from mlfleet.testjobs.cause.model import Blame, Compared, Found, Search, Sides
+from mlfleet.testjobs.model import Result, RunSettings
+from mlfleet.testjobs.publish import report
+from mlfleet.testjobs.publish.charts import Dot
+
+#: Of the SVG's view box. The values' labels lie to the left of the plot, and the builds' names below it.
+WIDTH, HEIGHT = 640, 230
+LEFT, RIGHT, TOP, BOTTOM = 70, 620, 26, 196
+_LONGEST_LABEL = 40
+
+
+@dataclass
+class Picture:
+    title: str
+    #: What the top and the bottom of the plot stand for.
+    scale: tuple[str, str]
+    dots: list[Dot] = field(default_factory=list)
+    #: Each is where it starts, where it ends, and its height.
+    levels: list[tuple[float, float, float]] = field(default_factory=list)
+    #: Each is a place along the bottom, its text, and the text's anchor.
+    labels: list[tuple[float, str, str]] = field(default_factory=list)
+    broken: list[tuple[float, str]] = field(default_factory=list)
+    #: The place of the first bad build, its name, and the name's anchor.
+    step: tuple[float, str, str] | None = None
+
+
+def render(
+    run: Owner, settings: RunSettings, asked: Sequence[tuple[Sides | Search, Result]], spending: report.Spending
+) -> str:
+    sections = [(inquiry, result, *_heading(result), _pictures(inquiry, result)) for inquiry, result in asked]
+    tones = [tone for _, _, _, tone, _ in sections]
+    tone = next(each for each in ("failed", "infrastructure-failed", "passed") if each in tones)
+    frame = {"width": WIDTH, "height": HEIGHT, "left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
+    return report.template("answer.html").render(
+        run=run,
+        settings=settings,
+        heading=sections[tones.index(tone)][2],
+        tone=tone,
+        sections=sections,
+        spending=spending,
+        frame=frame,
+    )
+
+
+def _heading(result: Result) -> tuple[str, str]:
+    """Return a few words, and the name of their colour."""
+    answer = result.answer
+    if answer is None or (not answer.is_success and getattr(answer, "standing", None) is not Standing.WORSE):
+        return "Undecided", "infrastructure-failed"
+    if isinstance(answer, Compared):
+        return f"The new side is {answer.standing}", "passed" if answer.is_success else "failed"
+    return f"{answer.first_bad} did it" if answer.answer is Blame.CULPRIT else answer.answer.capitalize(), "failed"
+
+
+def _pictures(inquiry: Sides | Search, result: Result) -> list[Picture]:
+    if isinstance(inquiry, Sides) and isinstance(result.answer, Compared):
+        return [_two_sides(inquiry, each) for each in result.answer.differences if each.base or each.new]
+    if isinstance(inquiry, Search) and isinstance(result.answer, Found) and result.answer.values:
+        return [_by_build(inquiry, result.answer)]
+    return []
+
+
+def _two_sides(sides: Sides, found: Difference) -> Picture:
+    y, scale = _heights([*found.base, *found.new])
+    picture, span = Picture(f"{found.name}: {found.standing}", scale), (RIGHT - LEFT) / 2
+    for start, label, values in ((LEFT, sides.base, found.base), (LEFT + span, sides.new, found.new)):
+        bad = start > LEFT and found.standing is Standing.WORSE
+        for place, value in enumerate(values, 1):
+            x = start + span * (0.15 + 0.7 * place / (len(values) + 1))
+            picture.dots.append(Dot(round(x, 1), y(value), f"{label}, job {place}: {value:.6g}", bad))
+        picture.levels += [(start + 0.15 * span, start + 0.85 * span, y(median(values)))] if values else []
+        picture.labels.append((start + span / 2, label[:_LONGEST_LABEL], "middle"))
+    return picture
+
+
+def _by_build(search: Search, found: Found) -> Picture:
+    def x(build: float) -> float:
+        return round(LEFT + 8 + (RIGHT - LEFT - 16) * build / (len(search.builds) - 1), 1)
+
+    y, scale = _heights([value for _, value in found.values] if found.metric else [-1, 0])
+    names = [name[:_LONGEST_LABEL] for name in search.builds]
+    first_bad = search.builds.index(found.first_bad) if found.first_bad in search.builds else None
+    picture = Picture(
+        f"{found.metric or 'Passes and failures'} by build", scale if found.metric else ("passed", "failed")
+    )
+    for build, value in found.values:
+        said = f"{value:.6g}" if found.metric else "failed" if value else "passed"
+        bad = build >= first_bad if first_bad is not None else bool(value and not found.metric)
+        picture.dots.append(Dot(x(build), y(value if found.metric else -value), f"{names[build]}: {said}", bad))
+    picture.labels = [(LEFT, names[0], "start"), (RIGHT, names[-1], "end")]
+    picture.broken = [(x(build), names[build]) for build in found.broken]
+    if first_bad is not None:
+        picture.step = (x(first_bad - 0.5), names[first_bad], "start" if first_bad < len(names) / 2 else "end")
+        for start, end, side in ((LEFT, picture.step[0], False), (picture.step[0], RIGHT, True)):
+            if found.metric and (values := [value for build, value in found.values if (build >= first_bad) == side]):
+                picture.levels.append((start, end, y(median(values))))
+    return picture
+
+
+def _heights(values: Sequence[float]) -> tuple[Callable[[float], float], tuple[str, str]]:
+    lowest, highest = min(values), max(values)
+
+    def y(value: float) -> float:
+        share = (highest - value) / (highest - lowest) if highest > lowest else 0.5
+        return round(TOP + share * (BOTTOM - TOP), 1)
+
+    return y, (report.number(highest, 4), report.number(lowest, 4))
