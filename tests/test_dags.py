@@ -13,6 +13,7 @@ from airflow.serialization.serialized_objects import DagSerialization
 from tests.programs import ROOT
 
 DAG_IDS = sorted(path.stem for path in (ROOT / "dags").glob("*.py"))
+QUESTIONS = ["training_tests_compare", "training_tests_bisect"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
     f"{page.name}-{number}": code
@@ -30,10 +31,10 @@ def dags():
 
 
 def test_each_file_holds_the_dag_of_its_name(dags):
-    assert sorted(dags) == DAG_IDS
+    assert sorted(dags) == sorted([*DAG_IDS, *QUESTIONS])
 
 
-@pytest.mark.parametrize("dag_id", DAG_IDS)
+@pytest.mark.parametrize("dag_id", [*DAG_IDS, *QUESTIONS])
 def test_a_dag_explains_itself_and_waits_deferred(dags, dag_id):
     dag = dags[dag_id]
     assert dag.doc_md

@@ -34,7 +34,7 @@ def follow(task, states):
                 task.execute({"ti": SimpleNamespace(dag_id="dag", run_id="run")})
             except AirflowFailException:
                 return "failed"
-    if task.task_type == "ReportOperator":  # tests/testjobs runs it on each of these.
+    if task.task_type in ("ReportOperator", "AnswerOperator"):  # tests/testjobs runs it on each of these.
         return (
             "success" if {states[each.task_id] for each in task.get_flat_relatives(True)} == {"success"} else "failed"
         )
@@ -72,7 +72,7 @@ def false_greens(dag):
     return [
         f"{task.task_id} {how}"
         for task, how in cases
-        if task.task_type != "NotifyOperator" and is_green(dag, task, how)
+        if not task.task_type.startswith("Notify") and is_green(dag, task, how)
     ]
 
 

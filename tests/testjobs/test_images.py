@@ -9,6 +9,7 @@ import pytest
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import FleetError, WrongRequest
 from mlfleet.sandbox import images
+from mlfleet.sandbox.faults import Fault
 from mlfleet.sandbox.server import Response
 from mlfleet.testjobs.backends.slurm.scripts import _for_enroot
 from mlfleet.testjobs.images import oci
@@ -104,7 +105,7 @@ async def test_a_hosted_registry_is_logged_in_to_and_read_page_by_page(hosted, s
     hosted.scheme, hosted.names_digests = scheme, names_digests
     pushed = [(hosted.push(minute, f"b{9 - minute}"), [f"b{9 - minute}"]) for minute in range(5)]
     hosted.push(9, "other")
-    hosted.faults.error("tags", times=1)
+    hosted.faults.inject(Fault.ERROR, "tags")
     assert await listed(hosted.client, hosted.image, "b*") == pushed
 
 
@@ -114,7 +115,7 @@ async def test_a_registry_that_cannot_be_read_gives_no_digest_and_no_absence(hos
     logins = {"no login": {}, "no connection": dict.fromkeys(hosted.client.logins, "absent")}
     client = Registries(Aws(), logins.get(trouble, hosted.client.logins))
     if trouble == "away":
-        hosted.faults.error(times=100)
+        hosted.faults.inject(Fault.ERROR, times=100)
     if trouble == "a login page":
         monkeypatch.setattr(hosted, "handle", lambda request: Response(200, b"<html>Sign in</html>"))
     if trouble == "a realm elsewhere":

@@ -30,7 +30,7 @@ def test_a_slow_node_is_named_and_neither_drained_nor_taken_for_the_new_build(su
         result = suite.ended(suite.train().start(), timeout=240).xcom["return_value"]
         return suite.report().xcom["return_value"]["tests"][0], [job["hosts"] for job in result["jobs"]]
 
-    suite.seed([100] * 5, runs_on="slurm", instance_type=PARTITION, image="")
+    suite.seed([100] * 5, runs_on="slurm", instance_type="slurm", image="")
     with Lab(tmp_path_factory.mktemp("slurm"), "lab-cpu-[0-1]") as lab:
         lab.power_up("lab-cpu-[0-1]")
         connect({"slurm_default": lab.connection(transport="local")})

@@ -24,6 +24,8 @@ def parse(tmp_path, monkeypatch):
             (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
         bag = DagBag(ROOT / "dags" / "training_tests.py")
         assert not bag.import_errors
+        asked = [bag.dags.pop(f"training_tests_{name}") for name in ("compare", "bisect")]
+        assert [(cron(dag), dag.is_paused_upon_creation) for dag in asked] == [(None, False)] * 2
         return bag.dags
 
     return parse

@@ -17,6 +17,8 @@ COMMANDS = {
     "up": "start the sandbox and an Airflow with its UI",
     "sandbox": "start only the sandbox, and point an existing Airflow's connections at it",
     "test": "run the tests of a matrix through Airflow's REST API, for CI",
+    "compare": "say whether the tests do worse with one value of a variable than with another",
+    "bisect": "find the first build with which a test regresses or fails",
     "history": "show the tests' trends, or accept a metric's new level",
     "pool": "show or change a ticket pool",
     "doctor": "check the files in include/ and the connections",

@@ -69,6 +69,7 @@ FACTS = (
     Fact("a mapped task keeps its fixed arguments", "sdk/definitions/mappedoperator.py", ("partial_kwargs:",)),
     Fact("a failed deferral resumes the task", "sdk/bases/operator.py", (f'"{DEFERRAL_FAILED}"', DEFERRAL_TIMED_OUT)),
     Fact("the test commands run inline", "sdk/execution_time/supervisor.py", ("class InProcessSupervisorComms",)),
+    Fact("a task can start a run", _RUNNER, ("TriggerDagRun(", "ErrorType.DAGRUN_ALREADY_EXISTS")),
     Fact("a task can skip others", _ROUTES, ("/skip-downstream",)),
     Fact("an XCom keeps a task skipped", "ti_deps/deps/not_previously_skipped_dep.py", ("XCOM_SKIPMIXIN_SKIPPED",)),
     Fact("a command can read the database", "sdk/execution_time/supervisor.py", ("_AIRFLOW_PROCESS_CONTEXT",)),
@@ -136,6 +137,12 @@ def state_key(task_id: str, map_index: int) -> str:
 
 def count_runs(dag_id: str, states: list[str], run_ids: list[str] | None = None) -> int:
     return task_runner.RuntimeTaskInstance.get_dr_count(dag_id=dag_id, run_ids=run_ids, states=states)
+
+
+def start_run(dag_id: str, run_id: str, conf: dict[str, Any]) -> bool:
+    """Return False if the run exists. ``TriggerDagRunOperator`` would end the caller, and can start only one."""
+    reply = task_runner.SUPERVISOR_COMMS.send(comms.TriggerDagRun(dag_id=dag_id, run_id=run_id, conf=conf))
+    return not (isinstance(reply, comms.ErrorResponse) and reply.error == ErrorType.DAGRUN_ALREADY_EXISTS)
 
 
 def skip_tasks(tasks: Collection[tuple[str, int]]) -> None:

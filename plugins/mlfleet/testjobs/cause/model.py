@@ -61,11 +61,12 @@ class Search(BaseModel):
     missing: list[int] = []
     #: "" for pass and fail, and None to let the first jobs decide.
     metric: str | None = None
+    #: The one type that all its jobs get, unless the variable chooses that.
+    instance_type: str = ""
     # Only a search that starts from the history has the rest.
     #: What earlier jobs gave on either side of the fall. For pass and fail, 1 is a failure.
     good: list[float] = []
     bad: list[float] = []
-    instance_type: str = ""
     #: The pattern that the builds' tags fit.
     tags: str = ""
     fall: str = ""

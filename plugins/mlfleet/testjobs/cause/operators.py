@@ -134,7 +134,8 @@ class AnswerOperator(ReportOperator):
 
 
 def _named(matrix: Matrix, names: Names, tags: Names) -> Sequence[Cell]:
-    return matrix.pick(names, tags)
+    """Leave out the tests that these only need."""
+    return matrix.but(tests=tuple(test.but(needs=None) for test in matrix.tests)).pick(names, tags)
 
 
 def _variables(side: str, given: Any) -> dict[str, str]:

@@ -28,7 +28,7 @@ async def pin_images(variants: Variants) -> list[Recipe]:
     recipes = [variants.recipe(each.test.name) for each in plan.tests]
     await variants.look_up(recipes)
     for index, recipe in enumerate(recipes):
-        if variants.digest(recipe):
+        if variants.digest(recipe) or recipe.cell.endpoint:
             plan.tests[index] = variants.planned(recipe)
     return recipes
 
@@ -78,6 +78,9 @@ async def _like_last_good(
         parts[Cause.IMAGE] = replace(tonight, image=good.image, digest=good.digest)
     if good.image and not (good.digest and (test.digest or Cause.IMAGE in parts)):
         controls.doubt = f"But no digest shows which image {good.image} stood for in both runs."
+    if tonight.cell.needs or tonight.cell.endpoint:
+        other = f"the model of {tonight.cell.needs}" if tonight.cell.needs else "the image that queries the endpoint"
+        controls.doubt = f"But {other} is this run's, and may have changed too."
     if good.script != test.script:
         program, _, digest = good.script.rpartition("@")
         parts[Cause.SCRIPT] = replace(tonight, code=Code(Path(program), good.code_uri, digest) if good.script else None)

@@ -40,7 +40,7 @@ async def plan_comparison(
             for side, recipe in recipes.items():
                 if variants.is_missing(recipe):
                     raise WrongRequest(f"{side}: its registry has no image {recipe.image}")
-            made = {side: variants.planned(recipe) for side, recipe in recipes.items()}
+            made = {side: _on_one_type(variants.planned(recipe)) for side, recipe in recipes.items()}
             variants.plan.tests[index] = planned.asking(sides, made)
 
 
@@ -66,10 +66,17 @@ async def plan_search(
     else:
         with prefixed(f"{name!r}: "):
             recipes = await _from_the_registry(variants, planned.test, search, tags or settings.tags or "")
-    made = {str(number): variants.planned(recipe) for number, recipe in enumerate(recipes)}
+    made = {str(number): _on_one_type(variants.planned(recipe)) for number, recipe in enumerate(recipes)}
     if all(job_of(each) == job_of(made["0"]) for each in made.values()):
         raise WrongRequest(f"over: every value of {over} gives {name!r} the same job, so there is nothing to search")
+    if len(types := {each.test.instance_type for each in made.values()}) == 1:
+        search.instance_type = search.instance_type or types.pop()
     plan.tests[index] = planned.asking(search, made)
+
+
+def _on_one_type(planned: PlannedTest) -> PlannedTest:
+    """A value from a fallback's machines would compare with no other."""
+    return planned.model_copy(update={"fallbacks": []})
 
 
 async def _from_the_registry(variants: Variants, test: Expectation, search: Search, pattern: str) -> list[Recipe]:

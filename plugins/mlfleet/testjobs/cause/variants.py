@@ -59,7 +59,8 @@ class Variants:
         return Recipe(matrix, cell, code_of(self.plan, cell), _image_of(cell))
 
     async def look_up(self, recipes: Iterable[Recipe]) -> None:
-        images = {pinned(each.image, each.digest) for each in recipes} - self._asked
+        images = {name for each in recipes for name in (pinned(each.image, each.digest), _client_of(each.cell))}
+        images -= self._asked
         self._asked |= images
         self._digests |= await self.registries.digests(sorted(images))
 
@@ -73,6 +74,8 @@ class Variants:
     def planned(self, recipe: Recipe) -> PlannedTest:
         digest = self.digest(recipe)
         cell = _with_image(recipe.cell, pinned(recipe.image, digest)) if recipe.image else recipe.cell
+        if client := _client_of(cell):
+            cell = cell.but(image=pinned(client, self._digests.get(client) or ""))
         made = plan_test(replace(self.plan, matrix=recipe.matrix), cell, recipe.code)
         made.test = made.test.model_copy(update={"image": recipe.image, "digest": digest})
         return made
@@ -82,6 +85,11 @@ def _image_of(cell: Cell) -> str:
     if cell.endpoint:
         return cell.endpoint.image
     return cell.image if cell.runs_on != "slurm" or cell.slurm.pyxis else ""
+
+
+def _client_of(cell: Cell) -> str:
+    """Return the image of the job that queries a test's endpoint."""
+    return cell.image if cell.endpoint else ""
 
 
 def _with_image(cell: Cell, image: str) -> Cell:

@@ -30,6 +30,7 @@ MAX_LISTED = 500
 #: Above what the largest matrix writes: 500 tests, each with 40 metrics and 100 long variables.
 _MAX_RECORD_BYTES = 256 << 20
 _READS_AT_ONCE = 10
+_MAX_CULPRITS = 10_000
 
 
 class UnusableRecord(WrongRequest):
@@ -160,6 +161,11 @@ class History:
         with suppress(ValidationError):
             return Culprit.model_validate_json(stored["Body"]) if stored else None
         return None
+
+    async def list_culprits(self) -> dict[str, str]:
+        """Return the ETag of each search's answer, by its fall."""
+        listed = await s3.listing(self._aws, s3.join(self._folder, "culprits", ""), _MAX_CULPRITS)
+        return {each["Key"].rpartition("/")[2].removesuffix(".json"): each["ETag"] for each in listed}
 
     async def list_records(self, limit: int, *, recorded: bool = True) -> list[ListedRecord]:
         """Return the newest records, the newest first. ``recorded=False`` is for the runs that feed no baseline."""

@@ -101,7 +101,7 @@ class NotifyCulpritOperator(QuickOperator):
                 return news.compose_culprit(owner, own, culprit, link, room), news.Told(culprits=[said])
 
             # In a folder of their own: a suite's run may be writing this owner's file just now.
-            return _tell(aws, s3.join(artifacts, "history", "culprits", said), owner, conn_id, tidings)
+            return _tell(aws, s3.join(artifacts, "told", said), owner, conn_id, tidings)
 
         return await _tell_owners(plan, set(result["fallen"].values()), tell)
 

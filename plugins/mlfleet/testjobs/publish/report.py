@@ -7,9 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from importlib import resources
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import Owner
@@ -77,6 +76,13 @@ def summary(results: Sequence[Result]) -> str:
     return ", ".join(parts)
 
 
+def template(name: str) -> Template:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"duration": duration, "amount": amount, "limits": _limits, "number": number}
+    environment.loader = PackageLoader(__package__, ".")
+    return environment.get_template(name)
+
+
 def render(
     run: Owner,
     settings: RunSettings,
@@ -86,9 +92,6 @@ def render(
     now: datetime,
 ) -> str:
     """Return the page. ``series`` has the earlier runs of each test, and ``problems`` are the history's."""
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"duration": duration, "amount": amount, "limits": _limits, "number": number}
-    template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
     ordered = sorted(results, key=lambda result: (not result.fails_the_run, result.verdict is Verdict.PASSED))
     started_at, bars, ticks = timeline(ordered)
     failing = {result.verdict for result in results if result.fails_the_run}
@@ -97,7 +100,7 @@ def render(
     by_type: defaultdict[str, float] = defaultdict(float)
     for job in (job for result in results for job in result.jobs):
         by_type[job.instance_type or "unknown"] += (job.billable_seconds or 0) / 3600
-    return template.render(
+    return template("report.html").render(
         run=run,
         settings=settings,
         problems=problems,

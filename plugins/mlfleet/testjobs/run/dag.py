@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
-from airflow.sdk import DAG, CronTriggerTimetable, Param, TriggerRule, get_parsing_context, task_group
+from airflow.sdk import DAG, BaseOperator, CronTriggerTimetable, Param, TriggerRule, get_parsing_context, task_group
 
 from mlfleet.core import sealing
 from mlfleet.core.airflow import settings
@@ -14,6 +16,8 @@ from mlfleet.core.aws.account import DEFAULT_CONN_ID
 from mlfleet.core.identity import fingerprint
 from mlfleet.dsort import DsortOperator
 from mlfleet.testjobs import s3
+from mlfleet.testjobs.cause.forms import QUESTIONS, Question
+from mlfleet.testjobs.cause.operators import AnswerOperator
 from mlfleet.testjobs.matrix.catalogue import Timing, scheduled_matrices, timing_of
 from mlfleet.testjobs.publish.notify import NotifyOperator
 from mlfleet.testjobs.run.operators import PlanTestsOperator, ReportOperator, RunTestOperator
@@ -47,6 +51,8 @@ def suite_dag(
 ) -> DAG:
     """Return the DAG that runs a matrix's tests and writes their report.
 
+    It also makes ``<dag_id>_compare`` and ``<dag_id>_bisect``, which run only when they are asked to.
+
     :param matrix: the file that a run takes unless it names another, from the include folder.
     :param schedule: a cron expression in UTC, for a matrix that has no ``schedule`` key of its own.
     :param other_matrices: also make a DAG for each other matrix in the include folder that has a ``schedule``, with
@@ -58,8 +64,10 @@ def suite_dag(
     in_own_task = get_parsing_context().dag_id == dag_id
     if other_matrices and not in_own_task:
         for name, timing in scheduled_matrices(settings.include_folder(), besides=matrix).items():
-            _dag(f"{dag_id}.{_id_of(name)}", name, timing, account, options)
-    return _dag(dag_id, matrix, Timing() if in_own_task else timing_of(matrix, schedule), account, options)
+            _dag(f"{dag_id}.{_id_of(name)}", name, timing, account, options, dag_id)
+    for question in () if in_own_task else QUESTIONS:
+        _question_dag(question, dag_id, matrix, account, options)
+    return _dag(dag_id, matrix, Timing() if in_own_task else timing_of(matrix, schedule), account, options, dag_id)
 
 
 def _id_of(matrix: str) -> str:
@@ -69,7 +77,9 @@ def _id_of(matrix: str) -> str:
     return stem if plain else f"{s3.slug(PurePosixPath(matrix).stem, 60)}.{fingerprint(matrix, 6)}"
 
 
-def _dag(dag_id: str, matrix: str, timing: Timing, account: dict[str, Any], options: dict[str, Any]) -> DAG:
+def _dag(
+    dag_id: str, matrix: str, timing: Timing, account: dict[str, Any], options: dict[str, Any], suite_id: str
+) -> DAG:
     params = _params(matrix)
     usual: dict[str, Any] = {
         "schedule": CronTriggerTimetable(timing.schedule, timezone="UTC") if timing.schedule else None,
@@ -87,12 +97,32 @@ def _dag(dag_id: str, matrix: str, timing: Timing, account: dict[str, Any], opti
         fields["doc_md"] = f"### The matrix does not load\n\n{quoted}\nEvery run fails until it is mended.\n\n{_ABOUT}"
         fields |= {"description": timing.problem[:1000], "tags": [*fields["tags"], "broken matrix"]}
     with DAG(dag_id, **fields) as dag:
-        _add_tasks({name: dag.param(name) for name in params}, account)
+        asked = {name: dag.param(name) for name in params}
+        plan, report = PlanTestsOperator(task_id=PLAN, **asked, **account), ReportOperator(task_id=REPORT, **account)
+        _add_tasks(plan, report, partial(NotifyOperator, bisect_dag_id=f"{suite_id}_bisect"), account)
+        SupersedeOperator(task_id=SUPERSEDE, key=asked["supersede"])
     return dag
 
 
-def _add_tasks(asked: dict[str, Any], account: dict[str, Any]) -> None:
-    plan = PlanTestsOperator(task_id=PLAN, **asked, **account)
+def _question_dag(
+    question: Question, suite_id: str, matrix: str, account: dict[str, Any], options: dict[str, Any]
+) -> None:
+    suites = _params(matrix)
+    params = {name: suites[name] for name in question.shared_params} | question.params()
+    fields: dict[str, Any] = {"max_active_runs": _MAX_ACTIVE_RUNS} | options | {"params": params}
+    # With no schedule there is nothing to pause, and a search that a suite starts must not wait for a person.
+    fields |= {"description": question.description, "doc_md": question.about, "is_paused_upon_creation": False}
+    fields["tags"] = ["mlfleet", "training", *options.get("tags", ())]
+    fields["default_args"] = {"deferrable": True, "retries": 2} | options.get("default_args", {})
+    fields.pop("dag_display_name", None)
+    with DAG(f"{suite_id}_{question.name}", **fields) as dag:
+        plan = question.plan(task_id=PLAN, **{name: dag.param(name) for name in params}, **account)
+        _add_tasks(plan, AnswerOperator(task_id=REPORT, **account), question.notify, account)
+
+
+def _add_tasks(
+    plan: PlanTestsOperator, report: ReportOperator, notify: Callable[..., BaseOperator] | None, account: dict[str, Any]
+) -> None:
     output: Any = plan.output
     reshard = DsortOperator(
         task_id=RESHARD,
@@ -102,7 +132,7 @@ def _add_tasks(asked: dict[str, Any], account: dict[str, Any]) -> None:
         poll_interval=output["poll_interval"],
     )
     # A teardown, so that it still runs when the run is marked failed. Without it such a run would end green.
-    report = ReportOperator(task_id=REPORT, **account).as_teardown(on_failure_fail_dagrun=True)
+    report.as_teardown(on_failure_fail_dagrun=True)
     group_id, task_id = TRAIN.split(".")
     name = f"{{{{ ti.xcom_pull('{PLAN}', key='test_' ~ ti.map_index).test.name }}}}"
 
@@ -114,8 +144,8 @@ def _add_tasks(asked: dict[str, Any], account: dict[str, Any]) -> None:
 
     one_test.expand(test=plan.output)
     # A teardown too, so that it follows a failed report, and so that a notifier that is down does not fail the run.
-    report >> NotifyOperator(task_id="notify", retry_delay=timedelta(minutes=1), **account).as_teardown()
-    SupersedeOperator(task_id=SUPERSEDE, key=asked["supersede"])
+    if notify:
+        report >> notify(task_id="notify", retry_delay=timedelta(minutes=1), **account).as_teardown()
 
 
 def _params(matrix: str) -> dict[str, Param]:

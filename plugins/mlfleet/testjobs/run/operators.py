@@ -221,8 +221,11 @@ class ReportOperator(QuickOperator):
     reason = "Writing the report"
     links: Mapping[str, str] = {}
 
+    async def write(self, aws: Aws, run: Owner, base_url: str) -> Report:
+        return await write_report(aws, run, base_url)
+
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
-        report = await write_report(aws, terms.owner, conf.get("api", "base_url", fallback="") or "")
+        report = await self.write(aws, terms.owner, conf.get("api", "base_url", fallback="") or "")
         uri = report.html_uri
         self.links = {"signed": await s3.signed_link(aws, uri), "console": await s3.console_link(aws, uri)}
         task_log.info("The report is at %s", uri)

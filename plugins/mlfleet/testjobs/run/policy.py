@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mlfleet.testjobs.cause.bisect import next_probes
 from mlfleet.testjobs.cause.compare import next_pairs
 from mlfleet.testjobs.cause.control import explained
-from mlfleet.testjobs.cause.model import Inquiry, Search, Sides
+from mlfleet.testjobs.cause.model import BASE, Compared, Found, Inquiry, Search, Sides
 from mlfleet.testjobs.history.records import SeriesKey
 from mlfleet.testjobs.history.series import Series
 from mlfleet.testjobs.history.store import Past
@@ -32,14 +32,23 @@ def next_step(
     :param inquiry: the planned test's. With none, no cause is looked for.
     :param room: for a comparison or a search, how many of its jobs could start now.
     """
-    if isinstance(inquiry, Sides | Search):
-        ask = next_pairs if isinstance(inquiry, Sides) else next_probes
-        answer = ask(test, inquiry, outcomes, room)  # type: ignore[arg-type]
-        return (
-            answer if isinstance(answer, list) else Result(test=test, verdict=Verdict.PASSED, reason="", answer=answer)
-        )
+    if isinstance(inquiry, Sides):
+        return _answered(test, outcomes, next_pairs(test, inquiry, outcomes, room))
+    if isinstance(inquiry, Search):
+        return _answered(test, outcomes, next_probes(test, inquiry, outcomes, room))
     step = _for_the_verdict(test, [each for each in outcomes if each.order.is_for_the_verdict], past, settings)
     return explained(step, inquiry, outcomes, past, settings) if inquiry and isinstance(step, Result) else step
+
+
+def _answered(
+    test: Expectation, outcomes: Sequence[Outcome], step: list[Order] | Compared | Found
+) -> list[Order] | Result:
+    if isinstance(step, list):
+        return step
+    # A test that needs this one gets the same model on both of its own sides.
+    passed = (each.result for each in outcomes if each.order.variant == BASE and each.result.verdict is Verdict.PASSED)
+    model_uri = next((each.model_uri for each in passed), None)
+    return Result(test=test, verdict=Verdict.PASSED, reason="", answer=step, model_uri=model_uri)
 
 
 def _for_the_verdict(

@@ -6,7 +6,7 @@ import asyncio
 import math
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from functools import partial
 from pathlib import Path
@@ -76,6 +76,8 @@ class SuiteRun:
     reasons: Mapping[str, str] = field(default_factory=dict)
     #: A value, its baseline and its margin for each of the suite's ``metrics``; NaN where there is none.
     numbers: Sequence[float] = ()
+    #: The pair of images that each test fell between.
+    falls: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def night(self) -> date:
@@ -133,6 +135,8 @@ class SuiteReader:
         self._rows: dict[str, int] = {}
         self._metrics: dict[MetricKey, int] = {}
         self._latest: dict[str, Latest] = {}
+        #: Each search's ETag and answer, by its fall.
+        self._culprits: dict[str, tuple[str, str]] = {}
 
     async def read(self) -> Suite:
         listings = [await self._history.list_records(MOST_RUNS, recorded=recorded) for recorded in (True, False)]
@@ -145,9 +149,24 @@ class SuiteReader:
             [run for each in reversed(listing) if isinstance(run := self._known[each], SuiteRun)]
             for listing in listings
         )
+        runs = await self._with_culprits(runs)
         skipped = [why for why in self._known.values() if isinstance(why, str)]
         accepted = [one for each in reversed(self._known.values()) if isinstance(each, list) for one in each]
         return Suite(runs, unrecorded, dict(self._rows), dict(self._metrics), dict(self._latest), skipped, accepted)
+
+    async def _with_culprits(self, runs: list[SuiteRun]) -> list[SuiteRun]:
+        """A search ends after the run that began it, so its answer is not in that run's record."""
+        listed = await self._history.list_culprits() if any(run.falls for run in runs) else {}
+        for fall, etag in listed.items():
+            if self._culprits.get(fall, ("",))[0] != etag and (found := await self._history.culprit(fall)):
+                self._culprits[fall] = etag, found.sentence
+
+        def told(run: SuiteRun) -> SuiteRun:
+            known = {name: self._culprits[fall][1] for name, fall in run.falls.items() if fall in self._culprits}
+            reasons = {name: f"{said} {run.reasons[name]}" for name, said in known.items()}
+            return replace(run, reasons={**run.reasons, **reasons}) if known else run
+
+        return list(map(told, runs))
 
     async def _fetch(self, listed: ListedRecord) -> None:
         try:
@@ -180,9 +199,15 @@ class SuiteReader:
         flat = (number for place in range(len(self._metrics)) for number in numbers.get(place, empty))
         return run(
             "".join(codes.get(row, ABSENT) for row in range(len(self._rows))),
-            {test.name: test.reason for test in record.tests if test.verdict is not Verdict.PASSED},
+            {test.name: _reason(test) for test in record.tests if test.verdict is not Verdict.PASSED or test.diagnosis},
             array("d", (math.nan if number is None else number for number in flat)),
+            {test.name: test.diagnosis.fall for test in record.tests if test.diagnosis and test.diagnosis.fall},
         )
+
+
+def _reason(test: ResultRecord) -> str:
+    cause = test.diagnosis.sentence if test.diagnosis and test.diagnosis.evidence else ""
+    return ". ".join(filter(None, [test.reason.rstrip(".") if cause else test.reason, cause]))
 
 
 def _acceptances(record: RunRecord) -> list[Acceptance]:

@@ -1,0 +1,82 @@
+"""What tells the DAGs of a comparison and of a search from a suite's: their forms, their texts, and their tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from airflow.sdk import BaseOperator, Param
+
+from mlfleet.testjobs.cause.operators import PlanComparisonOperator, PlanSearchOperator
+from mlfleet.testjobs.matrix.fields import MAX_JOBS, USUAL_MAX_JOBS
+from mlfleet.testjobs.publish.notify import NotifyCulpritOperator
+from mlfleet.testjobs.run.operators import PlanTestsOperator
+
+_TASKS = """
+- **plan** says the most that the run can cost, before any job starts.
+- Open the answer and its picture from the **report** task's links. The run feeds no baseline.
+"""
+
+
+@dataclass(frozen=True)
+class Question:
+    name: str
+    description: str
+    about: str
+    #: The fields of the suite's form that it has too, and then its own.
+    shared_params: tuple[str, ...]
+    params: Callable[[], dict[str, Param]]
+    plan: Callable[..., PlanTestsOperator]
+    notify: Callable[..., BaseOperator] | None = None
+
+
+def _text(title: str, description: str) -> Param:
+    return Param(None, type=["string", "null"], title=title, description=description)
+
+
+def _budget(usual: str) -> Param:
+    description = f"The most jobs for one test. By default {usual}."
+    return Param(None, type=["integer", "null"], minimum=1, maximum=MAX_JOBS, title="Budget", description=description)
+
+
+def _comparison_params() -> dict[str, Param]:
+    def side(name: str, example: str) -> Param:
+        description = f'The variables of the {name} side, such as {{"tag": "{example}"}}.'
+        return Param({}, type=["object", "null"], title=name.capitalize(), description=description)
+
+    return {"base": side("base", "1.9"), "new": side("new", "1.10-rc1"), "max_jobs": _budget(str(USUAL_MAX_JOBS))}
+
+
+def _search_params() -> dict[str, Param]:
+    values = "The variable's values, one a line, from good to bad."
+    return {
+        "test": _text("Test", "The name of the test to search with."),
+        "over": _text("Variable", "Leave it empty to search the images since the test's last good run."),
+        "values": Param([], type=["array", "null"], items={"type": "string"}, title="Values", description=values),
+        "metric": _text("Metric", "What to search by. By default the metric that fell, or else pass and fail."),
+        "image_tags": _text("Image tags", "Which of the registry's tags are builds, such as nightly-*."),
+        "max_jobs": _budget(f"the matrix's bisect.max_jobs, or {USUAL_MAX_JOBS}"),
+    }
+
+
+QUESTIONS = (
+    Question(
+        "compare",
+        "Whether the tests do worse with one value of a variable than with another",
+        "### Compare two builds\n\nRuns the base side and the new side of each test in turn, until each metric with "
+        f"`better` is settled. The run fails if the new side is worse, or if that is undecided.\n{_TASKS}",
+        ("tests", "tags", "matrix"),
+        _comparison_params,
+        PlanComparisonOperator,
+    ),
+    Question(
+        "bisect",
+        "The first build with which a test regresses or fails",
+        "### Find the build that did it\n\nRuns one test with the builds that tell most, until one answer is 99% "
+        f"likely. The run fails if the budget is spent first.\n{_TASKS}",
+        ("matrix",),
+        _search_params,
+        PlanSearchOperator,
+        NotifyCulpritOperator,
+    ),
+)
