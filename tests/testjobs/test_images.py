@@ -61,7 +61,8 @@ def test_the_builds_between_two_images_are_of_their_kind_and_in_order():
         build(2, "nightly-9-py311"),
         build(10, "nightly-12-py311"),
     ]
-    assert (pattern := likely_pattern(good, bad)) == "nightly-*-py311"
+    pattern = likely_pattern(good, bad)
+    assert pattern == "nightly-*-py311"
     wanted = [f"nightly-{number}-py311" for number in (8, 9, 10, 11)]
     assert [each.label(pattern) for each in between(builds, good, bad, pattern)] == wanted
     reproducible = [Build(each.digest, each.tags, NOON) for each in builds]

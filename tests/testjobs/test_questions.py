@@ -52,7 +52,7 @@ def ask(suite):
 
 
 def test_a_wrong_question_is_refused_by_the_plan(ask, aws):
-    for tag in "ab":
+    for tag in ("a", "b", "nightly"):
         images.push(aws, f"{ECR}:{tag}")
     sides = {"base": {"tag": "a"}, "new": {"tag": "b"}}
     over = {"test": "one", "over": "tag", "values": ["a", "b"]}

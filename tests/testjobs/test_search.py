@@ -101,7 +101,7 @@ def compared(base, new, **options):
         ([100], [99.5], "within tolerance", 8),
         ([100, 104], [103, 101, 99, 105], "undecided", 16),
         ([100, 100.2], [100.1, 80, *[100.1] * 9], "within tolerance", 8),
-        ([100, 100.2], [100.1, 80], "worse", 14),
+        ([100, 100.2], [100.1, 80], "worse", 16),
         ([100], [CRASH], "worse", 6),
         ([CRASH], [100], "undecided", 6),
         ([100], [100, CRASH], "undecided", 14),

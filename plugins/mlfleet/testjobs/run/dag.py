@@ -97,7 +97,7 @@ def _dag(
         fields["doc_md"] = f"### The matrix does not load\n\n{quoted}\nEvery run fails until it is mended.\n\n{_ABOUT}"
         fields |= {"description": timing.problem[:1000], "tags": [*fields["tags"], "broken matrix"]}
     with DAG(dag_id, **fields) as dag:
-        asked = {name: dag.param(name) for name in params}
+        asked: dict[str, Any] = {name: dag.param(name) for name in params}
         plan, report = PlanTestsOperator(task_id=PLAN, **asked, **account), ReportOperator(task_id=REPORT, **account)
         _add_tasks(plan, report, partial(NotifyOperator, bisect_dag_id=f"{suite_id}_bisect"), account)
         SupersedeOperator(task_id=SUPERSEDE, key=asked["supersede"])
