@@ -31,7 +31,7 @@ from mlfleet.pool.store.queue import Queue
 from mlfleet.sagemaker.request import job_name
 from mlfleet.slurm import claims, cooldown
 from mlfleet.slurm.ownership import stamp_of
-from mlfleet.testjobs.history.records import RunRecord
+from mlfleet.testjobs.history.records import Culprit, RunRecord
 from mlfleet.testjobs.history.store import Summary
 from mlfleet.testjobs.publish.news import Told
 from mlfleet.testjobs.run.journal import Journal
@@ -126,6 +126,11 @@ def test_a_variable_opens(name, value, airflow):
     }
     airflow.variables[name] = json.dumps(value)
     assert lost(value, readers[name]()) == set()
+
+
+@each("culprit")
+def test_what_a_search_found_opens(name, value):
+    assert lost(value, Culprit.model_validate(value)) == set()
 
 
 @each("journal")

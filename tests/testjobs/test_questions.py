@@ -18,6 +18,7 @@ from tests.testjobs.inboxes import inboxes
 from tests.testjobs.samples import matrix
 from tests.testjobs.test_control import ECR, image_of
 from tests.testjobs.test_experiment import CRASH, HANG, PASS, pool, tickets
+from tests.testjobs.test_search import search
 
 SPEED = {"metrics": {"speed": {"better": "higher"}}}
 HOSTILE = "<script>alert(1)</script>"
@@ -83,6 +84,7 @@ def test_a_wrong_question_is_refused_by_the_plan(ask, aws):
     [
         ("bisect one --over tag=a", "give at least two values"),
         ("bisect one --over tag=a,,b", "values: it is empty, or one of its values is"),
+        ("bisect one --over hf_token=abcdefg,hijklmn", "looks like a secret"),
         ("bisect one --over a,b", "is not NAME=VALUE"),
         ("compare --base a --new tag=b", "--base: 'a' is not NAME=VALUE"),
     ],
@@ -121,8 +123,8 @@ def test_tests_that_fall_together_get_one_search_and_its_culprit_reaches_everyon
             suite.finish(NotifyOperator, "notify", bisect_dag_id="dag_bisect")
         return report.xcom["return_value"]["tests"]
 
-    for name in ("one", "two"):
-        suite.seed([100] * 5, name)
+    suite.seed([100] * 5, "one")
+    suite.seed([100] * 6, "two")
     with inboxes() as inbox:
         connect({"team": inbox.connection})
         images.push(aws, f"{ECR}:nightly", build="b0")
@@ -165,7 +167,8 @@ def test_a_killed_worker_repeats_no_job_of_a_search_and_a_mark_leaves_none_runni
         sagemaker.move(before[2], "Completed")
         wait_until(lambda: sagemaker.states()[3:] == ["InProgress"] * 2, "two jobs side by side")
         ran = [job.request["AlgorithmSpecification"]["TrainingImage"] for job in sagemaker.jobs.values()]
-        assert (list(sagemaker.jobs)[:3], len(set(ran))) == (before, 5)
+        _, undisturbed = search([100] * 29 + ["crash"], room=2, better=None)
+        assert sorted(ran) == sorted(f"image:{build}" for builds in undisturbed[:3] for build in builds)
         train.mark("failed")
         given = suite.finish(AnswerOperator, "report").xcom["return_value"]
         assert (sagemaker.states()[3:], tickets()) == (["Stopped"] * 2, (0, 0))

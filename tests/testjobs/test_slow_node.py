@@ -30,7 +30,7 @@ def test_a_slow_node_is_named_and_neither_drained_nor_taken_for_the_new_build(su
         result = suite.ended(suite.train().start(), timeout=240).xcom["return_value"]
         return suite.report().xcom["return_value"]["tests"][0], [job["hosts"] for job in result["jobs"]]
 
-    suite.seed([100] * 5, runs_on="slurm", instance_type="slurm", image="")
+    suite.seed([100] * 5, runs_on="slurm", instance_type="batch", image="")
     with Lab(tmp_path_factory.mktemp("slurm"), "lab-cpu-[0-1]") as lab:
         lab.power_up("lab-cpu-[0-1]")
         connect({"slurm_default": lab.connection(transport="local")})
@@ -46,4 +46,5 @@ def test_a_slow_node_is_named_and_neither_drained_nor_taken_for_the_new_build(su
         [first],
         "control",
     )
+    assert "the last good run's build gave 70" in found["evidence"]
     assert f"A job on the node {first} was slow" in found["notes"][0]

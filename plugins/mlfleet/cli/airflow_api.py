@@ -120,18 +120,19 @@ class DagRun:
 
     def start(self, conf: Mapping[str, Any]) -> None:
         """Airflow stores and shows a conf as it is, so the secrets among its variables are encrypted first."""
-        variables = conf.get("variables") or {}
+        variables = {name: conf[name] for name in ("variables", "base", "new") if conf.get(name)}
         if found := [value for value in secrets.find(variables) if not sealing.is_sealed(value)]:
             secrets.learn(found)
             with secrets.scope(set(found)):
-                conf = {**conf, "variables": sealing.seal(variables, self.public_key(), sealing.FOR_A_RUN)}
+                conf = {**conf, **sealing.seal(variables, self.public_key(), sealing.FOR_A_RUN)}
         body = {"dag_run_id": self.run_id, "logical_date": None, "conf": conf}
         self.api.call("POST", self.path.rpartition("/")[0], body, excused=httpx.codes.CONFLICT)
 
     def public_key(self) -> str:
         params = self.api.call("GET", f"/dags/{quote(self.dag_id, safe='')}/details")["params"] or {}
-        if key := params.get("variables", {}).get("schema", {}).get(sealing.KEY_IN_SCHEMA):
-            return str(key)
+        for param in params.values():
+            if key := param.get("schema", {}).get(sealing.KEY_IN_SCHEMA):
+                return str(key)
         raise WrongRequest(
             f"The DAG {self.dag_id} has no key by which to encrypt a secret; upgrade mlfleet in Airflow and give its "
             "DAG processor [core] fernet_key, or name an Airflow Variable under the test's secrets"

@@ -7,6 +7,7 @@ from typing import Any
 
 from mlfleet.cli.answers import LOGIN, add_answer_options, ask
 from mlfleet.cli.following import Exit, assignments
+from mlfleet.core import secrets
 from mlfleet.core.errors import WrongRequest
 
 
@@ -33,5 +34,7 @@ def _conf(args: argparse.Namespace) -> dict[str, Any]:
     for name, listed in assignments("--over", [] if args.over is None else [args.over]).items():
         if len(values := [value.strip() for value in listed.split(",")]) < 2:
             raise WrongRequest("--over: give at least two values, from good to bad, as in tag=0410,0411,0412")
+        if any(secrets.find({name: value}) for value in values):
+            raise WrongRequest(f"--over: a value of {name} looks like a secret, and a search shows its values")
         conf |= {"over": name, "values": values}
     return conf

@@ -12,7 +12,7 @@ from mlfleet.testjobs.cause.difference import Standing
 from mlfleet.testjobs.cause.model import Blame, Compared, Found, Search, Sides
 from mlfleet.testjobs.history.records import Culprit, RunRecord
 from mlfleet.testjobs.history.store import History, Past
-from mlfleet.testjobs.model import Result
+from mlfleet.testjobs.model import Result, RunSettings
 from mlfleet.testjobs.publish import answer_page, report
 from mlfleet.testjobs.run.conclusion import plan_of, with_bill
 from mlfleet.testjobs.run.results import TRAIN, gather_results, sibling
@@ -20,6 +20,7 @@ from mlfleet.testjobs.run.results import TRAIN, gather_results, sibling
 
 @dataclass
 class Answers:
+    settings: RunSettings
     asked: list[tuple[Sides | Search, Result]]
     cost: float | None
     html_uri: str
@@ -63,7 +64,7 @@ async def write_answers(aws: Aws, run: Owner, base_url: str) -> Answers:
         if isinstance(each.inquiry, Sides | Search)
     ]
     spending, history = report.Spending.of(results), History(aws, settings.artifacts)
-    answers = Answers(asked, spending.cost, s3.join(settings.folder, "report.html"))
+    answers = Answers(settings, asked, spending.cost, s3.join(settings.folder, "report.html"))
     page = answer_page.render(run, settings, asked, spending).encode(errors="replace")
     await s3.put(aws, answers.html_uri, page, "text/html; charset=utf-8")
     answers.html = page.decode()

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from airflow.sdk import BaseOperator, Param
 
+from mlfleet.core import sealing
+from mlfleet.core.airflow import settings
 from mlfleet.testjobs.cause.operators import PlanComparisonOperator, PlanSearchOperator
 from mlfleet.testjobs.matrix.fields import MAX_JOBS, USUAL_MAX_JOBS
 from mlfleet.testjobs.publish.notify import NotifyCulpritOperator
@@ -40,9 +43,12 @@ def _budget(usual: str) -> Param:
 
 
 def _comparison_params() -> dict[str, Param]:
+    fernet_key = settings.fernet_key()
+    key: dict[str, Any] = {sealing.KEY_IN_SCHEMA: sealing.public_key(fernet_key)} if fernet_key else {}
+
     def side(name: str, example: str) -> Param:
         description = f'The variables of the {name} side, such as {{"tag": "{example}"}}.'
-        return Param({}, type=["object", "null"], title=name.capitalize(), description=description)
+        return Param({}, type=["object", "null"], title=name.capitalize(), description=description, **key)
 
     return {"base": side("base", "1.9"), "new": side("new", "1.10-rc1"), "max_jobs": _budget(str(USUAL_MAX_JOBS))}
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from airflow.sdk import Context
 
+from mlfleet.core import sealing
+from mlfleet.core.airflow.settings import fernet_key
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WorkFailed, WrongRequest
 from mlfleet.core.identity import Owner
@@ -139,6 +141,7 @@ def _named(matrix: Matrix, names: Names, tags: Names) -> Sequence[Cell]:
 
 
 def _variables(side: str, given: Any) -> dict[str, str]:
+    given = sealing.unseal(given, fernet_key(), sealing.FOR_A_RUN)
     return config.validate(Variables, {"variables": given or None}, side).variables
 
 

@@ -16,10 +16,10 @@ from mlfleet.testjobs.cause.control import build_of, last_good
 from mlfleet.testjobs.cause.model import LAST_GOOD, MAIN, Cause, Controls
 from mlfleet.testjobs.cause.variants import Recipe, Variants
 from mlfleet.testjobs.history.records import SeriesKey
-from mlfleet.testjobs.history.series import Point
+from mlfleet.testjobs.history.series import Point, Series
 from mlfleet.testjobs.history.store import History, Past
 from mlfleet.testjobs.images.reference import described
-from mlfleet.testjobs.model import PlannedTest
+from mlfleet.testjobs.model import Expectation, PlannedTest
 
 
 async def pin_images(variants: Variants) -> list[Recipe]:
@@ -42,9 +42,8 @@ async def plan_controls(variants: Variants, started_at: datetime) -> None:
         task_log.warning("No control can be planned, as the history cannot be read: %s", error)
     archives: dict[str, bool] = {}
     for index, (planned, recipe) in enumerate(zip(plan.tests, recipes, strict=True)):
-        key = SeriesKey.planned(planned.test)
         controls, others = Controls(), dict[str, PlannedTest]()
-        if good := last_good(past.series_of(key).before(started_at)):
+        if good := last_good(_likely_series(past, planned.test).before(started_at)):
             controls.build = build_of(good)
             try:
                 others = await _like_last_good(variants, recipe, planned, good, controls, archives)
@@ -53,6 +52,13 @@ async def plan_controls(variants: Variants, started_at: datetime) -> None:
             others |= await _as_main(variants, planned, others.get(LAST_GOOD))
             controls.has_main = MAIN in others
         plan.tests[index] = planned.asking(controls, others)
+
+
+def _likely_series(past: Past, test: Expectation) -> Series:
+    """A test that leaves its Slurm partition to the cluster has its history under the one that it got."""
+    key = SeriesKey.planned(test)
+    elsewhere = [each for each in past.of_test(test.name) if each.key._replace(instance_type=key.instance_type) == key]
+    return own if (own := past.series_of(key)).points or not elsewhere else elsewhere[-1]
 
 
 async def _like_last_good(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from mlfleet.core import secrets
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.text import first_few
@@ -135,12 +136,15 @@ def _what(tests: Sequence[PlannedTest]) -> str:
 
 
 def _label(variables: Mapping[str, str]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in variables.items()) or "the matrix as it is"
+    secrets.learn(secrets.find(variables))
+    return secrets.hide(", ".join(f"{name}={value}" for name, value in variables.items())) or "the matrix as it is"
 
 
 def _checked(over: str, values: Sequence[str]) -> list[str]:
     if not over:
         raise WrongRequest("over: name the variable that takes these values")
+    if any(secrets.find({over: value}) for value in values):
+        raise WrongRequest(f"values: a value of {over} looks like a secret, and a search shows its values")
     if not 2 <= len(values) <= MAX_BUILDS:
         raise WrongRequest(f"values: there are {len(values):,}; give between 2 and {MAX_BUILDS:,}, from good to bad")
     if len(set(values)) < len(values):
