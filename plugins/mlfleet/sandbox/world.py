@@ -115,7 +115,8 @@ class Sandbox:
 
     def _run(self, work: Coroutine[Any, Any, None]) -> None:
         # With no connection the SDK reads the environment, and Airflow need not be loaded.
-        with patch.dict(os.environ, offline(os.environ) | self.aws.environment(), clear=True):
+        own = self.aws.environment() | {"AIRFLOW__MLFLEET__INCLUDE_FOLDER": str(self.include)}
+        with patch.dict(os.environ, offline(os.environ) | own, clear=True):
             run_sync(work)
 
     async def _set_limits(self) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic import Field
 
-from mlfleet.core.airflow import installation
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TimedOut, TryAgain, WrongRequest
@@ -83,6 +82,8 @@ class DeleteEndpointGoal(Goal[Resource | None]):
             raise TryAgain(pause.reason)
 
     async def _identify(self) -> None:
+        from mlfleet.core.airflow import installation  # Late: a matrix is planned without Airflow.
+
         if self.arn:
             await check_account(reference_in(self.arn, self.aws, SYSTEM, self.name))
         found, tags = await removal.remains(self.aws, self.name) or (None, None)

@@ -6,9 +6,8 @@ import asyncio
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
 from mlfleet.core.airflow import runtime
@@ -20,13 +19,13 @@ from mlfleet.core.identity import Owner
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import backend_for
-from mlfleet.testjobs.cause.model import Diagnosis
 from mlfleet.testjobs.history.records import RunRecord, SeriesKey
 from mlfleet.testjobs.history.store import History, Past
-from mlfleet.testjobs.judge.baseline import regressions, with_history
+from mlfleet.testjobs.judge.baseline import with_history
 from mlfleet.testjobs.judge.junit import read_cases
 from mlfleet.testjobs.model import JobSummary, PlannedTest, Result, RunSettings, Verdict, total
 from mlfleet.testjobs.publish import junit, report
+from mlfleet.testjobs.publish.document import Report
 from mlfleet.testjobs.run.results import PLAN, SETTINGS_KEY, SUPERSEDE, TRAIN, gather_results, planned_tests, sibling
 from mlfleet.testjobs.run.supersede import SUPERSEDED_KEY
 
@@ -35,39 +34,6 @@ T = TypeVar("T")
 #: Above this, the JUnit in XCom leaves out the scripts' cases that passed.
 _MAX_JUNIT_IN_XCOM = 8 << 20
 _HISTORY_PATIENCE_SECONDS = 120
-
-
-@dataclass
-class Report:
-    settings: RunSettings
-    results: list[Result]
-    html_uri: str
-    junit_uri: str
-    #: What went wrong with the history.
-    problems: list[str] = field(default_factory=list)
-    #: Whether its record is among those that feed the baselines.
-    recorded: bool = False
-    html: str = ""
-    junit: str = ""
-    #: All of a JUnit file that is too large for ``junit``.
-    junit_parts: list[str] = field(default_factory=list)
-
-    def as_json(self) -> dict[str, Any]:
-        failing = [result for result in self.results if result.fails_the_run]
-        judged = any(result.verdict.is_about_the_test and not _diagnosis(result).excused for result in failing)
-        stopped = any(result.verdict is Verdict.STOPPED for result in failing)
-        return {
-            "html_uri": self.html_uri,
-            "junit_uri": self.junit_uri,
-            "passed": not failing,
-            "status": "passed" if not failing else "failed" if judged and not stopped else "no verdict",
-            "summary": report.summary(self.results),
-            "variables": self.settings.variables,
-            "cost": report.Spending.of(self.results).cost,
-            "recorded": self.recorded,
-            "history_problems": self.problems,
-            "tests": [_brief(result) for result in self.results],
-        }
 
 
 async def plan_of(run: Owner) -> tuple[list[PlannedTest], RunSettings]:
@@ -180,21 +146,3 @@ async def _write_junit(aws: Aws, run: Owner, results: list[Result], uri: str) ->
     if len(xml) > _MAX_JUNIT_IN_XCOM:
         xml = junit.in_memory(title, [(each, each.failed_cases) for each in results])
     return xml.decode(), parts
-
-
-def _diagnosis(result: Result) -> Diagnosis:
-    return result.diagnosis or Diagnosis()
-
-
-def _brief(result: Result) -> dict[str, Any]:
-    said = {"verdict", "reason", "queue_seconds", "cost", "notes", "passed_on_retry", "steps"}
-    return {
-        **result.test.model_dump(include={"name", "owner", "quarantine", "image", "digest", "tags"}),
-        **result.model_dump(include=said, mode="json"),
-        **_diagnosis(result).model_dump(mode="json"),
-        "cause": result.diagnosis and str(result.diagnosis.cause),
-        "fails_the_run": result.fails_the_run,
-        "metrics": {reading.name: reading.value for reading in result.readings},
-        "regressions": regressions(result),
-        "instance_hours": result.instance_hours,
-    }

@@ -30,7 +30,8 @@ from mlfleet.testjobs.cause.planning import plan_controls
 from mlfleet.testjobs.cause.variants import Variants
 from mlfleet.testjobs.matrix.model import Names
 from mlfleet.testjobs.model import Result, RunSettings, Verdict
-from mlfleet.testjobs.run.conclusion import Report, write_report
+from mlfleet.testjobs.publish.document import Report
+from mlfleet.testjobs.run.conclusion import write_report
 from mlfleet.testjobs.run.experiment import ExperimentGoal, ExperimentMemory
 from mlfleet.testjobs.run.plan import RunPlan, make_plan
 from mlfleet.testjobs.run.quick import QuickOperator
