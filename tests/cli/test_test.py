@@ -13,6 +13,7 @@ import pytest
 
 from mlfleet import cli
 from mlfleet.cli import following
+from mlfleet.core import sealing
 from mlfleet.sandbox.faults import Fault, Rule
 from tests.cli.rest_api import RestApi
 
@@ -57,6 +58,18 @@ def test_it_starts_the_run_shows_it_and_saves_its_report(api, mlfleet, tmp_path)
     assert "resnet passed 0:01:01 loss 0.25, accuracy none" in " ".join(output.split())
     saved = [(tmp_path / name).read_text("utf-8") for name in ("out/j.xml", "r.html")]
     assert saved == ["<testsuites name='é'/>", "<p>é</p>"]
+
+
+def test_a_secret_variable_is_sent_encrypted_or_not_at_all(api, mlfleet):
+    report(api)
+    flags = "--set", "hf_token=s3cr3t-v4lue", "--set", "tag=pr-17"
+    code, output = mlfleet(*flags)
+    assert (code, api.runs, "has no key by which to encrypt" in output) == (2, {}, True)
+    api.dag["params"]["variables"] = {"schema": {sealing.KEY_IN_SCHEMA: sealing.public_key("key")}}
+    assert mlfleet(*flags)[0] == 0
+    (sent,) = (run["conf"]["variables"] for run in api.runs.values())
+    assert (sent["tag"], "s3cr3t" in sent["hf_token"]) == ("pr-17", False)
+    assert sealing.unseal(sent, "key", sealing.FOR_A_RUN)["hf_token"] == "s3cr3t-v4lue"
 
 
 def test_a_junit_file_that_came_in_parts_is_saved_whole(api, mlfleet, tmp_path):

@@ -44,7 +44,8 @@ def test_a_run_with_missing_verdicts_fails_and_gives_everything_back(
         assert len(starved.xcom("report")["tests"][0]["steps"]) == 3
         assert verdicts(starved) == {"starved": "no capacity"}
         links = live.api("GET", f"{starved.path}/taskInstances/report/links")["extra_links"]
-        page = httpx.get(links["Report"], trust_env=False)
+        assert httpx.get(links["Report"], trust_env=False).status_code == 401
+        page = live.http.get(links["Report"])
         assert page.headers["content-type"].startswith("text/html")
         assert page.content == sandbox.read(starved.xcom("report")["html_uri"])
         assert "The run failed" in page.text

@@ -15,6 +15,7 @@ from mlfleet.core.clients.shared import run_sync
 from mlfleet.sandbox.faults import Fault
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.model import Expectation
+from mlfleet.testjobs.run.dag import suite_dag
 from mlfleet.testjobs.run.operators import PlanTestsOperator, ReportOperator
 from tests.programs import ROOT
 from tests.testjobs.samples import DONE, judged, matrix, training
@@ -46,8 +47,14 @@ def test_the_report_outlasts_a_passing_outage(aws, run):
     aws.faults.inject(Fault.ERROR, "s3.PutObject")
     report = run("success")
     assert (report.state, report.result["summary"]) == ("success", "1 passed")
-    assert parse_qs(urlsplit(report.operator.links["signed"]).query)["X-Amz-Algorithm"] == ["AWS4-HMAC-SHA256"]
-    assert report.operator.links["console"] == ""
+    assert report.operator.links == {"page": "/mlfleet/report?dag_id=dag&task_id=report&run_id=run", "console": ""}
+
+
+def test_the_reports_link_is_signed_only_if_that_is_asked_for(run, airflow):
+    run("success")
+    signed = airflow.task(lambda: ReportOperator(task_id="report", signed_link=True), run_id="run").start().wait()
+    assert parse_qs(urlsplit(signed.operator.links["page"]).query)["X-Amz-Algorithm"] == ["AWS4-HMAC-SHA256"]
+    assert [suite_dag(**asked).get_task("report").signed_link for asked in ({}, {"signed_link": True})] == [False, True]
 
 
 @pytest.mark.parametrize("state", ["failed", "skipped", "upstream_failed", None])

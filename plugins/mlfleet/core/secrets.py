@@ -98,7 +98,7 @@ def bare_context() -> Context:
 def learn(values: Iterable[str]) -> None:
     """Hide these for the rest of the present ``scope``. Outside one, nothing is kept."""
     if (so_far := _known.get()) is not None:
-        so_far.update(values)
+        so_far.update(filter(None, values))
 
 
 def known() -> frozenset[str]:
@@ -126,6 +126,19 @@ def hide(text: str, values: Iterable[str] = ()) -> str:
 @lru_cache(maxsize=256)
 def _longest_first(values: frozenset[str]) -> list[str]:
     return sorted({spelling for value in values for spelling in spellings(value)}, key=len, reverse=True)
+
+
+def shown(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return variables as they may be stored: one that holds a secret is all stars."""
+    return {
+        name: HIDDEN if _looks_secret(name, value) or hide(value) != value else value
+        for name, value in variables.items()
+    }
+
+
+@lru_cache(maxsize=1024)
+def _looks_secret(name: str, value: str) -> bool:
+    return bool(find({name: value}))
 
 
 def hide_in(document: Any, values: Iterable[str] = ()) -> Any:

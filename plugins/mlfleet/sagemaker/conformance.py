@@ -105,7 +105,7 @@ class SageMakerSuite(ConformanceSuite):
         sample = self._sample
         code = S3Address.parse(f"{sample['OutputDataConfig']['S3OutputPath'].rstrip('/')}/{self._name}.tar.gz")
         where = {"Bucket": code.bucket, "Key": code.key}
-        role = await stage(self._aws, sample, TRAINING.role, (), S3Operations(), "training")
+        role = await stage(self._aws, sample, TRAINING.role, (), S3Operations(), "training", run.owner_tags.owner)
         run.undo(str(code), lambda: self._aws.call("s3", "DeleteObject", where))
         await self._aws.call("s3", "PutObject", where | {"Body": _archive()})
         script = {"sagemaker_program": "verify.py", "sagemaker_submit_directory": str(code)}

@@ -22,6 +22,8 @@ class SageMakerMemory(JobMemory):
     region: str = ""
     #: For a detached job on a training plan.
     plan_ends_at: datetime | None = None
+    #: For a test's job, the folder in S3 that brings it its secrets.
+    carrier: str = ""
     earlier: tuple[dict[str, Any], ...] = ()
 
 

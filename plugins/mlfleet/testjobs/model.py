@@ -62,7 +62,7 @@ class Expectation(BaseModel):
     code_uri: str = ""
     #: Its script is started by the runner. One that an earlier release planned is not, and has only its log.
     runner: bool = False
-    #: The matrix's variables, and the values of the test's axes.
+    #: The matrix's variables, and the values of the test's axes. One that holds a secret is all stars.
     variables: dict[str, str] = {}
     #: A digest of the job's request, by which a verdict tells this test's job from another's.
     request: str = ""
@@ -99,6 +99,8 @@ class PlannedTest(BaseModel):
     #: The request for its endpoint, whose fallback types are then in ``fallbacks``.
     endpoint: dict[str, Any] | None = None
     poll_interval: float = 30
+    #: The key of each secret's Airflow Variable, by its name in the script's environment.
+    secrets: dict[str, str] = {}
     #: What its task is to find out besides, or instead of, its verdict.
     inquiry: Inquiry | None = None
     #: Other builds of the test that an order may name, each as its changes to this one.

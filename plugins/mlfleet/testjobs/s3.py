@@ -14,6 +14,7 @@ from mlfleet.core.errors import WrongRequest
 
 #: The longest that S3 allows. Temporary credentials end a link sooner.
 _LINK_SECONDS = 7 * 86400
+_KEYS_PER_DELETE = 1000
 
 
 def address(uri: str) -> dict[str, str]:
@@ -55,6 +56,23 @@ async def listing(aws: Aws, uri: str, limit: int) -> list[dict[str, Any]]:
         if len(found) >= limit:
             break
     return found[:limit]
+
+
+async def remove(aws: Aws, folder: str) -> None:
+    """Delete all that is under a folder. A bucket with versioning keeps what its own rules say."""
+    while listed := await listing(aws, folder, _KEYS_PER_DELETE):
+        doomed = {"Objects": [{"Key": each["Key"]} for each in listed], "Quiet": True}
+        reply = await aws.call("s3", "DeleteObjects", {"Bucket": address(folder)["Bucket"], "Delete": doomed})
+        for refusal in reply.get("Errors", ()):
+            raise WrongRequest(f"Cannot delete {refusal['Key']} in {folder}: {refusal['Code']}")
+
+
+async def remove_for_good(aws: Aws, folder: str) -> None:
+    """Delete a folder's few objects by their versions, so that a bucket with versioning keeps none."""
+    while listed := await listing(aws, folder, _KEYS_PER_DELETE):
+        for where in (address(folder) | {"Key": each["Key"]} for each in listed):
+            version = (await aws.call("s3", "HeadObject", where, excused="404")).get("VersionId")
+            await aws.call("s3", "DeleteObject", where | ({"VersionId": version} if version else {}))
 
 
 async def signed_link(aws: Aws, uri: str) -> str:

@@ -22,6 +22,9 @@ from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest
 from mlfleet.testjobs.runner.records import JobOutput
 
+#: In a run's folder, for the objects that bring jobs their secrets.
+SECRETS_FOLDER = "secrets"
+
 
 @dataclass(frozen=True)
 class Code:
@@ -111,10 +114,6 @@ class Backend(ABC):
 
     async def attach_junit(self, memory: Mapping[str, Any], uri: str) -> None:  # noqa: B027 - only tickets take one
         """Add a job's JUnit report to whatever else keeps a record of the job. ``memory`` is its goal's."""
-
-    async def secrets(self, job: JobSummary) -> list[str]:
-        """Return the values to hide wherever a part of the job's log is shown."""
-        return []
 
     async def links(self, job: JobSummary) -> dict[str, str]:
         """Return the job's pages for a browser, by their titles."""

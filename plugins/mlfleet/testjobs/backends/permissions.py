@@ -11,12 +11,16 @@ from mlfleet.sagemaker.api import TRAINING, find
 from mlfleet.sagemaker.endpoints.permissions import endpoint_grants
 from mlfleet.sagemaker.permissions import job_grants
 from mlfleet.sagemaker.request import load_config
-from mlfleet.testjobs.backends import JobFiles, backend_for
+from mlfleet.testjobs import s3
+from mlfleet.testjobs.backends import SECRETS_FOLDER, JobFiles, backend_for
 from mlfleet.testjobs.images import ecr
 from mlfleet.testjobs.images.reference import Reference
 from mlfleet.testjobs.matrix.model import Cell, Matrix
 
 _ARTIFACTS = "Keep code, reports and history"
+_OLD_DATA = "Delete old runs' resharded data"
+#: A run's folder ends in one, and its shards' folder is one.
+_DIGEST = "?" * 8
 
 
 def grants(loaded: LoadedFiles) -> Iterator[Grant]:
@@ -24,10 +28,23 @@ def grants(loaded: LoadedFiles) -> Iterator[Grant]:
         yield Grant(_ARTIFACTS, ("s3:GetObject", "s3:PutObject"), (objects_arn(matrix.artifacts),))
         yield Grant(_ARTIFACTS, ("s3:ListBucket",), (bucket_arn(matrix.artifacts),))
         yield from _on_images(matrix)
+        yield from _on_scratch(matrix)
         for test in matrix.tests:
             given = {"train": matrix.reshard.output if matrix.reshard else None} | test.channels
             channels = {name: uri for name, uri in given.items() if uri and uri.startswith("s3://")}
             yield from (_on_sagemaker if test.runs_on == "sagemaker" else _on_slurm)(test, matrix, channels)
+
+
+def _on_scratch(matrix: Matrix) -> Iterator[Grant]:
+    carries = any(test.secrets and test.runs_on == "sagemaker" for test in matrix.tests)
+    if carries:
+        folders = (f"{objects_arn(matrix.artifacts)}-{_DIGEST}/{SECRETS_FOLDER}/*",)
+        yield Grant("Delete a job's secrets", ("s3:DeleteObject", "s3:DeleteObjectVersion"), folders)
+    if matrix.reshard:
+        yield Grant(_OLD_DATA, ("s3:ListBucket",), (bucket_arn(matrix.reshard.output),))
+        yield Grant(_OLD_DATA, ("s3:DeleteObject",), (f"{objects_arn(matrix.reshard.output)}-{_DIGEST}/{_DIGEST}/*",))
+    if carries or matrix.reshard:
+        yield Grant(_OLD_DATA, ("s3:DeleteObject",), (objects_arn(s3.join(matrix.artifacts, "scratch")),))
 
 
 def _on_images(matrix: Matrix) -> Iterator[Grant]:

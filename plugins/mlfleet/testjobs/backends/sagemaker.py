@@ -19,16 +19,15 @@ from mlfleet.core.registry import systems
 from mlfleet.pool.inventory import read_pool
 from mlfleet.pool.logs import attach_report
 from mlfleet.pool.model import PoolRef, Ticket
-from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.endpoints import request as endpoint_config
 from mlfleet.sagemaker.endpoints.goal import EndpointGoal
 from mlfleet.sagemaker.endpoints.model import JOB_TYPE, pages_of, size_of
-from mlfleet.sagemaker.model import secrets_in
 from mlfleet.sagemaker.request import fallback_types, load_config
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.testjobs import runner, s3
-from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles, cloudwatch, endpoint, extended
+from mlfleet.testjobs.backends import SECRETS_FOLDER, Backend, BackendRequest, JobFiles, cloudwatch, endpoint, extended
+from mlfleet.testjobs.backends.carrier import TrainingWithSecretsGoal
 from mlfleet.testjobs.backends.outputs import MAX_ARCHIVE_BYTES, MAX_FILE_BYTES, OutputFile, extract, too_large
 from mlfleet.testjobs.backends.served import ServedJobGoal
 from mlfleet.testjobs.matrix.model import Cell, Matrix
@@ -142,8 +141,10 @@ class SageMakerBackend(Backend):
         self, planned: PlannedTest, config: Mapping[str, Any], fallbacks: tuple[str, ...], terms: Terms
     ) -> TrainingGoal:
         job = load_config(config)
-        return TrainingGoal(
+        return TrainingWithSecretsGoal(
             terms=terms,
+            secrets=planned.secrets,
+            secrets_folder=s3.join(planned.test.folder.rpartition("/tests/")[0], SECRETS_FOLDER, ""),
             aws=self.aws,
             request=json.dumps(job.request),
             request_hash=fingerprint(job.request),
@@ -157,7 +158,7 @@ class SageMakerBackend(Backend):
         )
 
     def leftover(self, terms: Terms, memory: Mapping[str, Any]) -> TrainingGoal | ServedJobGoal:
-        job = TrainingGoal(terms=terms, request_hash="")
+        job = TrainingWithSecretsGoal(terms=terms, request_hash="")
         if "endpoint" not in memory:
             return job
         return ServedJobGoal(terms=terms, job=job, endpoint=EndpointGoal(terms=terms, request_hash=""))
@@ -234,10 +235,6 @@ class SageMakerBackend(Backend):
         if (size := await s3.size(self.aws, uri)) is None:
             return None
         return too_large(name) if size > MAX_FILE_BYTES else OutputFile(name, await s3.get(self.aws, uri))
-
-    async def secrets(self, job: JobSummary) -> list[str]:
-        described = await hook.describe(self.aws, job.job_name)
-        return secrets_in(described.description) if described else []
 
     async def links(self, job: JobSummary) -> dict[str, str]:
         if not console_of(client := await self.aws.client("logs")):

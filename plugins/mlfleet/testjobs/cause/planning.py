@@ -10,6 +10,7 @@ from pathlib import Path
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import FleetError, WrongRequest
 from mlfleet.core.reconcile.goal import task_log
+from mlfleet.core.secrets import HIDDEN
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Code
 from mlfleet.testjobs.cause.control import build_of, last_good
@@ -72,8 +73,11 @@ async def _like_last_good(
     """Return that run's build, and tonight's with each part put back. It fills in ``controls`` on the way."""
     test, parts = planned.test, dict[Cause, Recipe]()
     declared = variants.plan.matrix.variables
+    # The history holds no secret, so a control has this run's.
     earlier = {
-        name: then for name in declared if (then := good.variables.get(name)) not in (None, test.variables[name])
+        name: then
+        for name in declared
+        if (then := good.variables.get(name)) not in (None, HIDDEN, test.variables[name])
     }
     old = variants.recipe(test.name, declared | earlier) if earlier else tonight
     # A variable that only names the image, as a tag does, is the image.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import UTC
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AwareDatetime, BaseModel
+from pydantic import AfterValidator, AwareDatetime, BaseModel
 
+from mlfleet.core import secrets
 from mlfleet.core.identity import Owner, fingerprint, home_of
 from mlfleet.testjobs.cause.model import Diagnosis, Found
 from mlfleet.testjobs.history.rule import Finding
@@ -75,7 +76,8 @@ class ResultRecord(BaseModel):
     driver: str = ""
     hosts: list[str] = []
     diagnosis: Diagnosis | None = None
-    variables: dict[str, str] = {}
+    #: Earlier releases stored secret variables as they were, and a note on what has changed would quote them.
+    variables: Annotated[dict[str, str], AfterValidator(secrets.shown)] = {}
     metrics: list[MetricRecord] = []
     instance_hours: float | None = None
     cost: float | None = None

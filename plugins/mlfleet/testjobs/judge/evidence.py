@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Protocol
 
 from mlfleet.core.clock import utcnow
@@ -35,17 +34,14 @@ class Evidence(Protocol):
 
     async def outputs(self, test: Expectation, job: JobSummary, names: Collection[str]) -> list[OutputFile]: ...
 
-    async def secrets(self, job: JobSummary) -> list[str]: ...
-
     async def keep_junit(self, uri: str, report: bytes) -> None: ...
 
 
 async def judge_job(backend: Evidence, test: Expectation, ending: JobEnding, terms: Terms) -> Result:
     job = ending.jobs[-1]
-    hidden = partial(hide, values=await backend.secrets(job))
     seconds = (terms.deadline - utcnow()).total_seconds() / 2 if terms.deadline else None
     printed = {name: limits for name, limits in test.thresholds.items() if name not in ending.measured}
-    metrics = MetricReader(printed, seconds, hidden)
+    metrics = MetricReader(printed, seconds, hide)
     names = {*metrics.files, *filter(None, [test.junit])}
     files = await backend.outputs(test, job, names) if names else []
     for file in files:
@@ -55,7 +51,7 @@ async def judge_job(backend: Evidence, test: Expectation, ending: JobEnding, ter
             await asyncio.to_thread(metrics.read_file, file.name, file.where, file.content)
     cases = await _keep_cases(backend, test, [file for file in files if file.name == test.junit]) if test.junit else []
 
-    ranks = Ranks(hidden)
+    ranks = Ranks(hide)
     decides = not ending.failure and (test.runner or metrics.reads_log)
     if decides or judge(test, ending, metrics.measurements(), cases).verdict is not Verdict.PASSED:
         try:
@@ -116,11 +112,12 @@ async def _keep_cases(backend: Evidence, test: Expectation, reports: Sequence[Ou
         if report.problem:
             return report.problem
         try:
-            cases = await asyncio.to_thread(junit.read_cases, report.content)
+            content = await asyncio.to_thread(junit.without_secrets, report.content)
+            cases = await asyncio.to_thread(junit.read_cases, content)
         except junit.Unusable as why:
             return str(why)
         if kept is None or (any(case.failed for case in cases) and not any(case.failed for case in kept[1])):
-            kept = report.content, cases
+            kept = content, cases
     assert kept
     assert test.junit_uri
     await backend.keep_junit(test.junit_uri, kept[0])

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element, ParseError, tostring
 
 import junitparser
 from defusedxml import ElementTree
 
+from mlfleet.core import secrets
 from mlfleet.testjobs.model import JUnitCase
 
 _MAX_TEXT = 2000
@@ -23,11 +24,20 @@ class Unusable(Exception):
     """The script's report is missing or cannot be read. That is the test's failure, not ours."""
 
 
-def read_cases(xml: bytes) -> list[JUnitCase]:
+def without_secrets(xml: bytes) -> bytes:
+    """Return the report as it may be stored. Writing it anew also drops its comments."""
+    return bytes(tostring(secrets.hide_in_xml(_parsed(xml)), encoding="utf-8")) if secrets.known() else xml
+
+
+def _parsed(xml: bytes) -> Element:
     try:
-        root = ElementTree.fromstring(xml.lstrip())
+        return ElementTree.fromstring(xml.lstrip())
     except (ParseError, ValueError, LookupError) as error:
         raise Unusable(f"the script's JUnit report cannot be read: {error}") from None
+
+
+def read_cases(xml: bytes) -> list[JUnitCase]:
+    root = _parsed(xml)
     cases = [_case(element) for element in root.iterfind(".//{*}testcase")]
     # Some runners put a failed set-up straight under the suite.
     suites = [suite for suite in root.iter() if suite.tag.rpartition("}")[2] == "testsuite"]

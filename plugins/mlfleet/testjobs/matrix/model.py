@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, field_validator
 
+from mlfleet.core import secrets
 from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.inputs import config
@@ -44,6 +45,16 @@ class Matrix(MatrixSettings):
     tests: tuple[Cell, ...]
     #: The variables that this run has given another value.
     overridden: tuple[str, ...] = ()
+
+    @property
+    def hidden(self) -> list[str]:
+        """What looks like a secret among its variables, and among what its tests hand to their jobs."""
+        parts = {"environment", "hyperparameters", "channels", "config", "slurm", "endpoint"}
+        return secrets.find([self.variables, *(test.model_dump(include=parts) for test in self.tests)])
+
+    @property
+    def shown_variables(self) -> dict[str, str]:
+        return secrets.shown(self.variables)
 
     @property
     def outputs(self) -> dict[str, str]:
@@ -122,6 +133,7 @@ def load_matrix(
         document["artifacts"] = "s3://unused"
     declared = config.validate(Variables, {"variables": document.get("variables")}, origin).variables
     values = declared | _overrides(variables, declared, origin)
+    secrets.learn(secrets.find([declared, values]))  # A refusal may quote a value that one of them is in.
     expander = Expander(values, origin)
     top = {key: value for key, value in document.items() if key not in ("variables", "defaults", "tests")}
     outline = config.validate(_Outline, document | expander.fill(top), origin)

@@ -153,10 +153,15 @@ def _emit_metrics(tests: Sequence[news.Judged], *, dag_id: str, artifacts: str) 
         metrics.gauge("tests.last_run_time", utcnow().timestamp(), **tags)
 
 
-def _link(report: Owner) -> str | None:
+def report_page(report: Owner) -> str:
+    """Return where Airflow shows a task's report, to those who log in. With no ``[api] base_url`` it is only a path."""
     base = str(conf.get("api", "base_url", fallback="") or "").rstrip("/")
     query = urlencode(report.model_dump(include={"dag_id", "run_id", "task_id"}))
-    return f"{base}/mlfleet/report?{query}" if base.startswith("http") else None
+    return f"{base}/mlfleet/report?{query}"
+
+
+def _link(report: Owner) -> str | None:
+    return page if (page := report_page(report)).startswith("http") else None
 
 
 async def _tell(aws: Aws, folder: str, owner: str, conn_id: str, tidings: _Tidings) -> bool:

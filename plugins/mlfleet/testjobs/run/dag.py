@@ -47,6 +47,7 @@ def suite_dag(
     other_matrices: bool = False,
     aws_conn_id: str | None = DEFAULT_CONN_ID,
     region_name: str | None = None,
+    signed_link: bool = False,
     **options: Any,
 ) -> DAG:
     """Return the DAG that runs a matrix's tests and writes their report.
@@ -57,9 +58,11 @@ def suite_dag(
     :param schedule: a cron expression in UTC, for a matrix that has no ``schedule`` key of its own.
     :param other_matrices: also make a DAG for each other matrix in the include folder that has a ``schedule``, with
         the id ``<dag_id>.<the file's name>``. Say this in one call only.
+    :param signed_link: have the report's link open with no login, for up to seven days.
     :param options: go to Airflow's ``DAG``, such as ``tags`` or ``default_args``.
     """
     account = {"aws_conn_id": aws_conn_id, "region_name": region_name}
+    options["default_args"] = {"signed_link": signed_link} | options.get("default_args", {})
     # Each task parses this file again, and needs no schedule and no other DAG.
     in_own_task = get_parsing_context().dag_id == dag_id
     if other_matrices and not in_own_task:

@@ -23,6 +23,7 @@ from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import Owner
 from mlfleet.core.reconcile.goal import Goal, Restart, Terms, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Part, Remember, RunParts, Step, Wait
+from mlfleet.testjobs import named_secrets
 from mlfleet.testjobs.backends import backend_for
 from mlfleet.testjobs.cause.model import Search, Sides
 from mlfleet.testjobs.history.store import History, Past
@@ -329,6 +330,7 @@ class ExperimentGoal(Goal[Snapshot]):
         ran = ending.jobs and ending.jobs[-1].created_at and not ending.jobs[-1].is_endpoint
         if not ran or ending.failure in (Verdict.NO_CAPACITY, Verdict.STOPPED):
             return judge(test, ending, {}, [])
+        await named_secrets.learn(planned.secrets)
         backend = backend_for(job.runs_on, self.aws)
         terms = self.terms.but(deadline=utcnow() + timedelta(seconds=_PATIENCE_SECONDS))
         result = await judge_job(backend, test, ending, terms)

@@ -9,8 +9,9 @@ from typing import Any
 from airflow.sdk import BaseOperatorLink, Context, conf
 from airflow.sdk.exceptions import AirflowRescheduleException
 
-from mlfleet.core import migrations
+from mlfleet.core import migrations, sealing, secrets
 from mlfleet.core.airflow import internals, runtime
+from mlfleet.core.airflow.settings import fernet_key
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
@@ -24,13 +25,15 @@ from mlfleet.core.reconcile.steps import Done
 from mlfleet.core.reconcile.tries import task_of
 from mlfleet.core.text import first_few
 from mlfleet.sagemaker.links import JobLink, LogsLink
-from mlfleet.testjobs import s3
+from mlfleet.testjobs import named_secrets, s3
 from mlfleet.testjobs.backends import backend_for
 from mlfleet.testjobs.cause.planning import plan_controls
 from mlfleet.testjobs.cause.variants import Variants
 from mlfleet.testjobs.matrix.model import Names
 from mlfleet.testjobs.model import Result, RunSettings, Verdict
 from mlfleet.testjobs.publish.document import Report
+from mlfleet.testjobs.publish.notify import report_page
+from mlfleet.testjobs.run import scratch
 from mlfleet.testjobs.run.conclusion import write_report
 from mlfleet.testjobs.run.experiment import ExperimentGoal, ExperimentMemory
 from mlfleet.testjobs.run.plan import RunPlan, make_plan
@@ -41,7 +44,7 @@ _NAMED_FAILURES = 10
 
 
 class PlanTestsOperator(QuickOperator):
-    """Check the matrix, upload the scripts, and return each test's ``PlannedTest``.
+    """Check the matrix, upload the scripts, and return each test's ``PlannedTest``, with its secrets sealed.
 
     It also publishes ``names``, ``folder``, ``artifacts``, ``owners``, ``supersede``, and the reshard's ``spec``,
     ``shards``, ``reshard_timeout`` and ``poll_interval``. With no reshard in the matrix, it skips that task.
@@ -81,7 +84,9 @@ class PlanTestsOperator(QuickOperator):
 
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
         started_at = context["dag_run"].run_after if "dag_run" in context else terms.started_at
+        self.variables = sealing.unseal(self.variables, fernet_key(), sealing.FOR_A_RUN)
         plan, said = await self.plan(aws, terms.owner, started_at)
+        await named_secrets.check(plan.tests)
         for runs_on in {planned.test.runs_on for planned in plan.tests}:
             await backend_for(runs_on, aws).check([each for each in plan.tests if each.test.runs_on == runs_on])
         settings = self._settings(plan, started_at)
@@ -90,6 +95,7 @@ class PlanTestsOperator(QuickOperator):
             said += f". {warning}"
         for uri, archive in plan.uploads.items():
             await s3.put(aws, uri, archive, "application/gzip")
+        await scratch.note(aws, plan, terms.owner)
         return Done(said, (plan, settings))
 
     async def plan(self, aws: Aws, run: Owner, started_at: datetime) -> tuple[RunPlan, str]:
@@ -112,14 +118,19 @@ class PlanTestsOperator(QuickOperator):
             published |= {"spec": plan.spec, "shards": plan.shards, "reshard_timeout": reshard.timeout}
         else:
             published |= internals.skipping_xcom([RESHARD])
-        tests = [planned.model_dump(mode="json") for planned in plan.tests]
+        key = sealing.public_key(fernet_key())
+        tests = [
+            sealing.seal(planned.model_dump(mode="json"), key, context["ti"].run_id)
+            | planned.model_dump(mode="json", include={"test"})
+            for planned in plan.tests
+        ]
         published["names"] = [planned.test.name for planned in plan.tests]
         for index, name in enumerate(published["names"]):
             task_log.info("Map index %d is %s", index, name)
             published[f"test_{index}"] = tests[index]  # So that a task need not pull the whole plan.
-        for key, value in published.items():
+        for name, value in published.items():
             if value is not None:
-                context["ti"].xcom_push(key, value)
+                context["ti"].xcom_push(name, value)
         return tests
 
     def _settings(self, plan: RunPlan, started_at: datetime) -> RunSettings:
@@ -129,7 +140,7 @@ class PlanTestsOperator(QuickOperator):
             artifacts=matrix.artifacts,
             matrix=self.matrix if isinstance(self.matrix, str) and plan.origin != "matrix" else "",
             started_at=started_at,
-            variables=matrix.variables,
+            variables=matrix.shown_variables,
             prices=matrix.prices,
             supersede=supersede,
             bisects=matrix.bisect is not None,
@@ -172,6 +183,8 @@ class RunTestOperator(AwsTask, ReconcileOperator):
         )
         if not (planned and settings):
             raise Unavailable("The plan task has published no such test; clear the plan with all downstream")
+        planned = sealing.unseal(planned, fernet_key(), terms.owner.run_id)
+        secrets.learn(secrets.find(planned["config"]))  # An earlier release's plan sealed nothing.
         pause = self.retry_delay.total_seconds()
         return ExperimentGoal(terms=terms, planned=planned, settings=settings, aws=self._aws(), relaunch_pause=pause)
 
@@ -197,10 +210,8 @@ async def _must_wait(task: Owner) -> bool:
 
 
 class ReportLink(BaseOperatorLink):
-    """A signed address, which opens with no AWS login until it or its credentials expire."""
-
     name = "Report"
-    key = "signed"
+    key = "page"
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         return str(operator.links.get(self.key, ""))
@@ -216,11 +227,17 @@ class ReportOperator(QuickOperator):
 
     Make it a teardown with ``on_failure_fail_dagrun=True``, downstream of every test. Its result
     is published even when it fails, and so are the files, as ``html`` and ``junit``.
+
+    :param signed_link: have the link Report open with no login, for seven days or until its credentials expire.
     """
 
     operator_extra_links = (ReportLink(), ReportConsoleLink())
     reason = "Writing the report"
     links: Mapping[str, str] = {}
+
+    def __init__(self, *, signed_link: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.signed_link = signed_link
 
     async def write(self, aws: Aws, run: Owner, base_url: str) -> Report:
         return await write_report(aws, run, base_url)
@@ -228,8 +245,10 @@ class ReportOperator(QuickOperator):
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
         report = await self.write(aws, terms.owner, conf.get("api", "base_url", fallback="") or "")
         uri = report.html_uri
-        self.links = {"signed": await s3.signed_link(aws, uri), "console": await s3.console_link(aws, uri)}
+        page = await s3.signed_link(aws, uri) if flag("signed_link", self.signed_link) else report_page(terms.owner)
+        self.links = {"page": page, "console": await s3.console_link(aws, uri)}
         task_log.info("The report is at %s", uri)
+        await scratch.sweep(aws, report.settings.artifacts, terms.owner)
         return Done(report.as_json()["summary"], report)
 
     def deliver(self, result: Report, context: Context) -> Any:

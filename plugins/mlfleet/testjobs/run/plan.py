@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mlfleet.core import secrets
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.identity import Owner, fingerprint
@@ -56,7 +57,8 @@ def make_plan(
     sources: Sources | None = None,
 ) -> RunPlan:
     matrix, origin = load_matrix(matrix_source, variables)
-    run = f"{s3.slug(owner.run_id, 48)}-{owner.run_key}"
+    secrets.learn(matrix.hidden)
+    run = folder_name(owner)
     folder = s3.join(matrix.artifacts, run, "")
     plan = RunPlan(matrix, origin, matrix.pick(names, tags), folder, sources=sources or Sources())
     if matrix.reshard:
@@ -69,6 +71,10 @@ def make_plan(
         with prefixed(f"{origin}: tests: {test.name!r}: "):
             plan.tests.append(plan_test(plan, test, code_of(plan, test)))
     return plan
+
+
+def folder_name(run: Owner) -> str:
+    return f"{s3.slug(run.run_id, 48)}-{run.run_key}"
 
 
 def code_of(plan: RunPlan, test: Cell) -> Code | None:
@@ -104,7 +110,7 @@ def plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
         code_uri=code.uri if code else "",
         needs=test.needs or "",
         runner=code is not None,
-        variables=plan.matrix.variables | test.axis_values,
+        variables=plan.matrix.shown_variables | test.axis_values,
         request=fingerprint([request.config, request.endpoint] if served else request.config),
         thresholds=({STARTUP_METRIC: Threshold()} if served else {}) | test.metrics,
         folder=folder,
@@ -121,6 +127,7 @@ def plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
         needs=_index_of(plan, test.needs) if test.needs else None,
         endpoint=request.endpoint,
         poll_interval=plan.matrix.poll_interval,
+        secrets=test.secrets,
     )
 
 

@@ -39,6 +39,8 @@ class Settings(BaseModel):
     hyperparameters: dict[str, Any] = {}
     #: More variables for the script.
     variables: dict[str, str] = {}
+    #: The path of a JSON file of yet more, whose values are starred out of the script's output.
+    secrets: str | None = None
     #: An empty folder that all ranks share, for ``<rank>.log`` and ``<rank>.json``. With none, records go to the log.
     folder: str | None = None
 

@@ -15,6 +15,7 @@ if __name__ == "__main__":
 import ctypes
 import fcntl
 import glob
+import hashlib
 import json
 import re
 import resource
@@ -110,6 +111,51 @@ def load_settings() -> Json:
             given = json.loads(_read(path))
             _replace(path, json.dumps({re.sub("^" + SHIELDED, "", name): text for name, text in given.items()}))
     return settings
+
+
+def scrambled(content: bytes, key: str) -> bytes:
+    """Encrypt or decrypt, with a key that is used once. Of the standard library, only SHAKE gives a key stream."""
+    return bytes(a ^ b for a, b in zip(content, hashlib.shake_256(key.encode()).digest(len(content))))
+
+
+def load_secrets(settings: Json) -> Dict[str, str]:
+    path, key = settings.get("secrets"), settings.get("secrets_key")
+    if not path:
+        return {}
+    with open(os.path.expandvars(path) if key else path, "rb") as file:
+        return dict(json.loads((scrambled(file.read(), key) if key else file.read()).decode()))
+
+
+class Stars:
+    """Takes secrets out of a stream, wherever it is cut. Like ``mlfleet.core.secrets``, it leaves short ones."""
+
+    def __init__(self, secrets: Dict[str, str]) -> None:
+        parts = {part for value in secrets.values() for part in (value.strip(), *map(str.strip, value.splitlines()))}
+        spelled = {
+            text for part in parts if len(part) >= 6 for text in (part, json.dumps(part)[1:-1], repr(part)[1:-1])
+        }
+        self._texts = sorted(map(_bytes, spelled), key=len, reverse=True)
+        self._held = b""
+
+    def hide(self, data: bytes) -> bytes:
+        for text in self._texts:
+            data = data.replace(text, b"***")
+        return data
+
+    def feed(self, data: bytes) -> bytes:
+        """Return what can be shown so far. An end that may begin a secret is held back until more comes, or ``b""``."""
+        if not self._texts:
+            return data
+        shown = self.hide(self._held + data)
+        begun = (
+            at
+            for text in self._texts
+            for at in range(max(len(shown) - len(text) + 1, shown.rfind(b"\n") + 1), len(shown))
+            if text.startswith(shown[at:])
+        )
+        cut = min(begun, default=len(shown)) if data else len(shown)
+        self._held = shown[cut:]
+        return shown[:cut]
 
 
 def script_variables(settings: Json) -> Dict[bytes, bytes]:
@@ -354,8 +400,8 @@ class Silence:
 class Script:
     """The script's process, in a process group of its own: a signal to the runner's group then reaches it only once."""
 
-    def __init__(self, settings: Json, output: Output, silence: Optional[Silence]) -> None:
-        self._output, self._silence = output, silence
+    def __init__(self, settings: Json, output: Output, silence: Optional[Silence], stars: Stars) -> None:
+        self._output, self._silence, self._stars = output, silence, stars
         self.status: Optional[int] = None
         self.ended_at = 0.0
         self.stopped = self.hung = False
@@ -416,7 +462,7 @@ class Script:
             data = os.read(self._pipe, 1 << 20)
             self._open = bool(data)
         if data:
-            self._output.write(data)
+            self._output.write(self._stars.feed(data))
             if self._silence and not self.hung:
                 self._silence.broken()
         else:
@@ -477,11 +523,16 @@ def _kill(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def _explain_to_sagemaker(rank: int, status: int, recent: bytes) -> None:
+def _explain_to_sagemaker(rank: int, status: int, recent: bytes, stars: Stars) -> None:
     """Give the job its FailureReason, unless the script has. The toolkit would quote the record."""
     last_line = recent.strip().rpartition(b"\n")[2]
     with suppress(OSError, KeyError), open(os.path.join(os.environ["SM_OUTPUT_DIR"], "failure"), "xb") as file:
         file.write(b"rank %d ended with status %d: %s" % (rank, status, last_line))
+    with suppress(OSError, KeyError), open(os.path.join(os.environ["SM_OUTPUT_DIR"], "failure"), "r+b") as own:
+        reason = own.read()
+        if stars.hide(reason) != reason:
+            own.seek(0)
+            own.truncate(own.write(stars.hide(reason)))
 
 
 def main() -> int:
@@ -495,16 +546,24 @@ def main() -> int:
         output.leave({**record, "status": 1, "not_launched": True, "size": output.size, "ink": output.ink})
         return 1
     failure = unpack_model(settings)
+    try:
+        secrets = load_secrets(settings)
+    except (OSError, ValueError) as error:
+        failure = _bytes(
+            f"mlfleet: the script was not started, as its secrets cannot be read: {type(error).__name__}\n"
+        )
     if failure:
         output.write(failure)
         output.leave({**record, "status": 1, "size": output.size, "ink": output.ink})
         return 1
     silence = Silence(settings, record["host"]) if settings.get("silence_timeout") else None
-    script = Script(settings, output, silence)
+    settings["variables"], stars = {**settings.get("variables", {}), **secrets}, Stars(secrets)
+    script = Script(settings, output, silence, stars)
     script.wait()
     if silence and not script.hung:
         silence.tell()
     script.end_leftovers()
+    output.write(stars.feed(b""))
     output.finish()
     record.update(status=script.status, ended_at=script.ended_at, stopped=script.stopped)
     record.update(silent_for=silence.limit if silence and script.hung else None, size=output.size, ink=output.ink)
@@ -514,7 +573,7 @@ def main() -> int:
         time.sleep(2 * silence.pace + 0.5)  # This exit ends the job, and other ranks may still be printing stacks.
     status = script.status or int(script.hung)
     if status and not script.stopped and not settings.get("folder"):
-        _explain_to_sagemaker(record["rank"], status, output.recent)
+        _explain_to_sagemaker(record["rank"], status, output.recent, stars)
     return status if status >= 0 else 128 - status
 
 

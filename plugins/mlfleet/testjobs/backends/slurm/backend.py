@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,12 +15,12 @@ from mlfleet.core.jobs.goal import JobGoal
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.slurm import hostlist
-from mlfleet.slurm.jobs.request import JobRequest, check_options
+from mlfleet.slurm.jobs.request import check_options
 from mlfleet.slurm.jobs.status import OWN_CAUSES, Cause
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles
 from mlfleet.testjobs.backends.outputs import MAX_FILE_BYTES, OutputFile, too_large
-from mlfleet.testjobs.backends.slurm.model import HOSTS, LOGS, MODEL, SECRETS, SlurmTest
+from mlfleet.testjobs.backends.slurm.model import HOSTS, LOGS, MODEL, SlurmTest
 from mlfleet.testjobs.backends.slurm.mpi import rank_options
 from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.matrix.needs import MODEL_CHANNEL
@@ -99,17 +98,16 @@ class SlurmBackend(Backend):
             avoid=order.avoid,
             aws=self.aws,
             conn_id=test.conn_id,
-            # Only its secrets are read. ``stage`` returns the request that is sent.
-            request=JobRequest(environment=test.hyperparameters | test.environment),
+            secrets=planned.secrets,
             request_hash=fingerprint(planned.config),
             queue_timeout=planned.queue_timeout,
             retry_failed_workload=False,
         )
 
     def leftover(self, terms: Terms, memory: Mapping[str, Any]) -> JobGoal[Any]:
-        from mlfleet.slurm.jobs.goal import SlurmJobGoal
+        from mlfleet.testjobs.backends.slurm.goal import SlurmTestGoal
 
-        return SlurmJobGoal(terms=terms, request_hash="", print_log=False)
+        return SlurmTestGoal(terms=terms, request_hash="", print_log=False)
 
     async def find_model(self, uri: str) -> str | None:
         """Merge the nodes' folders, as SageMaker does. Hard links cost no space, and of two files one stays."""
@@ -167,11 +165,6 @@ class SlurmBackend(Backend):
                     too_large(name, where) if size > MAX_FILE_BYTES else OutputFile(name, content, where=where)
                 )
         return found
-
-    async def secrets(self, job: JobSummary) -> list[str]:
-        files, folder = await _open(job.output_uri)
-        content, _ = await files.read(f"{folder}/{SECRETS}", 0, MAX_FILE_BYTES)
-        return list(json.loads(content or "[]"))
 
 
 def _summary(conn_id: str, result: Mapping[str, Any], failure: str | None) -> JobSummary:

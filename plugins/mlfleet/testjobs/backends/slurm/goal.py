@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import posixpath
 from collections.abc import Sequence
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
-from mlfleet.core import secrets
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.aws.s3 import S3Address
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.clients.retry import patiently
+from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.jobs.files import ClusterFiles
@@ -19,7 +20,7 @@ from mlfleet.slurm.jobs.goal import SlurmJobGoal, SlurmJobNotes
 from mlfleet.slurm.jobs.hook import connect_queue
 from mlfleet.slurm.jobs.queue import JobQueue
 from mlfleet.slurm.jobs.request import JobRequest, Options
-from mlfleet.testjobs import runner, s3
+from mlfleet.testjobs import named_secrets, runner, s3
 from mlfleet.testjobs.backends.slurm import scripts
 from mlfleet.testjobs.backends.slurm.model import CODE, DATA, HOST_SCRIPT, RUNNER_SETTINGS, SECRETS, SlurmTest
 
@@ -27,6 +28,7 @@ from mlfleet.testjobs.backends.slurm.model import CODE, DATA, HOST_SCRIPT, RUNNE
 MAX_CHANNEL_BYTES = 10 << 30
 MAX_CHANNEL_OBJECTS = 10_000
 _PIECE_BYTES = 16 << 20
+_REMOVAL_SECONDS = 30
 
 
 async def cluster_files(conn_id: str) -> ClusterFiles:
@@ -63,6 +65,11 @@ class SlurmTestGoal(SlurmJobGoal):
     #: The nodes of each of the test's earlier jobs.
     avoid: tuple[tuple[str, ...], ...] = ()
     aws: Aws = Aws()
+    #: The key of each secret's Airflow Variable, by its name in the script's environment.
+    secrets: dict[str, str] = Field(default_factory=dict)
+
+    #: Held for each write of data or secrets, so that none lands after their removal.
+    _writing: asyncio.Lock = PrivateAttr(default_factory=asyncio.Lock)
 
     async def stage(self, queue: JobQueue, jobs_dir: str) -> JobRequest:
         files, test, notes = await cluster_files(self.place_conn_id), self.test, self.notes
@@ -73,27 +80,52 @@ class SlurmTestGoal(SlurmJobGoal):
             script = 'rm -rf -- "$1" && mkdir -m 700 -- "$1" && mkdir -- "$1/$2" && tar -xzf - -C "$1/$2"'
             await files.shell(f"unpack into {folder}", script, folder, CODE, stdin=await s3.get(self.aws, test.code))
             await files.write(f"{folder}/{HOST_SCRIPT}", scripts.host_script(test, folder).encode())
-            await files.write(f"{folder}/{RUNNER_SETTINGS}", scripts.runner_settings(test, folder).document().encode())
             # The code's archive has the runner too, unless an earlier release planned the run.
             for file in (runner.PROGRAM, runner.STARTER):
                 await files.write(f"{folder}/{file.name}", file.read_bytes())
-            if found := secrets.find(test.environment | test.hyperparameters):
-                await files.write(f"{folder}/{SECRETS}", json.dumps(found).encode())
             notes.staging, notes.staged = folder, 0
         for path, source, size in objects[notes.staged :]:
             for offset in range(0, size or 1, _PIECE_BYTES):
                 piece = source | {"Range": f"bytes={offset}-{offset + _PIECE_BYTES - 1}"}
                 body = (await self.aws.call("s3", "GetObject", piece))["Body"] if size else b""
-                await files.write(f"{folder}/{DATA}/{path}", body, offset)
+                await self._write(files, f"{folder}/{DATA}/{path}", body, offset)
             notes.staged += 1
+        settings = scripts.runner_settings(test, folder)
+        if self.secrets:
+            settings.secrets = f"{folder}/{SECRETS}"
+            await self._write(files, settings.secrets, json.dumps(await named_secrets.values(self.secrets)).encode())
+        await self._write(files, f"{folder}/{RUNNER_SETTINGS}", settings.document().encode())
         options = await avoiding(self.avoid, test.options, files) | {"chdir": folder}
         return JobRequest(script=scripts.batch_script(test, folder), options=options, environment=test.environment)
 
+    async def cancel(self) -> None:
+        try:
+            await super().cancel()
+        finally:
+            await self._unstage()
+
     async def wrap_up(self) -> None:
-        await super().wrap_up()
-        if self.memory.ending and (job := self.memory.job):
-            files = await cluster_files(self.place_conn_id)
-            await files.shell("delete the copied data", 'rm -rf -- "$1"', posixpath.join(job.work_dir, DATA))
+        try:
+            await patiently(self._unstage, _REMOVAL_SECONDS)
+        finally:
+            await super().wrap_up()
+
+    async def _write(self, files: ClusterFiles, path: str, data: bytes, offset: int = 0) -> None:
+        async with self._writing:
+            if self._withdrawn:
+                raise TryAgain(f"{self.label} has been withdrawn, so its copy ends here")
+            await files.write(path, data, offset)
+
+    async def _unstage(self) -> None:
+        """Delete the copied data and the secrets, with the runner's settings, whose hyperparameters may hold more."""
+        if not (self.memory.submissions or self.memory.job):  # It is counted before anything is copied.
+            return
+        files, job = await cluster_files(self.place_conn_id), self.memory.job
+        folder = job.work_dir if job else posixpath.join(await files.jobs_dir(), self.memory.name)
+        async with self._writing:
+            self.notes.staging = ""
+            paths = (f"{folder}/{name}" for name in (SECRETS, RUNNER_SETTINGS, DATA))
+            await files.shell("delete the copied data", 'rm -rf -- "$@"', *paths)
 
     async def _objects(self, channel: str, uri: str) -> list[tuple[str, dict[str, str], int]]:
         """Return each object's path among the channels' folders, the request that reads it, and its size."""

@@ -18,7 +18,7 @@ LOGS = "logs"
 MODEL = "model"
 HOST_SCRIPT = "host.sh"
 RUNNER_SETTINGS = "runner.json"
-#: The values to hide wherever the job's log is shown.
+#: The values of the test's ``secrets``, for as long as the job has not ended.
 SECRETS = "secrets.json"
 
 
