@@ -3,10 +3,12 @@
 import re
 from urllib.parse import unquote
 
+from mlfleet.core import sealing
 from mlfleet.core.clock import utcnow
 from mlfleet.sandbox.server import Response, StandIn
 
-PARAMS = ("tests", "matrix", "tags", "variables", "supersede", "record")
+PARAMS = ("tests", "matrix", "tags", "variables", "supersede", "record", "again", "upload", "time_limit")
+FERNET_KEY = "the key of this Airflow"
 
 
 class RestApi(StandIn):
@@ -16,6 +18,8 @@ class RestApi(StandIn):
         super().__init__()
         self.token = "first"
         self.dag = {"is_paused": False, "params": {name: {} for name in PARAMS}}
+        self.dag["params"]["matrix"] = {"value": "suite.json"}
+        self.dag["params"]["variables"] = {"schema": {sealing.KEY_IN_SCHEMA: sealing.public_key(FERNET_KEY)}}
         self.runs = {}
         self.xcom = {}
         self.ends = True
@@ -39,19 +43,29 @@ class RestApi(StandIn):
             case "GET", ["training_tests", "details"]:
                 return Response.json(self.dag)
             case "POST", ["training_tests", "dagRuns"]:
-                body = request.json()
-                if body["dag_run_id"] in self.runs:
-                    return refusal(409, {"reason": "Unique constraint violation"})
-                return Response.json(self.runs.setdefault(body["dag_run_id"], body | {"state": "queued"}))
+                return self._start(request.json())
             case method, ["training_tests", "dagRuns", run_id] if run_id in self.runs:
                 self.runs[run_id] |= request.json() if method == "PATCH" else {"state": "failed"} if self.ends else {}
                 return Response.json(self.runs[run_id])
+            case "POST", [*_, task_id, "xcomEntries"]:
+                return self._create(task_id, request.json())
             case "GET", [*_, "~", "xcomEntries"]:
                 return self._listing(request.query)
             case "GET", [*_, task_id, "xcomEntries", key]:
                 if entry := self.xcom.get((task_id, key, int(request.query["map_index"]))):
                     return Response.json({"value": entry[0]})
         return refusal(404, "Not found")
+
+    def _start(self, body):
+        if body["dag_run_id"] in self.runs:
+            return refusal(409, {"reason": "Unique constraint violation"})
+        return Response.json(self.runs.setdefault(body["dag_run_id"], body | {"state": "queued"}))
+
+    def _create(self, task_id, body):
+        if (task_id, body["key"], -1) in self.xcom:
+            return refusal(409, "It already exists")
+        self.push(task_id, **body)
+        return Response.json(body, 201)
 
     def _listing(self, query):
         entries = [

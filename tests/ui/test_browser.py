@@ -30,7 +30,7 @@ SETTINGS = {
 @pytest.mark.timeout(1800)
 def test_a_user_triggers_the_tests_sees_a_ticket_queue_and_opens_the_report(live_airflow, tmp_path):
     chromium = program("chromium")
-    for dag_id in ("training_tests", "slurm_resume"):
+    for dag_id in ("training_tests", "slurm_resume", "train_and_evaluate"):
         shutil.copy(ROOT / "dags" / f"{dag_id}.py", tmp_path)
     with (
         Sandbox(ROOT / "include") as sandbox,
@@ -50,7 +50,8 @@ def test_a_user_triggers_the_tests_sees_a_ticket_queue_and_opens_the_report(live
         )
         try:
             log_in(page, live.home)
-            run = trigger_from_the_form(page, live)
+            check_a_number_out_of_range_is_refused(page, live, tmp_path)
+            run = trigger_from_the_form(page, live, tmp_path)
             fleet = open_fleet(page)
             queued = fleet.locator("#pools tr", has_text="queued #1")
             expect(queued).to_contain_text("training_tests")
@@ -75,7 +76,11 @@ def test_a_user_triggers_the_tests_sees_a_ticket_queue_and_opens_the_report(live
         report = fleet.frame_locator("dialog iframe")
         expect(report.locator("body")).to_contain_text("hidden-layer")
         expect(report.locator("body")).to_contain_text(run.run_id)
-        fleet.get_by_role("button", name="Close").click()
+        report.get_by_role("link", name="Task log").first.click()
+        expect(page).to_have_url(re.compile(r"/dags/training_tests/runs/manual.*/tasks/test\.train/mapped/\d"))
+        expect(page.locator("iframe[title=Fleet]")).to_have_count(0)
+        fleet = open_fleet(page)
+        expect(fleet.locator("#reports")).to_contain_text("training_tests.yaml")
 
         expect(fleet.locator("html")).not_to_contain_class("dark")
         page.get_by_role("button", name="User").click()
@@ -91,7 +96,24 @@ def test_a_user_triggers_the_tests_sees_a_ticket_queue_and_opens_the_report(live
             assert live.http.get(f"/mlfleet{address}").status_code == 200
             assert httpx.get(f"{live.home.url}/mlfleet{address}", trust_env=False, timeout=60).status_code == 401
 
+        check_the_form_keeps_a_version(page, live)
+        page.set_viewport_size({"width": 1440, "height": 900})
+        live.api("DELETE", run.path)
+        page.goto(live.home.url)
+        fleet = open_fleet(page)
+        fleet.get_by_role("link", name="Tests", exact=True).click()
+        (link := fleet.locator(".tile a[data-report]")).click()
+        expect(report.locator("body")).to_contain_text(run.run_id)
+        page.screenshot(path=tmp_path / "deleted-run.png")
+        fleet.get_by_role("button", name="Close").click()
+
+        # Airflow's own polling would take the whole page to the login first.
+        page.route("**/ui/**", lambda route: None)
         page.context.clear_cookies()
+        link.click()
+        expect(report.locator("body")).to_contain_text("You are logged out")
+        page.screenshot(path=tmp_path / "logged-out.png")
+        page.unroute_all(behavior="ignoreErrors")
         page.goto(
             f"{live.home.url}/mlfleet/report?{urlencode({'dag_id': run.dag_id, 'run_id': run.run_id})}&task_id=report"
         )
@@ -114,12 +136,48 @@ def check_a_failed_resume_on_a_phone(page, fleet, live, sandbox, run):
     assert unreadable(fleet.locator("html")) == []
 
 
-def trigger_from_the_form(page, live):
-    live.unpause("training_tests")
-    page.goto(f"{live.home.url}/dags/training_tests")
+def open_the_form(page, live, dag_id):
+    live.unpause(dag_id)
+    page.goto(f"{live.home.url}/dags/{dag_id}/runs")
     page.get_by_test_id("trigger-dag-button").click()
-    form = page.get_by_role("dialog")
+    return page.get_by_role("dialog")
+
+
+def check_a_number_out_of_range_is_refused(page, live, tmp_path):
+    form = open_the_form(page, live, "train_and_evaluate")
+    for name, typed, usual in (("epochs", "0", "20"), ("least_accuracy", "95", "0.9")):
+        (field := form.locator(f"input[name=element_{name}]")).fill(typed)
+        field.blur()
+        with page.expect_response(lambda reply: reply.request.method == "POST") as sent:
+            form.get_by_test_id("trigger-dag-submit").click()
+        assert (sent.value.status, name in sent.value.text()) == (400, True)
+        expect(field).to_have_value(typed)
+        page.screenshot(path=tmp_path / f"{name}.png")
+        field.fill(usual)
+    assert live.runs("train_and_evaluate") == []
+
+
+def check_the_form_keeps_a_version(page, live):
+    page.set_viewport_size({"width": 1440, "height": 1200})
+    form = open_the_form(page, live, "training_tests")
+    form.locator("#element_variables").fill('{"tag": 1.10}')
+    form.locator("#element_matrix").fill("frameworks.yaml")
+    form.locator("#element_tests").fill("matmul")
+    form.locator("#element_tests").blur()
+    with page.expect_response(lambda reply: reply.request.method == "POST") as sent:
+        form.get_by_test_id("trigger-dag-submit").click()
+    (run,) = (run for run in live.runs("training_tests") if run.run_id == sent.value.json()["dag_run_id"])
+    run.wait_for("plan", "success")
+    assert (run.xcom("plan", "run")["variables"]["tag"], run.xcom("plan", "run")["record"]) == ("1.10", False)
+    run.mark("failed")
+
+
+def trigger_from_the_form(page, live, tmp_path):
+    form = open_the_form(page, live, "training_tests")
     expect(form).to_contain_text("The names of the tests to run")
+    expect(form).to_contain_text("Yes, unless the run has a supersede key or other variables")
+    form.get_by_text("Feed the baselines").scroll_into_view_if_needed()
+    page.screenshot(path=tmp_path / "form.png")
     form.get_by_test_id("trigger-dag-submit").click()
     wait_until(lambda: live.runs("training_tests"), "the form's run", 120, interval=0.5)
     expect(form).to_have_count(0)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -11,6 +14,7 @@ import httpx
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
 from mlfleet.core import sealing, secrets
+from mlfleet.core.airflow.settings import PLAIN_COPY
 from mlfleet.core.errors import TryAgain, WrongRequest
 
 URL_VARIABLE = "MLFLEET_AIRFLOW_URL"
@@ -20,6 +24,7 @@ PASSWORD_VARIABLE = "MLFLEET_AIRFLOW_PASSWORD"  # noqa: S105
 
 _LOGIN = "/auth/token"
 _PAGE = 100
+_TOKEN_SECONDS = 60
 
 
 class AirflowApi:
@@ -27,16 +32,29 @@ class AirflowApi:
 
     :param environ: holds the token, or the user and password.
     :param warn: is told of each outage, once.
+    :param token_command: a shell command that prints a token. It takes the place of the other logins.
     """
 
-    def __init__(self, url: str, environ: Mapping[str, str], *, patience: float, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        url: str,
+        environ: Mapping[str, str],
+        *,
+        patience: float,
+        warn: Callable[[str], None],
+        token_command: str | None = None,
+    ) -> None:
         self.url = _checked(url)
         self.patience = patience
         self._warn = warn
-        self._token = environ.get(TOKEN_VARIABLE, "").strip()
+        self._token_command = token_command
+        self._token = _printed_token(token_command) if token_command else environ.get(TOKEN_VARIABLE, "").strip()
         self._login = {"username": environ.get(USER_VARIABLE), "password": environ.get(PASSWORD_VARIABLE)}
         if not (self._token or all(self._login.values())):
-            raise WrongRequest(f"There is no login: set {TOKEN_VARIABLE}, or {USER_VARIABLE} and {PASSWORD_VARIABLE}")
+            raise WrongRequest(
+                f"There is no login: set {TOKEN_VARIABLE}, or {USER_VARIABLE} and {PASSWORD_VARIABLE}, "
+                "or give --token-command"
+            )
         if not (self._token.isascii() and self._token.isprintable()):
             raise WrongRequest(f"{TOKEN_VARIABLE} holds a line break or another character that no token has")
         self._http = httpx.Client(base_url=self.url, timeout=httpx.Timeout(30, connect=10))
@@ -64,7 +82,15 @@ class AirflowApi:
     def _call(self, method: str, path: str, excused: int, **options: Any) -> Any:
         response = self._send(method, path, self._token, **options) if self._token else None
         # Airflow answers 401 to a token that has expired, and 403 to one whose signing key has changed.
-        if response is None or (response.status_code in (401, 403) and all(self._login.values())):
+        refused = response is None or response.status_code in (401, 403)
+        # A managed service's proxy sends an expired token to its login page instead.
+        if self._token_command and (refused or (response and response.is_redirect)):
+            try:
+                self._token = _printed_token(self._token_command)
+            except WrongRequest as error:  # It has worked before, so its own service may be away.
+                raise TryAgain(str(error)) from None
+            response = self._send(method, path, self._token, **options)
+        elif response is None or (refused and all(self._login.values())):
             self._token = self._read(self._send("POST", _LOGIN, "", json=self._login))["access_token"]
             response = self._send(method, path, self._token, **options)
         return None if response.status_code == excused else self._read(response)
@@ -94,6 +120,7 @@ class AirflowApi:
         if response.is_success:
             return reply
         login = f"{USER_VARIABLE} and {PASSWORD_VARIABLE}" if all(self._login.values()) else TOKEN_VARIABLE
+        login = "--token-command" if self._token_command else login
         fix = f"; check {login}, and that user's permissions" if response.status_code in (401, 403) else ""
         raise WrongRequest(f"Airflow refused {asked}: {reply.get('detail')}{fix}")
 
@@ -128,8 +155,12 @@ class DagRun:
         body = {"dag_run_id": self.run_id, "logical_date": None, "conf": conf}
         self.api.call("POST", self.path.rpartition("/")[0], body, excused=httpx.codes.CONFLICT)
 
+    def params(self) -> dict[str, Any]:
+        """Return the DAG's params, each with its default ``value`` and its ``schema``."""
+        return dict(self.api.call("GET", f"/dags/{quote(self.dag_id, safe='')}/details")["params"] or {})
+
     def public_key(self) -> str:
-        params = self.api.call("GET", f"/dags/{quote(self.dag_id, safe='')}/details")["params"] or {}
+        params = self.params()
         for param in params.values():
             if key := param.get("schema", {}).get(sealing.KEY_IN_SCHEMA):
                 return str(key)
@@ -148,14 +179,43 @@ class DagRun:
             self.api.call("PATCH", self.path, {"state": "failed", "note": why})
 
     def xcom(self, task_id: str, key: str = "return_value", map_index: int = -1) -> Any:
-        path = f"{self.path}/taskInstances/{task_id}/xcomEntries/{key}"
-        entry = self.api.call("GET", path, excused=httpx.codes.NOT_FOUND, map_index=map_index, deserialize=True)
+        """Prefer an XCom's plain copy, which exists where an XCom backend holds the XCom itself."""
+        get = partial(self.api.call, "GET", excused=httpx.codes.NOT_FOUND, map_index=map_index, deserialize=True)
+        path = f"{self.path}/taskInstances/{task_id}/xcomEntries/"
+        entry = get(path + PLAIN_COPY + key) or get(path + key)
         return entry["value"] if entry else None
+
+    def post_xcom(self, task_id: str, key: str, value: str) -> None:
+        path = f"{self.path}/taskInstances/{task_id}/xcomEntries"
+        self.api.call("POST", path, {"key": key, "value": value}, excused=httpx.codes.CONFLICT)
 
     def xcoms(self, key: str) -> Iterator[dict[str, Any]]:
         """Yield every task's entry under a key, newest first and without its value."""
         path = f"{self.path}/taskInstances/~/xcomEntries"
         return self.api.listing(path, "xcom_entries", xcom_key=key, order_by="-timestamp")
+
+
+def _printed_token(command: str) -> str:
+    """Its output is never quoted, since it may be a token."""
+    try:
+        # In a session of its own, so that the Ctrl-C which ends a run does not end the login that is needed for that.
+        done = subprocess.run(  # noqa: S602
+            command,
+            shell=True,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_TOKEN_SECONDS,
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise WrongRequest(f"--token-command: it printed no token within {_TOKEN_SECONDS} s") from None
+    if done.returncode:
+        said = "".join(f": {line[:300]}" for line in done.stderr.strip().splitlines()[-1:])
+        raise WrongRequest(f"--token-command: it exited with {done.returncode}{said}")
+    if not re.fullmatch(r"[!-~]+", token := done.stdout.strip()):
+        raise WrongRequest("--token-command: it must print just the token, on one line")
+    return token
 
 
 def _checked(url: str) -> str:

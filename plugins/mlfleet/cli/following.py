@@ -11,6 +11,8 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+from functools import partial
+from itertools import combinations
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self
@@ -18,7 +20,7 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 from mlfleet.cli.airflow_api import URL_VARIABLE, AirflowApi, DagRun
-from mlfleet.cli.progress import Progress
+from mlfleet.cli.progress import Progress, one_line
 from mlfleet.cli.selection import assignments as assignments
 from mlfleet.core.clock import monotonic, utcnow
 from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
@@ -43,6 +45,8 @@ class Exit(IntEnum):
 #: Shows and saves the report of a run that has ended, given why the command stopped it, if it did. It returns the
 #: exit code, and what the report alone does not explain.
 Conclude = Callable[[DagRun, Progress, Mapping[str, Path], str], tuple[Exit, str]]
+#: Starts a run with this conf, in a command's own way.
+Start = Callable[[argparse.Namespace, DagRun, Mapping[str, Any], Progress], None]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +56,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--html", type=Path, metavar="FILE", help="write the HTML report here")
     add("--dag", default=DAG_ID, metavar="ID", help=f"your copy of the DAG; by default {DAG_ID}")
     add("--timeout", metavar="SECONDS", help="end the run if it takes longer")
+    add("--token-command", metavar="CMD", help="a shell command that prints a token; it runs again when that expires")
     add("--patience", default="300", metavar="SECONDS", help="how long Airflow may stay away; by default 300")
 
 
@@ -66,7 +71,8 @@ def leave_junit(files: Mapping[str, Path], why: str) -> None:
     suites = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(suites, "testsuite", name="mlfleet test", tests="1", errors="1")
     case = ElementTree.SubElement(suite, "testcase", classname="mlfleet test", name="run")
-    ElementTree.SubElement(case, "error", message=printable(" ".join(why.split())))
+    error = ElementTree.SubElement(case, "error", message=printable(" ".join(why.split())))
+    error.text = "\n".join(map(printable, why.splitlines()))
     ElementTree.ElementTree(suites).write(file, encoding="utf-8", xml_declaration=True)
 
 
@@ -77,6 +83,7 @@ def follow_run(
     conclude: Conclude,
     outputs: Sequence[str],
     on_trouble: Callable[[Mapping[str, Path], str], None] = lambda files, why: None,
+    start: Start = lambda args, run, conf, progress: run.start(conf),
 ) -> int:
     """Start a run, show it until it ends, and return the command's exit code.
 
@@ -85,7 +92,7 @@ def follow_run(
     """
 
     def work(files: Mapping[str, Path], interruption: Interruption) -> tuple[Exit, str]:
-        return _run(args, dag_id, conf(args), conclude, files, interruption)
+        return _run(args, dag_id, conf(args), start, conclude, files, interruption)
 
     return guarded(args, work, outputs, on_trouble)
 
@@ -109,7 +116,8 @@ def guarded(
             code, why = Exit.NO_VERDICT, f"The command broke: {error!r}"
         if why:
             on_trouble(files, why)
-            print(f"mlfleet {args.command}: {why}", file=sys.stderr)
+            for line in why.splitlines():
+                print(f"mlfleet {args.command}: {one_line(line)}", file=sys.stderr)
     return 128 + interruption.number if interruption.number else code
 
 
@@ -140,6 +148,7 @@ def _run(
     args: argparse.Namespace,
     dag_id: str,
     conf: Mapping[str, Any],
+    start: Start,
     conclude: Conclude,
     files: Mapping[str, Path],
     interruption: Interruption,
@@ -149,15 +158,18 @@ def _run(
     if not (url := args.url or os.environ.get(URL_VARIABLE)):
         raise WrongRequest(f"Give --url or set {URL_VARIABLE}. Beside 'mlfleet up', run: source .sandbox/env")
     patience = seconds("--patience", args.patience, allow_zero=True)
-    api = AirflowApi(url, os.environ, patience=patience, warn=lambda text: progress.say("airflow", text, "yellow"))
+    warn = partial(progress.say, "airflow", style="yellow")
+    api = AirflowApi(url, os.environ, patience=patience, warn=warn, token_command=args.token_command)
     interruption.api = api
-    _check_dag(api, dag_id, conf)
+    # With its own time limit the run also ends if this command is killed. An older copy of the DAG has none.
+    if "time_limit" in _checked_params(api, dag_id, conf) and args.timeout is not None:
+        conf = {**conf, "time_limit": timeout}
     if interruption.number:
         return Exit.NO_VERDICT, "Interrupted before anything was started"
     dag_run = DagRun(api, dag_id, f"ci__{utcnow():%Y-%m-%dT%H:%M:%S}_{secrets.token_hex(4)}")
     accepted = False
     try:
-        dag_run.start(conf)
+        start(args, dag_run, conf, progress)
         accepted = True
         progress.say("run", dag_run.link)
         stopped = _follow(dag_run, progress, interruption, timeout, args.command)
@@ -172,8 +184,9 @@ def _run(
 
 def _emptied(files: dict[str, Path]) -> dict[str, Path]:
     """Check that the files can be written, and remove an earlier run's, which CI would publish as this one's."""
-    if len({file.resolve() for file in files.values()}) < len(files):
-        raise WrongRequest(f"{' and '.join(f'--{kind}' for kind in files)} name the same file")
+    for first, second in combinations(files, 2):
+        if files[first].resolve() == files[second].resolve():
+            raise WrongRequest(f"--{first} and --{second} name the same file")
     for kind, file in files.items():
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -185,7 +198,7 @@ def _emptied(files: dict[str, Path]) -> dict[str, Path]:
     return files
 
 
-def _check_dag(api: AirflowApi, dag_id: str, conf: Mapping[str, Any]) -> None:
+def _checked_params(api: AirflowApi, dag_id: str, conf: Mapping[str, Any]) -> Mapping[str, Any]:
     dag = api.call("GET", f"/dags/{quote(dag_id, safe='')}/details", excused=404)
     if dag is None:
         raise WrongRequest(f"{api.url} has no DAG {dag_id!r}; check --url and --dag, and Airflow's import errors")
@@ -194,6 +207,7 @@ def _check_dag(api: AirflowApi, dag_id: str, conf: Mapping[str, Any]) -> None:
     # Airflow accepts any conf. An older copy of the DAG would test the wrong image, and pass.
     if unknown := sorted(conf.keys() - (dag["params"] or {}).keys()):
         raise WrongRequest(f"The DAG {dag_id} has no param {unknown[0]!r}; update it from the one in 'mlfleet init'")
+    return dict(dag["params"] or {})
 
 
 def _follow(run: DagRun, progress: Progress, interruption: Interruption, timeout: float, command: str) -> str:

@@ -17,7 +17,10 @@ from mlfleet.core.clock import monotonic
 
 #: An XCom is stamped before it is committed, and by the clock of whichever API server took it.
 _LATE_WRITES = timedelta(seconds=30)
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
+#: The first character of GitHub's "::error::", which counts at a line's start, and of "##[error]" and the like of Azure
+#: and TeamCity, which count anywhere.
+_CI_COMMAND = re.compile(r"^\s*:(?=:)|#(?=#(?:vso|teamcity)?\[)")
 _LOG_WIDTH = 200
 
 
@@ -28,7 +31,7 @@ class _Console(Console):
 
 
 class Progress:
-    """A line for each change in a task's status. A look costs two listings, and one read for each change."""
+    """A line for each change in a task's status. A look costs two listings, and up to two reads for each change."""
 
     def __init__(self, *, to_stderr: bool = False) -> None:
         self.console = _Console(markup=False, highlight=False, emoji=False, stderr=to_stderr)
@@ -43,7 +46,7 @@ class Progress:
 
     def say(self, who: str, what: str, style: str = "") -> None:
         elapsed = f"{monotonic() - self._began:4.0f} s  "
-        line = Text.assemble((elapsed, "dim"), (f"{_one_line(who):<22} ", "bold"), (_one_line(what), style))
+        line = Text.assemble((elapsed, "dim"), (f"{one_line(who):<22} ", "bold"), (one_line(what), style))
         self.console.print(line, soft_wrap=True)
 
     def look(self, run: DagRun) -> str | None:
@@ -65,17 +68,17 @@ class Progress:
         table.columns[0].overflow = "fold"
         remarks = []
         for test in result["tests"]:
-            name, passed = _one_line(test["name"]), test["verdict"] == "passed"
+            name, passed = one_line(test["name"]), test["verdict"] == "passed"
             colour = "green" if passed else "red" if test["fails_the_run"] else "yellow"
             verdict = test["verdict"] + " on retry" * bool(test.get("passed_on_retry"))
             queued = "" if test["queue_seconds"] is None else str(timedelta(seconds=round(test["queue_seconds"])))
             metrics = (f"{key} {'none' if value is None else f'{value:.6g}'}" for key, value in test["metrics"].items())
             cells = (Text(name), Text(verdict + " (quarantine)" * test["quarantine"], colour), Text(queued))
-            table.add_row(*cells, Text(_one_line(", ".join(metrics))))
+            table.add_row(*cells, Text(", ".join(map(one_line, metrics))))
             said = [test["reason"]] * (not passed) + test.get("notes", [])
-            remarks += [Text.assemble((f"{name}: ", colour), _one_line(each)) for each in said]
+            remarks += [Text.assemble((f"{name}: ", colour), one_line(each)) for each in said]
         self.console.print("", table, "", sep="\n")
-        self.console.print(*remarks, _one_line(result["summary"]), sep="\n", soft_wrap=True)
+        self.console.print(*remarks, one_line(result["summary"]), sep="\n", soft_wrap=True)
 
     def _changes(self, run: DagRun, key: str) -> Iterator[tuple[datetime, str, str, int]]:
         read = self._read[key]
@@ -92,6 +95,6 @@ class Progress:
         return self._names[index] if 0 <= index < len(self._names) else task_id
 
 
-def _one_line(text: str) -> str:
-    # A reason quotes the job's output. At the start of a line, GitHub Actions would take "::" for a command.
-    return _CONTROL.sub(" ", text)
+def one_line(text: str) -> str:
+    """Return text from a matrix, a job or Airflow as a line that steers neither a terminal nor a CI service."""
+    return _CI_COMMAND.sub(r"\g<0> ", _CONTROL.sub(" ", text))

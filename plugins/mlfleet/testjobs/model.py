@@ -136,6 +136,8 @@ class RunSettings(BaseModel):
     supersede: str | None = None
     #: Whether it feeds the baselines.
     record: bool = False
+    #: It tests the files that ``mlfleet test --upload`` sent.
+    uploaded: bool = False
     #: Whether a regression that an image caused starts a search for the build.
     bisects: bool = False
 
@@ -318,6 +320,8 @@ class Result(BaseModel):
     # Only a whole test has the rest.
     steps: list[StepSummary] = []
     passed_on_retry: bool = False
+    #: The earlier run whose pass this is, for a test that was not run again.
+    passed_in: str = ""
     notes: list[str] = []
     #: How many of its recent runs passed at the first try, and how many were judged.
     pass_rate: tuple[int, int] | None = None

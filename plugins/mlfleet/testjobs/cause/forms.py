@@ -14,6 +14,7 @@ from mlfleet.testjobs.cause.operators import PlanComparisonOperator, PlanSearchO
 from mlfleet.testjobs.matrix.fields import MAX_JOBS, USUAL_MAX_JOBS
 from mlfleet.testjobs.publish.notify import NotifyCulpritOperator
 from mlfleet.testjobs.run.operators import PlanTestsOperator
+from mlfleet.testjobs.run.params import variables_param
 
 _TASKS = """
 - **plan** says the most that the run can cost, before any job starts.
@@ -39,18 +40,19 @@ def _text(title: str, description: str) -> Param:
 
 def _budget(usual: str) -> Param:
     description = f"The most jobs for one test. By default {usual}."
-    return Param(None, type=["integer", "null"], minimum=1, maximum=MAX_JOBS, title="Budget", description=description)
+    # Under allOf, since the form would silently move a value to the nearest limit.
+    limits = [{"minimum": 1, "maximum": MAX_JOBS}]
+    return Param(None, type=["integer", "null"], allOf=limits, title="Budget", description=description)
 
 
 def _comparison_params() -> dict[str, Param]:
     fernet_key = settings.fernet_key()
     key: dict[str, Any] = {sealing.KEY_IN_SCHEMA: sealing.public_key(fernet_key)} if fernet_key else {}
 
-    def side(name: str, example: str) -> Param:
-        description = f'The variables of the {name} side, such as {{"tag": "{example}"}}.'
-        return Param({}, type=["object", "null"], title=name.capitalize(), description=description, **key)
-
-    return {"base": side("base", "1.9"), "new": side("new", "1.10-rc1"), "max_jobs": _budget(str(USUAL_MAX_JOBS))}
+    sides = {
+        name: variables_param(name.capitalize(), f"The variables of the {name} side", **key) for name in ("base", "new")
+    }
+    return sides | {"max_jobs": _budget(str(USUAL_MAX_JOBS))}
 
 
 def _search_params() -> dict[str, Param]:

@@ -21,8 +21,8 @@ from mlfleet.testjobs.cause.answers import Answers, write_answers
 from mlfleet.testjobs.cause.questions import announcement, plan_comparison, plan_search
 from mlfleet.testjobs.cause.variants import Variants
 from mlfleet.testjobs.matrix.fields import Variables
-from mlfleet.testjobs.matrix.model import Cell, Matrix, Names, load_matrix
-from mlfleet.testjobs.run.operators import PlanTestsOperator, ReportOperator
+from mlfleet.testjobs.matrix.model import Cell, Matrix, Names, as_variables, load_matrix
+from mlfleet.testjobs.run.operators import PlanTestsOperator, ReportOperator, publish_report
 from mlfleet.testjobs.run.plan import RunPlan, make_plan
 from mlfleet.testjobs.run.results import RESULT_KEY
 
@@ -128,8 +128,8 @@ class AnswerOperator(ReportOperator):
 
     def deliver(self, result: Any, context: Context) -> Any:
         assert isinstance(result, Answers)
-        context["ti"].xcom_push("html", result.html)
-        if (given := result.as_json())["passed"]:
+        publish_report(context, given := result.as_json(), html=result.html)
+        if given["passed"]:
             return given
         context["ti"].xcom_push(RESULT_KEY, given)
         raise WorkFailed(f"{given['summary']}; see {result.html_uri}", retryable=False)
@@ -142,7 +142,7 @@ def _named(matrix: Matrix, names: Names, tags: Names) -> Sequence[Cell]:
 
 def _variables(side: str, given: Any) -> dict[str, str]:
     given = sealing.unseal(given, fernet_key(), sealing.FOR_A_RUN)
-    return config.validate(Variables, {"variables": given or None}, side).variables
+    return config.validate(Variables, {"variables": as_variables(given, side)}, side).variables
 
 
 def _count(given: Any) -> int | None:

@@ -111,9 +111,10 @@ async def _like_last_good(
 async def _as_main(variants: Variants, planned: PlannedTest, control: PlannedTest | None) -> dict[str, PlannedTest]:
     """Main may have got worse since its last recorded run, and a pull request must not be blamed for that."""
     with suppress(WrongRequest):
-        if variants.plan.matrix.overridden:
-            await variants.look_up([recipe := variants.recipe(planned.test.name, {})])
-            main = variants.planned(recipe)
+        if variants.plan.matrix.overridden or variants.main:
+            own = variants.main or variants
+            await own.look_up([recipe := own.recipe(planned.test.name, {})])
+            main = own.planned(recipe)
             if all(job_of(main) != job_of(other) for other in (planned, control) if other):
                 return {MAIN: main}
     return {}

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.inputs.config import Source
 from mlfleet.testjobs.backends import Code
 from mlfleet.testjobs.images.reference import Reference, pinned
 from mlfleet.testjobs.images.registries import Registries
-from mlfleet.testjobs.matrix.model import Cell, Matrix, load_matrix
+from mlfleet.testjobs.matrix.model import Cell, Matrix, MatrixSource, load_from
 from mlfleet.testjobs.model import PlannedTest
 from mlfleet.testjobs.run.plan import RunPlan, code_of, plan_test
 
@@ -34,8 +33,10 @@ class Variants:
     """Makes the variants of one run's tests. Each image is looked up once, so that all its jobs get the same."""
 
     plan: RunPlan
-    source: Source
+    source: MatrixSource
     aws: Aws
+    #: In a run that tests an upload, the variants of the matrix and the code on Airflow's side.
+    main: Variants | None = None
     #: None for an image that its registry does not have.
     _digests: dict[str, str | None] = field(default_factory=dict)
     _asked: set[str] = field(default_factory=set)
@@ -50,7 +51,7 @@ class Variants:
         matrix = self.plan.matrix
         if variables is not None:
             if (key := tuple(sorted(variables.items()))) not in self._matrices:
-                self._matrices[key] = load_matrix(self.source, variables)[0]
+                self._matrices[key] = load_from(self.source, variables)[0]
             matrix = self._matrices[key]
         if not (cell := next((each for each in matrix.tests if each.name == name), None)):
             raise WrongRequest(f"with other values for its variables, the matrix has no test named {name!r}")

@@ -386,6 +386,8 @@ class MatrixSettings(Variables):
     """Seconds between looks at the reshard, the queue and the jobs."""
     schedule: Annotated[Text, AfterValidator(cron_expression)] | None = None
     """When the suite runs by itself, as a cron expression in UTC. null for never."""
+    uploads: bool = False
+    """Whether mlfleet test --upload may replace this matrix's tests and their code with a checkout's."""
     reshard: Reshard | None = None
     prices: dict[Name, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
     """Money for an instance-hour, by instance type or Slurm partition."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import ConfigDict, Field, field_validator
@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field, field_validator
 from mlfleet.core import secrets
 from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.identity import fingerprint
-from mlfleet.core.inputs import config
+from mlfleet.core.inputs import config, documents
 from mlfleet.core.inputs.config import UserModel
 from mlfleet.testjobs.matrix import needs
 from mlfleet.testjobs.matrix.axes import Expander, cell_name, kept_as_text
@@ -153,8 +153,26 @@ def load_matrix(
     ), origin
 
 
+#: A matrix, or what loads one with given variables in ``load_matrix``'s place.
+MatrixSource = config.Source | Callable[[Mapping[str, Any] | None], tuple[Matrix, str]]
+
+
+def load_from(source: MatrixSource, variables: Mapping[str, Any] | None) -> tuple[Matrix, str]:
+    return source(variables) if callable(source) else load_matrix(source, variables)
+
+
+def as_variables(given: Any, origin: str = "this run") -> dict[str, Any]:
+    """Take a run's variables as a mapping, or as the text that a form sends."""
+    if isinstance(given, str):
+        # The comment has JSON read as YAML, whose loader keeps 1.10 as it was typed.
+        given = documents.parse(f"{given}\n#", f"{origin}: variables")
+    if given and not isinstance(given, Mapping):
+        raise WrongRequest(f'{origin}: variables: write them like {{"tag": "1.10"}}')
+    return dict(given or {})
+
+
 def _overrides(given: Any, declared: Mapping[str, str], origin: str) -> dict[str, str]:
-    overrides = config.validate(Variables, {"variables": given or None}, "this run").variables
+    overrides = config.validate(Variables, {"variables": as_variables(given)}, "this run").variables
     for name in overrides:
         if name not in declared:
             hint = _hint(name, declared)

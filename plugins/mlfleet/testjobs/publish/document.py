@@ -36,6 +36,7 @@ class Report:
             "passed": not failing,
             "status": "passed" if not failing else "failed" if judged and not stopped else "no verdict",
             "summary": report.summary(self.results),
+            "matrix": self.settings.matrix,
             "variables": self.settings.variables,
             "cost": report.Spending.of(self.results).cost,
             "recorded": self.recorded,

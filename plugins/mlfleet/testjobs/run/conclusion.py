@@ -26,8 +26,9 @@ from mlfleet.testjobs.judge.junit import read_cases
 from mlfleet.testjobs.model import JobSummary, PlannedTest, Result, RunSettings, Verdict, total
 from mlfleet.testjobs.publish import junit, report
 from mlfleet.testjobs.publish.document import Report
+from mlfleet.testjobs.run.again import store_passes
 from mlfleet.testjobs.run.results import PLAN, SETTINGS_KEY, SUPERSEDE, TRAIN, gather_results, planned_tests, sibling
-from mlfleet.testjobs.run.supersede import SUPERSEDED_KEY
+from mlfleet.testjobs.run.supersede import OVERDUE_KEY, SUPERSEDED_KEY
 
 T = TypeVar("T")
 
@@ -53,14 +54,16 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
     results, series = [], {}
     for index, result in enumerate(await gather_results(aws, run, [each.test for each in planned], settings, past)):
         series[result.test.name] = earlier = past.series_of(SeriesKey.of(result)).before(settings.started_at)
-        noted = result if past.unreadable else with_history(result, earlier, past, settings)
+        noted = result if past.unreadable or result.passed_in else with_history(result, earlier, past, settings)
         explained = await _with_cause(history, noted)
         results.append(await with_bill(aws, explained, settings, sibling(run, TRAIN, index), base_url))
     results = await _with_cause_of_stop(results, run)
     written = Report(settings, results, s3.join(settings.folder, "report.html"), s3.join(settings.folder, "junit.xml"))
     written.problems = [f"The history cannot be read: {past.unreadable}"] if past.unreadable else list(past.skipped)
+    await store_passes(aws, run, settings.folder, results)
+    own = [result for result in results if not result.passed_in]
     try:
-        await _insisting(lambda: history.write(RunRecord.of(run, settings, results, written.html_uri)))
+        await _insisting(lambda: history.write(RunRecord.of(run, settings, own, written.html_uri)))
         written.recorded = settings.record
         if settings.record and not past.unreadable:
             await _insisting(history.summarise)
@@ -101,9 +104,12 @@ def _cost(jobs: Sequence[JobSummary], prices: Mapping[str, float]) -> float | No
 
 async def _with_cause_of_stop(results: list[Result], run: Owner) -> list[Result]:
     stopped = any(result.verdict is Verdict.STOPPED for result in results)
-    if not (stopped and (newer := await runtime.published(sibling(run, SUPERSEDE), SUPERSEDED_KEY))):
+    if stopped and (newer := await runtime.published(sibling(run, SUPERSEDE), SUPERSEDED_KEY)):
+        reason = f"the newer run {newer} superseded this one"
+    elif stopped and (limit := await runtime.published(sibling(run, SUPERSEDE), OVERDUE_KEY)):
+        reason = f"the run's time limit of {limit:g} s passed before this test had ended"
+    else:
         return results
-    reason = f"the newer run {newer} superseded this one"
     return [result.but(reason=reason) if result.verdict is Verdict.STOPPED else result for result in results]
 
 

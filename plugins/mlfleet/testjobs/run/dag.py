@@ -20,7 +20,8 @@ from mlfleet.testjobs.cause.forms import QUESTIONS, Question
 from mlfleet.testjobs.cause.operators import AnswerOperator
 from mlfleet.testjobs.matrix.catalogue import Timing, scheduled_matrices, timing_of
 from mlfleet.testjobs.publish.notify import NotifyOperator
-from mlfleet.testjobs.run.operators import PlanTestsOperator, ReportOperator, RunTestOperator
+from mlfleet.testjobs.run.operators import AUTO, PlanTestsOperator, ReportOperator, RunTestOperator
+from mlfleet.testjobs.run.params import accepting, variables_param
 from mlfleet.testjobs.run.results import PLAN, REPORT, RESHARD, SUPERSEDE, TRAIN
 from mlfleet.testjobs.run.supersede import SupersedeOperator
 
@@ -34,7 +35,8 @@ Runs each test of a matrix within the pool's limit, and writes one report. Open 
 - **reshard** runs only if the matrix asks for it.
 - **train** runs as many jobs as its test needs, and fails unless the test passed.
 - The run fails if a test outside quarantine did not pass, or if any test was cut short.
-- **supersede** ends this run when a newer one has the same key. **notify** tells each owner what has changed.
+- **supersede** ends this run when a newer one has the same key, or when its time limit has passed.
+- **notify** tells each owner what has changed.
 - To run one test again, clear its **train** task with its downstream tasks.
 """
 
@@ -101,9 +103,10 @@ def _dag(
         fields |= {"description": timing.problem[:1000], "tags": [*fields["tags"], "broken matrix"]}
     with DAG(dag_id, **fields) as dag:
         asked: dict[str, Any] = {name: dag.param(name) for name in params}
+        time_limit = asked.pop("time_limit")
         plan, report = PlanTestsOperator(task_id=PLAN, **asked, **account), ReportOperator(task_id=REPORT, **account)
         _add_tasks(plan, report, partial(NotifyOperator, bisect_dag_id=f"{suite_id}_bisect"), account)
-        SupersedeOperator(task_id=SUPERSEDE, key=asked["supersede"])
+        SupersedeOperator(task_id=SUPERSEDE, key=asked["supersede"], time_limit=time_limit)
     return dag
 
 
@@ -111,7 +114,11 @@ def _question_dag(
     question: Question, suite_id: str, matrix: str, account: dict[str, Any], options: dict[str, Any]
 ) -> None:
     suites = _params(matrix)
-    params = {name: suites[name] for name in question.shared_params} | question.params()
+    params = (
+        {name: suites[name] for name in question.shared_params}
+        | question.params()
+        | {"time_limit": suites["time_limit"]}
+    )
     fields: dict[str, Any] = {"max_active_runs": _MAX_ACTIVE_RUNS} | options | {"params": params}
     # With no schedule there is nothing to pause, and a search that a suite starts must not wait for a person.
     fields |= {"description": question.description, "doc_md": question.about, "is_paused_upon_creation": False}
@@ -119,7 +126,9 @@ def _question_dag(
     fields["default_args"] = {"deferrable": True, "retries": 2} | options.get("default_args", {})
     fields.pop("dag_display_name", None)
     with DAG(f"{suite_id}_{question.name}", **fields) as dag:
-        plan = question.plan(task_id=PLAN, **{name: dag.param(name) for name in params}, **account)
+        asked: dict[str, Any] = {name: dag.param(name) for name in params}
+        SupersedeOperator(task_id=SUPERSEDE, key=None, time_limit=asked.pop("time_limit"))
+        plan = question.plan(task_id=PLAN, **asked, **account)
         _add_tasks(plan, AnswerOperator(task_id=REPORT, **account), question.notify, account)
 
 
@@ -167,24 +176,44 @@ def _params(matrix: str) -> dict[str, Param]:
             title="Matrix",
             description="The file that lists the tests, from the include folder.",
         ),
-        "variables": Param(
-            {},
-            type=["object", "null"],
-            title="Variables",
-            description='Other values for the matrix\'s variables, such as {"tag": "1.10"}.',
-            **key,
-        ),
+        "variables": variables_param("Variables", "Other values for the matrix's variables", **key),
         "supersede": Param(
             None,
             type=["string", "null"],
             title="Supersede key",
             description="This run ends older runs that have the same key, such as a pull request's number.",
         ),
+        # A switch has no third position, so the form would draw the default as off.
         "record": Param(
-            None,
-            type=["boolean", "null"],
-            enum=[None, True, False],
+            AUTO,
+            type=["string", "null"],
+            enum=[AUTO, "yes", "no"],
+            values_display={
+                AUTO: "Yes, unless the run has a supersede key or other variables",
+                "yes": "Yes",
+                "no": "No",
+            },
             title="Feed the baselines",
-            description="By default a run does, unless it has a supersede key or overrides a variable.",
+            description="Whether later runs are compared with this one. A run that keeps passes does so only on Yes.",
+            **accepting(enum=[AUTO, "yes", "no", True, False, None]),
+        ),
+        "time_limit": Param(
+            None,
+            type=["number", "null"],
+            exclusiveMinimum=0,
+            title="Time limit",
+            description="Seconds after which the run ends itself and stops its jobs.",
+        ),
+        "again": Param(
+            None,
+            type=["string", "null"],
+            title="Keep the passes of",
+            description="An earlier run's id. The tests that passed there, and have not changed, are not run again.",
+        ),
+        "upload": Param(
+            None,
+            type=["integer", "null"],
+            title="Upload",
+            description="Leave this empty. mlfleet test --upload sets it.",
         ),
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -13,9 +14,10 @@ from mlfleet.core import migrations, sealing, secrets
 from mlfleet.core.airflow import internals, runtime
 from mlfleet.core.airflow.settings import fernet_key
 from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import Unavailable, WorkFailed
+from mlfleet.core.errors import Unavailable, WorkFailed, WrongRequest
 from mlfleet.core.identity import Owner
 from mlfleet.core.inputs.arguments import flag, is_unset
 from mlfleet.core.inputs.config import Source
@@ -29,18 +31,23 @@ from mlfleet.testjobs import named_secrets, s3
 from mlfleet.testjobs.backends import backend_for
 from mlfleet.testjobs.cause.planning import plan_controls
 from mlfleet.testjobs.cause.variants import Variants
-from mlfleet.testjobs.matrix.model import Names
+from mlfleet.testjobs.matrix import checkout
+from mlfleet.testjobs.matrix.model import Names, as_variables
+from mlfleet.testjobs.matrix.source import Sources
 from mlfleet.testjobs.model import Result, RunSettings, Verdict
 from mlfleet.testjobs.publish.document import Report
 from mlfleet.testjobs.publish.notify import report_page
-from mlfleet.testjobs.run import scratch
+from mlfleet.testjobs.run import again, scratch
 from mlfleet.testjobs.run.conclusion import write_report
 from mlfleet.testjobs.run.experiment import ExperimentGoal, ExperimentMemory
 from mlfleet.testjobs.run.plan import RunPlan, make_plan
 from mlfleet.testjobs.run.quick import QuickOperator
 from mlfleet.testjobs.run.results import PLAN, RESHARD, RESULT_KEY, SETTINGS_KEY, sibling
+from mlfleet.testjobs.run.upload import received
 
 _NAMED_FAILURES = 10
+#: The value of ``record`` that leaves the choice to the run.
+AUTO = "auto"
 
 
 class PlanTestsOperator(QuickOperator):
@@ -54,11 +61,23 @@ class PlanTestsOperator(QuickOperator):
     :param tags: run only the tests that have one of these. (templated)
     :param variables: other values for the matrix's variables. (templated)
     :param supersede: the key by which a newer run ends this one. (templated)
-    :param record: whether the run feeds the baselines. By default it does, unless it has a ``supersede`` key or
-        overrides a variable. (templated)
+    :param record: whether the run feeds the baselines. By default it does, unless it has a ``supersede`` key,
+        overrides a variable or is run ``again``. (templated)
+    :param again: the id of an earlier run. A test that passed there, and has not changed, keeps its result. (templated)
+    :param upload: the number of parts in which ``mlfleet test --upload`` posts a checkout's files. (templated)
     """
 
-    template_fields: Sequence[str] = ("matrix", "tests", "tags", "variables", "supersede", "record", *AWS_FIELDS)
+    template_fields: Sequence[str] = (
+        "matrix",
+        "tests",
+        "tags",
+        "variables",
+        "supersede",
+        "record",
+        "again",
+        "upload",
+        *AWS_FIELDS,
+    )
     reason = "Checking the matrix and uploading its scripts"
     #: Has the scheduler read the XCom that skips a task, also after the skipped task is cleared.
     _can_skip_downstream = True
@@ -69,9 +88,11 @@ class PlanTestsOperator(QuickOperator):
         matrix: Source,
         tests: Names = None,
         tags: Names = None,
-        variables: Mapping[str, Any] | None = None,
+        variables: Mapping[str, Any] | str | None = None,
         supersede: str | None = None,
         record: bool | str | None = None,
+        again: str | None = None,
+        upload: int | str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -81,6 +102,8 @@ class PlanTestsOperator(QuickOperator):
         self.variables = variables
         self.supersede = supersede
         self.record = record
+        self.again = again
+        self.upload = upload
 
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
         started_at = context["dag_run"].run_after if "dag_run" in context else terms.started_at
@@ -93,6 +116,11 @@ class PlanTestsOperator(QuickOperator):
         for warning in plan.sources.warnings:
             task_log.warning("%s", warning)
             said += f". {warning}"
+        plan.published[again.LIKENESSES_KEY] = alike = again.likenesses(plan.tests, plan.folder)
+        if not is_unset(self.again):
+            kept = await again.kept_passes(aws, plan.tests, alike, terms.owner.but(run_id=str(self.again).strip()))
+            plan.published |= {again.kept_key(index): each.model_dump(mode="json") for index, each in kept.items()}
+            said += f". {len(kept)} keep their earlier passes, and {len(alike) - len(kept)} will run"
         for uri, archive in plan.uploads.items():
             await s3.put(aws, uri, archive, "application/gzip")
         await scratch.note(aws, plan, terms.owner)
@@ -100,8 +128,17 @@ class PlanTestsOperator(QuickOperator):
 
     async def plan(self, aws: Aws, run: Owner, started_at: datetime) -> tuple[RunPlan, str]:
         """Return the plan, and a line about it."""
-        plan = make_plan(self.matrix, self.tests, run, tags=self.tags, variables=self.variables)
-        await plan_controls(Variants(plan, self.matrix, aws), started_at)
+        asked: dict[str, Any] = {"tags": self.tags, "variables": as_variables(self.variables)}
+        if is_unset(self.upload):
+            plan = make_plan(self.matrix, self.tests, run, **asked)
+            await plan_controls(Variants(plan, self.matrix, aws), started_at)
+            if isinstance(self.matrix, str) and plan.origin != "matrix":
+                plan.published[checkout.DIGESTS_KEY] = checkout.digests(self.matrix, plan.picked, plan.sources)
+        else:
+            async with received(run, self.matrix, self.upload) as upload:
+                plan = make_plan(upload.load, self.tests, run, sources=Sources(upload.include, confined=True), **asked)
+                main = Variants(replace(plan, sources=Sources()), self.matrix, aws)
+                await plan_controls(Variants(plan, upload.load, aws, main), started_at)
         return plan, f"Planned {len(plan.picked)} of {len(plan.matrix.tests)} tests"
 
     def deliver(self, result: tuple[RunPlan, RunSettings], context: Context) -> Any:
@@ -113,6 +150,7 @@ class PlanTestsOperator(QuickOperator):
             "owners": {name: owner.model_dump() for name, owner in plan.matrix.owners.items()},
             "supersede": settings.supersede,
             "poll_interval": plan.matrix.poll_interval,
+            **plan.published,
         }
         if reshard := plan.matrix.reshard:
             published |= {"spec": plan.spec, "shards": plan.shards, "reshard_timeout": reshard.timeout}
@@ -125,6 +163,8 @@ class PlanTestsOperator(QuickOperator):
             for planned in plan.tests
         ]
         published["names"] = [planned.test.name for planned in plan.tests]
+        for shown in published.keys() & {"names", checkout.DIGESTS_KEY}:
+            runtime.copy_for_rest_api(task_of(context), shown, published[shown])
         for index, name in enumerate(published["names"]):
             task_log.info("Map index %d is %s", index, name)
             published[f"test_{index}"] = tests[index]  # So that a task need not pull the whole plan.
@@ -135,6 +175,11 @@ class PlanTestsOperator(QuickOperator):
 
     def _settings(self, plan: RunPlan, started_at: datetime) -> RunSettings:
         matrix, supersede = plan.matrix, None if is_unset(self.supersede) else str(self.supersede)
+        uploaded, record = not is_unset(self.upload), not (supersede or matrix.overridden) and is_unset(self.again)
+        if is_unset(self.record) or self.record == AUTO:
+            record = record and not uploaded
+        elif (record := flag("record", self.record)) and uploaded:
+            raise WrongRequest("record: a run that tests an upload never feeds the baselines; leave it unset")
         return RunSettings(
             folder=plan.folder,
             artifacts=matrix.artifacts,
@@ -144,7 +189,8 @@ class PlanTestsOperator(QuickOperator):
             prices=matrix.prices,
             supersede=supersede,
             bisects=matrix.bisect is not None,
-            record=not (supersede or matrix.overridden) if is_unset(self.record) else flag("record", self.record),
+            record=record,
+            uploaded=uploaded,
         )
 
 
@@ -166,8 +212,12 @@ class RunTestOperator(AwsTask, ReconcileOperator):
         return memory.running[-1].memory if memory.running else memory.last_job
 
     def execute(self, context: Context) -> Any:
+        task = task_of(context)
+        # A later try follows a clear, which asks for a job.
+        if context["ti"].try_number <= 1 and (kept := run_sync(_kept_pass(task))):
+            return kept
         # `airflow dags test` runs one task at a time, in any order, so a wait for another would never end.
-        if runtime.runs_inline() and run_sync(_must_wait(task_of(context))):
+        if runtime.runs_inline() and run_sync(_must_wait(task)):
             raise AirflowRescheduleException(utcnow())
         return self._execute(context)
 
@@ -201,6 +251,12 @@ class RunTestOperator(AwsTask, ReconcileOperator):
         raise WorkFailed(f"{result.verdict.capitalize()}{excuse}: {result.reason}", retryable=False)
 
 
+async def _kept_pass(task: Owner) -> Any:
+    if kept := await patiently(lambda: runtime.published(sibling(task, PLAN), again.kept_key(task.map_index)), 300):
+        await runtime.publish(task, runtime.STATUS_KEY, f"Passed in {kept['passed_in']}")
+    return kept
+
+
 async def _must_wait(task: Owner) -> bool:
     """Say whether a test needs another whose task has not ended."""
     planned = await runtime.published(sibling(task, PLAN), f"test_{task.map_index}") or {}
@@ -220,6 +276,14 @@ class ReportLink(BaseOperatorLink):
 class ReportConsoleLink(ReportLink):
     name = "Report in the S3 console"
     key = "console"
+
+
+def publish_report(context: Context, result: Mapping[str, Any], **files: str) -> None:
+    """Publish the files, and make them and the task's result readable through the REST API."""
+    for key, text in files.items():
+        runtime.copy_for_rest_api(task_of(context), key, text)
+        context["ti"].xcom_push(key, text)
+    runtime.copy_for_rest_api(task_of(context), RESULT_KEY, result)
 
 
 class ReportOperator(QuickOperator):
@@ -252,11 +316,8 @@ class ReportOperator(QuickOperator):
         return Done(report.as_json()["summary"], report)
 
     def deliver(self, result: Report, context: Context) -> Any:
-        context["ti"].xcom_push("html", result.html)
-        context["ti"].xcom_push("junit", result.junit)
-        for number, part in enumerate(result.junit_parts):
-            context["ti"].xcom_push(f"junit_part_{number}", part)
-        given = result.as_json()
+        given, parts = result.as_json(), {f"junit_part_{at}": part for at, part in enumerate(result.junit_parts)}
+        publish_report(context, given, html=result.html, junit=result.junit, **parts)
         if given["passed"]:
             return given
         context["ti"].xcom_push(RESULT_KEY, given)

@@ -19,7 +19,7 @@ from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Code, JobFiles, backend_for
 from mlfleet.testjobs.matrix.endpoint import STARTUP_METRIC, handler_of
 from mlfleet.testjobs.matrix.fields import Threshold
-from mlfleet.testjobs.matrix.model import Cell, Matrix, Names, load_matrix
+from mlfleet.testjobs.matrix.model import Cell, Matrix, MatrixSource, Names, load_from
 from mlfleet.testjobs.matrix.source import Sources
 from mlfleet.testjobs.model import Expectation, PlannedTest
 from mlfleet.testjobs.runner import with_runner
@@ -45,10 +45,12 @@ class RunPlan:
     #: The digest of each folder that has been packed.
     packed: dict[Path, str] = field(default_factory=dict)
     sources: Sources = field(default_factory=Sources)
+    #: More XComs for the plan task to publish.
+    published: dict[str, Any] = field(default_factory=dict)
 
 
 def make_plan(
-    matrix_source: config.Source,
+    matrix_source: MatrixSource,
     names: Names,
     owner: Owner,
     *,
@@ -56,7 +58,7 @@ def make_plan(
     variables: Mapping[str, Any] | None = None,
     sources: Sources | None = None,
 ) -> RunPlan:
-    matrix, origin = load_matrix(matrix_source, variables)
+    matrix, origin = load_from(matrix_source, variables)
     secrets.learn(matrix.hidden)
     run = folder_name(owner)
     folder = s3.join(matrix.artifacts, run, "")
