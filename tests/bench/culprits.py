@@ -9,13 +9,16 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import median
 
+from mlfleet.testjobs.cause.bisect import next_probes
 from mlfleet.testjobs.cause.difference import Standing, difference
-from mlfleet.testjobs.cause.search import SURE, Sample, believe, failure_worlds, metric_worlds
+from mlfleet.testjobs.cause.model import Blame, Search
 from mlfleet.testjobs.matrix.fields import Threshold
+from mlfleet.testjobs.model import Expectation, MetricReading, Outcome, Result
 from tests.bench._setup import table
 
 NOISE, SLOW_SHARE, SLOWDOWN, BROKEN_SHARE = 0.02, 0.03, 0.2, 0.05
 BUDGET = 100
+TEST = Expectation(name="one", thresholds={"speed": Threshold(better="higher")})
 
 
 def job(chance, level):
@@ -57,8 +60,7 @@ class Trial:
         self.broken = {image for image in range(1, case.images) if self._chance.random() < BROKEN_SHARE}
         self.jobs = self.rounds = 0
         self.good = [self._value(0) for _ in range(30)]
-        # A failure that starts a search was seen, and seen again.
-        self.bad = [1, 1] if case.rates else [self._value(1) for _ in range(3)]
+        self.bad = [1] if case.rates else [self._value(1) for _ in range(3)]
 
     def _value(self, badness):
         if self.case.rates:
@@ -77,24 +79,27 @@ class Trial:
         return "right" if self.case.shape == "step" and answer[0] < self.culprit <= answer[1] else "wrong"
 
 
+def outcome(order, value, rates):
+    """A broken image never starts its script."""
+    failed = value is None or bool(rates and value)
+    readings = [] if failed else [MetricReading(name="speed", value=value)]
+    facts = {"completed": not failed, "readings": readings, "hosts": [] if value is None else ["host"]}
+    return Outcome(
+        order=order, result=Result(test=TEST, verdict="test failed" if failed else "passed", reason="", **facts)
+    )
+
+
 def ours(trial, at_once=1):
-    if not trial.case.rates and median(trial.good) <= median(trial.bad):
+    if not (rates := trial.case.rates) and median(trial.good) <= median(trial.bad):
         return None
-    worlds = (failure_worlds if trial.case.rates else metric_worlds)(trial.good, trial.bad)
-    samples, broken = [], set()
-    while (belief := believe(trial.case.images + 1, worlds, samples, broken)).confidence < SURE:
-        if trial.jobs >= BUDGET:
-            return None
+    builds, outcomes = [str(image) for image in range(trial.case.images + 1)], []
+    search = Search(builds=builds, max_jobs=BUDGET, metric="" if rates else "speed", good=trial.good, bad=trial.bad)
+    while isinstance(step := next_probes(TEST, search, outcomes, at_once), list):
         trial.rounds += 1
-        for image in belief.next_builds(at_once):
-            if (value := trial.run(image)) is None:
-                broken.add(image)
-            else:
-                samples.append(Sample(image, value))
-    place = belief.likeliest
-    if place in (None, 0, len(belief.usable)):
-        return {None: "slope", 0: "machines"}.get(place)
-    return belief.usable[place - 1], belief.usable[place]
+        outcomes += [outcome(order, trial.run(int(order.variant)), rates) for order in step]
+    if step.first_bad:
+        return int(step.last_good), int(step.first_bad)
+    return {Blame.SLOPE: "slope", Blame.NOT_THE_IMAGE: "machines"}.get(step.answer)
 
 
 def bisection(trial, repeats):
@@ -143,6 +148,8 @@ def comparison_rates(loss, tolerance, budget, trials):
 
 def main(trials=1000):
     def cell(case, method):
+        if method.endswith("at once") and case not in CASES[:2]:
+            return ""
         right, wrong, jobs, rounds = search_rates(case, method, trials)
         return f"{right:.1%} / {wrong:.1%} / {jobs:.1f}" + f" in {rounds:.1f} rounds" * method.endswith("at once")
 

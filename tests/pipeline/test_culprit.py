@@ -14,8 +14,11 @@ from mlfleet.core.clock import utcnow
 from mlfleet.sandbox.images import Contents
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.world import Sandbox
+from mlfleet.testjobs.cause.operators import AnswerOperator, PlanSearchOperator
 from mlfleet.testjobs.history.records import RunRecord
 from mlfleet.testjobs.history.store import History
+from mlfleet.testjobs.run.operators import RunTestOperator
+from tests.janitor.yard import hurry
 from tests.testjobs.inboxes import inboxes
 from tests.testjobs.registries import real_registry
 
@@ -82,3 +85,23 @@ def test_the_owner_is_told_the_build_and_its_package(live_airflow, dags, setting
     assert all(words in fell for words in ("bench: regressed", "Cause: image.", "nccl 2.21 → 2.23, tqdm 4.0 → 4.1"))
     assert "build-3 did it: speed is 11.0% lower than with build-2 (99" in found
     assert "Packages that differ: nccl 2.21 → 2.23." in found
+
+
+@pytest.mark.long
+def test_the_sandboxs_planted_culprit_is_found(sandbox, airflow, monkeypatch):
+    def run(operator, task_id, index=-1, **arguments):
+        task = airflow.task(lambda: operator(task_id=task_id, **arguments), run_id="run", map_index=index).start()
+        assert task.wait(timeout=240).state == "success", task.error
+        task.xcom["return_value"] = task.result
+        return task
+
+    hurry(monkeypatch)
+    sandbox.simulate_history()
+    run(PlanSearchOperator, "plan", matrix="frameworks.yaml", test="matmul-py311-ml.g5.xlarge")
+    run(RunTestOperator, "test.train", 0)
+    report = run(AnswerOperator, "report")
+    open("/tmp/cause-search.html", "w").write(report.xcom["html"])
+    assert (report.result["first_bad"], report.result["packages"]) == (
+        "simulated-08-py311",
+        ["simulated-kernels 2.21 → 2.23"],
+    )

@@ -85,6 +85,7 @@ CASES = {
     "the old image is gone": (by_variant([88]), {"obstacle": "It is gone."}, "unknown", []),
     "the control crashes": (by_variant([88], last_good=[CRASH]), {}, "unknown", ["last good"]),
     "the control gets no machine": (by_variant([88], last_good=[LOST]), {}, "unknown", ["last good"] * 2),
+    "the machines did only a part": (by_variant([70], last_good=[82]), {}, "unknown", ["last good"] * 2),
     "the control is halfway": (by_variant([88], last_good=[94]), {}, "unknown", ["last good"] * 4),
     "the script, of two": (
         by_variant([88], last_good=[100], image=[88], script=[100]),
@@ -154,6 +155,7 @@ def test_neither_a_stricter_limit_nor_an_unpinned_package_is_put_down_to_the_mac
         (None, by_variant([88], last_good=[100], main=[88]), {"has_main": True}, True),
         (None, by_variant([88], last_good=[100], main=[100]), {"has_main": True}, False),
         (None, by_variant([CRASH], last_good=[100], main=[CRASH]), {"has_main": True}, True),
+        (None, by_variant([88], last_good=[88], main=[100]), {"has_main": True}, False),
         (88, by_variant([88]), {}, True),
         (88, by_variant([70], last_good=[100]), {}, False),
         (88, by_variant([CRASH], last_good=[100]), {}, False),
@@ -166,6 +168,13 @@ def test_a_pull_request_answers_only_for_what_it_adds(on_main, job, planned, exc
         bench.run(by_variant([on_main], last_good=[100]))
     found = bench.run(job, record=False, **planned).diagnosis
     assert (found.excused, found.sentence.startswith("This run is not to blame.")) == (excused, excused)
+
+
+def test_a_flake_on_main_excuses_no_pull_request():
+    bench = Bench()
+    bench.run(by_variant([CRASH]), differing=[])
+    found = bench.run(by_variant([CRASH], last_good=[100]), record=False).diagnosis
+    assert (found.cause, found.excused, bench.controls) == ("image", False, ["last good", "", ""])
 
 
 def test_a_slow_node_is_named_and_one_slow_job_is_not():

@@ -30,7 +30,7 @@ _MOST_AT_ONCE, _JOBS_LEFT_FOR_EACH = 4, 6
 #: The search checks both ends again, so they need fewer jobs than a comparison does.
 _PAIRS_FOR_THE_ENDS = 3
 #: How often the last build may pass before it is taken not to fail: if a user says that it does, and if a run saw it.
-_PASSES_IF_SAID, _PASSES_IF_SEEN = 4, 8
+_PASSES_IF_SAID, _PASSES_IF_SEEN = 4, 12
 
 _Step = list[Order] | Found
 

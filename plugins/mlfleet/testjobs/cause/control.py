@@ -102,18 +102,22 @@ class _Case:
     def _standing(self) -> Diagnosis | None:
         """Return what is known already, if this is what the last recorded run did too."""
         judged = self.series.judged
-        if not judged or not self._is_as_before(judged[-1]):
+        if not judged or not self._is_as_before(judged):
             return None
-        earlier = judged[-1].diagnosis or Diagnosis()
-        found = earlier.model_copy(update={"since": earlier.since or judged[-1].run_id})
+        last = next((point for point in reversed(judged) if point.verdict is self.result.verdict), judged[-1])
+        earlier = last.diagnosis or Diagnosis()
+        found = earlier.model_copy(update={"since": earlier.since or last.run_id})
         if self.recorded:
             return found
-        evidence = f"Main does the same: its last run, {judged[-1].run_id}, was no better. {found.evidence}"
+        evidence = f"Main does the same: its run {last.run_id} was no better. {found.evidence}"
         return found.model_copy(update={"excused": True, "evidence": evidence.strip()})
 
-    def _is_as_before(self, last: Point) -> bool:
+    def _is_as_before(self, judged: Sequence[Point]) -> bool:
         if self.result.verdict is Verdict.TEST_FAILED:
-            return last.verdict is Verdict.TEST_FAILED
+            last, failed = judged[-1], [point.verdict is Verdict.TEST_FAILED for point in judged[-2:]]
+            # Main's one unexplained failure may have been chance, and excuses no other build.
+            sure = all(failed) or (last.diagnosis or Diagnosis()).cause is not Cause.UNKNOWN
+            return failed[-1] and (self.recorded or sure or build_of(last) == build_of(self.result.test))
         for fall, baseline in self._falls():
             before = self.series.trend(fall.metric, self.result.test.thresholds[fall.metric].how_read).regressed
             if not before:
@@ -139,7 +143,8 @@ class _Case:
             return self._shared(good, trial, said, trial.jobs(LAST_GOOD)[0])
         if controls.has_main and trial.is_bad(MAIN) and trial.is_as_bad(MAIN):
             return Diagnosis(
-                evidence=f"Main does the same: without this run's changes it {trial.said(MAIN)}.", excused=True
+                evidence=f"Main does the same: without this run's changes it {trial.said(MAIN)}.",
+                excused=not self.recorded,
             )
         return Diagnosis(evidence=said) if bad is None else self._changed_part(good, trial, said)
 
@@ -152,7 +157,12 @@ class _Case:
 
     def _shared(self, good: Point, trial: Trial, said: str, repeat: Result) -> Diagnosis:
         """``repeat`` had the last good run's build, and was bad too."""
-        excused = not self.recorded and (repeat is self.result or trial.is_as_bad(LAST_GOOD))
+        if repeat is not self.result and not trial.is_as_bad(LAST_GOOD):
+            return Diagnosis(evidence=f"{said} That accounts for only a part of the fall.")
+        # The control shares this run's other settings, and main does not.
+        if self.controls.has_main and trial.is_bad(MAIN) is False:
+            return Diagnosis(evidence=f"{said} Yet without this run's changes the test {trial.said(MAIN)}.")
+        excused = not self.recorded
         if self.controls.doubt:
             return Diagnosis(evidence=f"{said} {self.controls.doubt}", excused=excused)
         if changed := differing_packages(self.past.packages.get(good.packages, {}), repeat.packages):

@@ -150,11 +150,7 @@ class Trial:
     def _odds(self, job: Result) -> float:
         if self.fall:
             return self.fall.odds_of_good(job)
+        if job.verdict is Verdict.PASSED:
+            return _ONE_GOOD_JOB
         clean, runs = self.series.pass_rate
-        return (
-            _ONE_GOOD_JOB
-            if job.verdict is Verdict.PASSED
-            else _ONE_FLAKY_FAILURE
-            if clean < 0.95 * runs
-            else _ONE_BAD_JOB
-        )
+        return _ONE_FLAKY_FAILURE if clean < 0.95 * runs else _ONE_BAD_JOB
