@@ -100,7 +100,6 @@ def test_the_sandboxs_planted_culprit_is_found(sandbox, airflow, monkeypatch):
     run(PlanSearchOperator, "plan", matrix="frameworks.yaml", test="matmul-py311-ml.g5.xlarge")
     run(RunTestOperator, "test.train", 0)
     report = run(AnswerOperator, "report")
-    open("/tmp/cause-search.html", "w").write(report.xcom["html"])
     assert (report.result["first_bad"], report.result["packages"]) == (
         "simulated-08-py311",
         ["simulated-kernels 2.21 → 2.23"],
