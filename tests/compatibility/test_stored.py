@@ -12,6 +12,7 @@ from cryptography.fernet import Fernet
 from pydantic import RootModel
 
 import mlfleet
+from mlfleet.core import sealing
 from mlfleet.core.airflow import installation
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.identity import Owner, OwnerTags
@@ -35,6 +36,7 @@ from mlfleet.testjobs.history.records import Culprit, RunRecord
 from mlfleet.testjobs.history.store import Summary
 from mlfleet.testjobs.publish.news import Told
 from mlfleet.testjobs.run.journal import Journal
+from mlfleet.testjobs.run.scratch import Scratch
 from mlfleet.testjobs.run.supersede import Announcement
 from mlfleet.testjobs.runner.console import Console
 
@@ -136,6 +138,16 @@ def test_what_a_search_found_opens(name, value):
 @each("journal")
 def test_a_tests_journal_opens(name, value):
     assert lost(value, Journal.model_validate(value)) == set()
+
+
+@each("scratch")
+def test_a_list_of_old_data_opens_and_is_believed(name, value):
+    assert (lost(value, opened := Scratch.model_validate(value)), opened.is_the_runs_own) == (set(), True)
+
+
+@each("sealed")
+def test_a_sealed_text_opens_with_its_key(name, value):
+    assert sealing.unseal(value, "sample", sealing.FOR_A_RUN) == name
 
 
 @each("runner log")

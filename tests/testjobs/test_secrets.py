@@ -145,6 +145,12 @@ def test_a_wrong_reference_is_refused(fields, message):
         load_matrix(matrix({"name": "one"} | fields))
 
 
+def test_a_refusal_quotes_no_secret():
+    test = {"name": "one", "channels": {"a": "ftp://me:l1teral-t0k@host/${hf_token}"}}
+    with pytest.raises(WrongRequest, match=r"ftp://me:\*\*\*@host/\*\*\*"):
+        load_matrix(document_of(test))
+
+
 def test_an_earlier_releases_history_gives_up_no_secret(suite):
     suite.seed([1.0], variables={"hf_token": TRACES["variable"], "tag": "nightly"})
     past = run_sync(History(Aws(), "s3://artifacts/runs").read())

@@ -128,12 +128,21 @@ def load_matrix(
     :param local: its tests run on this machine, so it need not name buckets, a role, owners, images or machines.
     """
     written, origin = config.read(source, "matrix")
+    try:
+        matrix = _load(written, origin, variables, local)
+    except WrongRequest as refusal:
+        # It may quote a value, and becomes a DAG's description.
+        raise WrongRequest(secrets.hide(str(refusal), secrets.find([written, variables]))) from None
+    secrets.learn(secrets.find(matrix.variables))
+    return matrix, origin
+
+
+def _load(written: Mapping[str, Any], origin: str, variables: Mapping[str, Any] | None, local: bool) -> Matrix:
     document = {key: value for key, value in written.items() if not str(key).startswith("x-") and key != "$schema"}
     if local and not document.get("artifacts"):
         document["artifacts"] = "s3://unused"
     declared = config.validate(Variables, {"variables": document.get("variables")}, origin).variables
     values = declared | _overrides(variables, declared, origin)
-    secrets.learn(secrets.find([declared, values]))  # A refusal may quote a value that one of them is in.
     expander = Expander(values, origin)
     top = {key: value for key, value in document.items() if key not in ("variables", "defaults", "tests")}
     outline = config.validate(_Outline, document | expander.fill(top), origin)
@@ -148,9 +157,7 @@ def load_matrix(
     overridden = tuple(name for name in values if values[name] != declared[name])
     fields: dict[str, Any] = {name: getattr(outline, name) for name in MatrixSettings.model_fields}
     fields["variables"] = values
-    return Matrix.model_construct(
-        **fields, tests=needs.resolved(list(tests.values()), origin), overridden=overridden
-    ), origin
+    return Matrix.model_construct(**fields, tests=needs.resolved(list(tests.values()), origin), overridden=overridden)
 
 
 #: A matrix, or what loads one with given variables in ``load_matrix``'s place.
