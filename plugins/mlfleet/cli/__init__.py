@@ -13,6 +13,8 @@ from mlfleet.core.errors import FleetError
 
 # Only the chosen one is imported: each needs different extras, and some are slow to load.
 COMMANDS = {
+    "run": "run the tests of a matrix on this machine, with no Airflow and no cloud",
+    "plan": "show what a run of a matrix would start, and the most that it could cost",
     "demo": "run the test-job pipeline once against the sandbox",
     "up": "start the sandbox and an Airflow with its UI",
     "sandbox": "start only the sandbox, and point an existing Airflow's connections at it",
