@@ -14,6 +14,7 @@ import httpx
 import pytest
 
 from mlfleet.sandbox.processes import Child, end, wait_until
+from mlfleet.sandbox.workspace import Workspace
 
 ROOT = Path(__file__).parents[2]
 
@@ -64,6 +65,18 @@ def test_the_demo_runs_three_tests_through_a_pool_of_two(folder, machine_to_myse
     accuracy = [float(found.get("value")) for found in suites.iterfind(".//*[@name='metric.accuracy']")]
     assert min(accuracy[:2]) > 0.9
     assert accuracy[2] < 0.5, "the shards were not in class order before the shuffle"
+
+
+def test_slurm_gets_its_dags_although_the_project_has_deleted_them(folder):
+    (folder / "dags/slurm_resume.py").unlink()
+    (folder / "dags/slurm_suspend.py").write_text("mine")
+    workspace = Workspace(folder, "demo")
+    workspace.folder.mkdir()
+    workspace.use_dags(["slurm_resume.py", "slurm_suspend.py"], without=["slurm_sync.py"])
+    found = {file.name: file.read_text() for file in workspace.dags.iterdir()}
+    assert found["slurm_resume.py"] == (ROOT / "dags/slurm_resume.py").read_text()
+    assert (found["slurm_suspend.py"], "slurm_sync.py" in found, "training_tests.py" in found) == ("mine", False, True)
+    assert (folder / ".sandbox/.gitignore").read_text() == "*\n"
 
 
 def test_the_demo_refuses_a_wrong_matrix_before_it_starts_airflow(folder):

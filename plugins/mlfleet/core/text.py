@@ -13,6 +13,8 @@ _MAX_ROWS = 500
 
 def printable(text: str) -> str:
     """Return one line. Names and messages from outside must not steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else "?" for character in text)
 
 

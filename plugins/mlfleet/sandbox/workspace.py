@@ -77,12 +77,13 @@ class Workspace:
             raise FleetError(str(error)) from error
 
     def use_dags(self, needed: Collection[str], *, without: Collection[str] = ()) -> None:
-        """Give Airflow the project's DAG files, less some, and the shipped copy of each needed one that it lacks."""
-        files = {name: project.shipped() / "dags" / name for name in needed}
-        files |= {file.name: file.resolve() for file in self.dags.glob("*")}
-        self.dags = Path(tempfile.mkdtemp(prefix="dags-", dir=self.folder))
-        for name in files.keys() - without:
-            (self.dags / name).symlink_to(files[name])
+        """Give Airflow a copy of the project's DAG files, less some, with each needed one that it lacks as shipped."""
+        copy = Path(tempfile.mkdtemp(prefix="dags-", dir=self.folder))
+        for name in needed:
+            shutil.copy(project.shipped() / "dags" / name, copy)
+        if self.dags.is_dir():
+            shutil.copytree(self.dags, copy, ignore=shutil.ignore_patterns("__pycache__", *without), dirs_exist_ok=True)
+        self.dags = copy
 
     def start_sandbox(self, *, fleets: bool) -> Sandbox:
         from mlfleet.sandbox.world import Sandbox

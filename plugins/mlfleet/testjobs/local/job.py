@@ -40,8 +40,8 @@ class LocalTest:
     @property
     def ranks_per_host(self) -> int:
         """As on SageMaker's instances without GPUs."""
-        given = self.hyperparameters.get("sagemaker_mpi_num_of_processes_per_host")
-        return max(int(given), 1) if self.cell.distribution == "mpi" and str(given).isdecimal() else 1
+        given = str(self.hyperparameters.get("sagemaker_mpi_num_of_processes_per_host"))
+        return max(int(given), 1) if self.cell.distribution == "mpi" and given.isdecimal() else 1
 
 
 @dataclass(frozen=True)
