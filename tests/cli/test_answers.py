@@ -57,4 +57,4 @@ def test_a_comparison_exits_with_its_answer_and_writes_inert_markdown(api, tmp_p
     assert (api.asked_of, run["conf"]) == (["_compare"], {"base": {"tag": "a"}, "new": {"tag": "b=c"}})
     text = (tmp_path / "out.md").read_text()
     assert word in text.splitlines()[0]
-    assert not any(live in text for live in ("[x](", "<b>", "@all"))
+    assert text.splitlines()[-1] == "- `one: [x](http://a) <b> @all`"

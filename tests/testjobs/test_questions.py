@@ -79,6 +79,12 @@ def test_a_wrong_question_is_refused_by_the_plan(ask, aws):
     assert ask(**sides).xcom["status"] == said
 
 
+def test_a_secret_of_either_side_is_not_in_the_plan(ask):
+    test = {"name": "one", "image": "image", "environment": {"LOGIN": "${api_key}"}} | SPEED
+    plan = ask(None, document(test, variables={"api_key": "hunter22"}), base={"api_key": "hunter33"}, new={})
+    assert (plan.state, "hunter" in str(plan.xcom)) == ("success", False)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from mlfleet.cli import markdown
 from mlfleet.cli.airflow_api import DagRun
 from mlfleet.cli.following import Exit, add_options, follow_run
 from mlfleet.cli.progress import Progress
@@ -46,7 +46,11 @@ def ask(
         lines = [printable(f"{test['name']}: {test['sentence']}") for test in result["tests"]]
         spent = f"{result['jobs']} jobs" + ("" if result["cost"] is None else f", costing {result['cost']:,.2f}")
         for kind, file in files.items():
-            text = run.xcom("report", "html") if kind == "html" else _markdown(result["answer"], lines, spent, run.link)
+            text = (
+                run.xcom("report", "html")
+                if kind == "html"
+                else markdown.answer(result["answer"], lines, spent, run.link)
+            )
             file.write_text(text or "", encoding="utf-8", errors="replace")
         report = f"Report: {files.get('html', result['html_uri'])}"
         progress.console.print("", *(f"- {line}" for line in lines), f"{spent}. {report}", sep="\n", soft_wrap=True)
@@ -55,11 +59,3 @@ def ask(
         return (Exit.NO_VERDICT, stopped) if stopped else (exits.get(result["answer"], Exit.NO_VERDICT), "")
 
     return follow_run(args, f"{args.dag}_{args.command}", whole_conf, conclude, ("html", "markdown"))
-
-
-def _markdown(answer: str, lines: list[str], spent: str, link: str) -> str:
-    # A line quotes a job's output, which must not become a link, a tag or a mention.
-    plain = (re.sub(r"[\\`*_\[\]<>&|~#!$]", r"\\\g<0>", line).replace("@", "@\N{ZERO WIDTH SPACE}") for line in lines)
-    return "\n".join(
-        [f"### mlfleet: {answer}", "", *(f"- {line}" for line in plain), "", f"{spent}. [The run](<{link}>)", ""]
-    )

@@ -33,6 +33,12 @@ def summary(result: Mapping[str, Any], link: str, notices: Sequence[str]) -> str
     return "\n\n".join([*head, *troubled, *folded, *[f"The report has {left_out} more tests."] * bool(left_out)]) + "\n"
 
 
+def answer(word: str, lines: Sequence[str], spent: str, link: str) -> str:
+    """Return the page of a comparison or a search."""
+    listed = "\n".join(f"- {_code(line)}" for line in lines[: _MAX_LENGTH // _MAX_TEXT - 1])
+    return f"### Training tests: {word}\n\n{spent} · [The run]({quote(link, safe=':/%')})\n\n{listed}\n"
+
+
 def without_report(why: str) -> str:
     return "\n\n".join(["### Training tests: no verdict", *map(_notice, why.splitlines()[:20])]) + "\n"
 

@@ -94,10 +94,11 @@ class _Case:
         if not (good := last_good(self.series)):
             return Diagnosis()
         old = self.past.packages.get(good.packages, {}) | ({"GPU driver": good.driver} if good.driver else {})
-        found = Diagnosis(
-            packages=differing_packages(old, installed(self.result)), fall=fall_between(good, self.result.test)
-        )
-        return found.model_copy(update=self._finding(good).model_dump(exclude_defaults=True))
+        found = self._finding(good)
+        found.packages = found.packages or differing_packages(old, installed(self.result))
+        # A search among the images says nothing about a test whose cause is another.
+        found.fall = fall_between(good, self.result.test) if found.cause in (Cause.IMAGE, Cause.UNKNOWN) else ""
+        return found
 
     def _standing(self) -> Diagnosis | None:
         """Return what is known already, if this is what the last recorded run did too."""

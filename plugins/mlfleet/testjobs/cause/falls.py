@@ -7,7 +7,7 @@ from statistics import median
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.testjobs.cause.control import fall_between
-from mlfleet.testjobs.cause.model import Search
+from mlfleet.testjobs.cause.model import Cause, Search
 from mlfleet.testjobs.history import noise
 from mlfleet.testjobs.history.records import SeriesKey
 from mlfleet.testjobs.history.rule import WINDOW, MetricStatus
@@ -38,11 +38,11 @@ def latest_fall(past: Past, test: Expectation, search: Search) -> tuple[Point, P
             f"{runs} had {'the same image' if good.digest == bad.digest else 'images of two repositories'}"
         )
     search.fall, search.instance_type = fall, bad.instance_type
-    search.fallen = {
+    together = (point for other in past.series.values() for point in other.points if point.run_id == bad.run_id)
+    search.fallen = {bad.name: bad.owner} | {
         point.name: point.owner
-        for other in past.series.values()
-        for before, point in _falls(other)
-        if point.run_id == bad.run_id and fall_between(before, point) == fall
+        for point in together
+        if (found := point.diagnosis) and (found.cause, found.fall) == (Cause.IMAGE, fall) and not point.quarantine
     }
     _take_levels(Series(points=series.points[: series.points.index(bad)]), bad, test, search)
     return good, bad

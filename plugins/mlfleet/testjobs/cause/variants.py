@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from mlfleet.core import secrets
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest
 from mlfleet.testjobs.backends import Code
@@ -52,6 +53,7 @@ class Variants:
         if variables is not None:
             if (key := tuple(sorted(variables.items()))) not in self._matrices:
                 self._matrices[key] = load_from(self.source, variables)[0]
+                secrets.learn(self._matrices[key].hidden)
             matrix = self._matrices[key]
         if not (cell := next((each for each in matrix.tests if each.name == name), None)):
             raise WrongRequest(f"with other values for its variables, the matrix has no test named {name!r}")
