@@ -18,7 +18,7 @@ from mlfleet.core.inputs.arguments import is_unset
 from mlfleet.core.reconcile.operator import AWS_FIELDS
 from mlfleet.core.text import first_few
 from mlfleet.testjobs.cause.answers import Answers, write_answers
-from mlfleet.testjobs.cause.questions import announcement, plan_comparison, plan_search
+from mlfleet.testjobs.cause.questions import plan_comparison, plan_search
 from mlfleet.testjobs.cause.variants import Variants
 from mlfleet.testjobs.matrix.fields import Variables
 from mlfleet.testjobs.matrix.model import Cell, Matrix, Names, as_variables, load_matrix
@@ -59,8 +59,8 @@ class PlanComparisonOperator(PlanTestsOperator):
                 f"tests: there is nothing to compare in {idle}; add better: higher, or lower, to a metric"
             )
         plan = make_plan(self.matrix, names, run, variables=base)
-        await plan_comparison(Variants(plan, self.matrix, aws), names, base, new, _count(self.max_jobs))
-        return plan, announcement(plan)
+        said = await plan_comparison(Variants(plan, self.matrix, aws), names, base, new, _count(self.max_jobs))
+        return plan, said
 
 
 class PlanSearchOperator(PlanTestsOperator):
@@ -116,8 +116,10 @@ class PlanSearchOperator(PlanTestsOperator):
         name = name if name in named else named[0]
         plan = make_plan(self.matrix, [name], run)
         values = [str(value).strip() for value in self.values or ()]
-        await plan_search(Variants(plan, self.matrix, aws), name, over, values, metric, tags, _count(self.max_jobs))
-        return plan, announcement(plan)
+        said = await plan_search(
+            Variants(plan, self.matrix, aws), name, over, values, metric, tags, _count(self.max_jobs)
+        )
+        return plan, said
 
 
 class AnswerOperator(ReportOperator):

@@ -14,26 +14,26 @@ from mlfleet.testjobs.cause.falls import latest_fall
 from mlfleet.testjobs.cause.model import BASE, NEW, Search, Sides
 from mlfleet.testjobs.cause.planning import job_of, pin_images
 from mlfleet.testjobs.cause.variants import Recipe, Variants
-from mlfleet.testjobs.history import rule
 from mlfleet.testjobs.history.store import History
 from mlfleet.testjobs.images.builds import between, likely_pattern
 from mlfleet.testjobs.images.reference import Reference, described
 from mlfleet.testjobs.matrix.fields import MAX_JOBS, USUAL_MAX_JOBS, Bisect
-from mlfleet.testjobs.model import Expectation, PlannedTest
+from mlfleet.testjobs.model import Expectation, PlannedTest, total
+from mlfleet.testjobs.run.estimate import Machines, machines_of, most_jobs
 from mlfleet.testjobs.run.plan import RunPlan
-from mlfleet.testjobs.run.policy import RELAUNCHES
 
 MAX_BUILDS = 1000
 
 
 async def plan_comparison(
     variants: Variants, names: Sequence[str], base: Mapping[str, str], new: Mapping[str, str], max_jobs: int | None
-) -> None:
-    """Ask each of these tests of the plan, which was made with the base side's variables."""
+) -> str:
+    """Ask each of these tests of the plan, which was made with the base side's variables. Return a line about it."""
     if not (base or new):
         raise WrongRequest("base and new are both empty; give a variable's value to at least one of them")
     sides = Sides(base=_label(base), new=_label(new), max_jobs=_budget(max_jobs, USUAL_MAX_JOBS, 2 * FEWEST_PAIRS))
     await pin_images(variants)
+    machines = {}
     for index, planned in enumerate(variants.plan.tests):
         if planned.test.name in names:
             recipes = {BASE: variants.recipe(planned.test.name), NEW: variants.recipe(planned.test.name, new)}
@@ -41,14 +41,15 @@ async def plan_comparison(
             for side, recipe in recipes.items():
                 if variants.is_missing(recipe):
                     raise WrongRequest(f"{side}: its registry has no image {recipe.image}")
-            made = {side: _on_one_type(variants.planned(recipe)) for side, recipe in recipes.items()}
+            made, machines[planned.test.name] = _made(variants, recipes)
             variants.plan.tests[index] = planned.asking(sides, made)
+    return _announcement(variants.plan, machines)
 
 
 async def plan_search(
     variants: Variants, name: str, over: str, values: Sequence[str], metric: str, tags: str, max_jobs: int | None
-) -> None:
-    """Ask one test of the plan: over a variable's values, or else over the images of its latest fall."""
+) -> str:
+    """Ask one test of the plan, over a variable's values or the images of its latest fall. Return a line about it."""
     plan, settings = variants.plan, variants.plan.matrix.bisect or Bisect()
     await pin_images(variants)
     index, planned = next(each for each in enumerate(plan.tests) if each[1].test.name == name)
@@ -67,17 +68,24 @@ async def plan_search(
     else:
         with prefixed(f"{name!r}: "):
             recipes = await _from_the_registry(variants, planned.test, search, tags or settings.tags or "")
-    made = {str(number): _on_one_type(variants.planned(recipe)) for number, recipe in enumerate(recipes)}
+    made, machines = _made(variants, {str(number): recipe for number, recipe in enumerate(recipes)})
     if all(job_of(each) == job_of(made["0"]) for each in made.values()):
         raise WrongRequest(f"over: every value of {over} gives {name!r} the same job, so there is nothing to search")
     if len(types := {each.test.instance_type for each in made.values()}) == 1:
         search.instance_type = search.instance_type or types.pop()
     plan.tests[index] = planned.asking(search, made)
+    return _announcement(plan, {name: machines})
 
 
-def _on_one_type(planned: PlannedTest) -> PlannedTest:
-    """A value from a fallback's machines would compare with no other."""
-    return planned.model_copy(update={"fallbacks": []})
+def _made(variants: Variants, recipes: Mapping[str, Recipe]) -> tuple[dict[str, PlannedTest], list[list[Machines]]]:
+    """Return each variant, and what a job of it holds. A value from a fallback type would compare with no other."""
+    made, machines = {}, []
+    for name, recipe in recipes.items():
+        cell, none = recipe.cell, {"fallback_instance_types": ()}
+        cell = cell.but(**none, endpoint=cell.endpoint and cell.endpoint.but(**none))
+        made[name] = variants.planned(replace(recipe, cell=cell))
+        machines.append(machines_of(cell, made[name]))
+    return made, machines
 
 
 async def _from_the_registry(variants: Variants, test: Expectation, search: Search, pattern: str) -> list[Recipe]:
@@ -101,28 +109,24 @@ async def _from_the_registry(variants: Variants, test: Expectation, search: Sear
     return [replace(tonight, image=reference.name, digest=each.digest) for each in builds]
 
 
-def announcement(plan: RunPlan) -> str:
-    """Say what will be run, and the most that it can cost."""
+def _announcement(plan: RunPlan, machines: Mapping[str, Sequence[list[Machines]]]) -> str:
+    """Say what will be run, and the most that it can cost. ``machines`` has those of each asked test's variants."""
     jobs, hours, money = 0, 0.0, list[float | None]()
-    for planned in plan.tests:
-        count = planned.inquiry.max_jobs if isinstance(planned.inquiry, Sides | Search) else _most_jobs(planned.test)
-        dearest = [_most_for_one_job(plan, planned.variant(name)) for name in planned.variants or [""]]
-        prices = [price for _, price in dearest]
-        jobs, hours = jobs + count, hours + count * max(each for each, _ in dearest)
-        money.append(None if None in prices else count * max(each or 0 for each in prices))
-    cost = "; give the matrix prices to see money" if None in money else f", costing {sum(filter(None, money)):,.2f}"
+    for cell, planned in zip(plan.picked, plan.tests, strict=True):
+        if isinstance(planned.inquiry, Sides | Search):
+            count, kinds = planned.inquiry.max_jobs, machines[cell.name]
+        else:  # It only runs because another needs it.
+            most = most_jobs(planned.test, plan.matrix)
+            count, kinds = sum(most.values()) - most["controls"] - most["search"], [machines_of(cell, planned)]
+        costs = [total(each.cost(plan.matrix.prices) for each in kind) for kind in kinds]
+        jobs, hours = jobs + count, hours + count * max(sum(each.hours for each in kind) for kind in kinds)
+        money.append(None if None in costs else count * max(each or 0 for each in costs))
+    cost = (
+        "; give the matrix prices to see money"
+        if (most_money := total(money)) is None
+        else f", costing {most_money:,.2f}"
+    )
     return f"{_what(plan.tests)}. At most {jobs} jobs and {hours:,.2f} instance-hours{cost}"
-
-
-def _most_jobs(test: Expectation) -> int:
-    """Of a test that only runs because another needs it."""
-    return (test.retries + (rule.MOST_JOBS + 3 if test.is_compared else 1)) * (1 + RELAUNCHES)
-
-
-def _most_for_one_job(plan: RunPlan, planned: PlannedTest) -> tuple[float, float | None]:
-    cell = next(each for each in plan.picked if each.name == planned.test.name)
-    hours, price = planned.test.instances * cell.timeout / 3600, plan.matrix.prices.get(planned.test.instance_type)
-    return hours, None if price is None else hours * price
 
 
 def _what(tests: Sequence[PlannedTest]) -> str:
