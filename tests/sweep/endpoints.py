@@ -27,6 +27,10 @@ class WithEndpoints(InAccount):
         files = self.files() | {"janitor.yaml": places.load({"pools": [{"bucket": BUCKET}]})}
         self.aws.enforce(policy.iam_policy(policy.grants(files, "aws"), "aws"))
 
+    def is_swept(self, point):
+        # ``Endpoint`` has the reads, and the training scenarios have the pool's calls.
+        return type(self) is Endpoint or (point.writes and point.operation.startswith("sagemaker."))
+
     def files(self):
         return {"endpoint/a.json": load_config(endpoint())}
 

@@ -89,6 +89,9 @@ class ExperimentWithAnEndpoint(_Experiment, WithEndpoints):
     def files(self):
         return {"matrix.yaml": load_matrix(self.document)[0]}
 
+    def is_swept_elsewhere(self, point):
+        return False
+
     def arguments(self):
         self.unserved = 0
         return {"retry_delay": 0}

@@ -66,6 +66,10 @@ class Scenario:
         """Say whether another scenario has the same code meet refusals and errors at this call."""
         return False
 
+    def is_swept(self, point):
+        """Say whether mishaps are played at a call. Leave out only calls that another scenario makes too."""
+        return True
+
     def edited(self):
         """Return the arguments that make it a request for other work, if the task owns a job."""
         return {}
@@ -144,7 +148,7 @@ class Sweep:
         calls = reduce(and_, (calls for calls, _ in runs))
         points = [Point(*kind, nth, self._targets[kind][nth]) for kind, count in calls.items() for nth in range(count)]
         for point, mishap in product(points, Mishap):
-            if can_befall(self.scenario, point, mishap) and chosen(point, mishap):
+            if self.scenario.is_swept(point) and can_befall(self.scenario, point, mishap) and chosen(point, mishap):
                 yield from self._try(point, mishap)
 
     def _record(self):
