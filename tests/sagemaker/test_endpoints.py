@@ -9,6 +9,7 @@ from airflow.sdk import DAG
 from mlfleet.core.identity import Owner, OwnerTags
 from mlfleet.pool import ReleaseTicketOperator
 from mlfleet.sagemaker import DeleteEndpointOperator, EndpointOperator
+from mlfleet.sagemaker.system import SYSTEM, Region
 from mlfleet.sandbox.faults import Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker.hosted import GONE, NO_PING
@@ -244,6 +245,19 @@ def test_an_existing_config_is_used_and_kept(site):
 def test_a_teardown_does_not_take_another_accounts_silence_for_a_deletion(site):
     elsewhere = {"endpoint_name": "e", "endpoint_arn": "arn:aws:sagemaker:us-east-1:999999999999:endpoint/e"}
     assert "leads to account 123456789012" in str(site.down(elsewhere).start().wait("failed").error)
+
+
+def test_a_teardown_waits_for_a_permission_that_is_away(site):
+    result = site.up().run()
+    site.aws.refuse("AccessDeniedException", "sagemaker.DeleteEndpoint")
+    site.down(result).run()
+    assert site.left() == []
+
+
+def test_the_fleet_page_is_told_its_phase_and_its_instances(site):
+    name = site.up().run()["endpoint_name"]
+    (job,) = site.airflow.in_triggerer(SYSTEM.live_jobs(Region()))
+    assert (job.ref.name, job.phase, job.stage, job.instances) == (name, "in service", "busy", 2)
 
 
 def test_releasing_its_ticket_deletes_it(site):

@@ -90,7 +90,8 @@ class ExperimentWithAnEndpoint(_Experiment, WithEndpoints):
         return {"matrix.yaml": load_matrix(self.document)[0]}
 
     def is_swept_elsewhere(self, point):
-        return False
+        """The others lie within one of its parts."""
+        return point.operation not in ("sagemaker.CreateTrainingJob", "sagemaker.DeleteEndpoint")
 
     def arguments(self):
         self.unserved = 0
@@ -106,7 +107,9 @@ class ExperimentWithAnEndpoint(_Experiment, WithEndpoints):
         return billed and self.statuses == ["Completed"] and not self.unserved
 
     def duplicates(self):
-        return len(self.made[1:]) + len(self.jobs[1:])
+        # A job whose Create is refused fails the test, and the clear that follows brings up another endpoint.
+        refused = any(call.fault and call.operation == "sagemaker.CreateTrainingJob" for call in self.aws.faults.calls)
+        return len(self.made[1 + (refused and self.refused) :]) + len(self.jobs[1:])
 
     def stopped(self):
         return sum(status in ("Stopping", "Stopped") for status in self.statuses)

@@ -88,13 +88,14 @@ class DeleteEndpointOperator(CheckedTeardown, SageMakerTask, ReconcileOperator):
     It deletes only what this Airflow's ``EndpointOperator`` made, and succeeds if that is gone already.
 
     :param endpoint: an ``EndpointOperator``'s output, which names the connection too, or an endpoint's name.
+    :param timeout: how long to wait for SageMaker. After that the task fails, and the janitor goes on.
     """
 
     template_fields: Sequence[str] = ("endpoint", "timeout", "poll_interval", *SageMakerTask.template_fields)
     usual_poll_interval: ClassVar[float] = 10.0
 
-    def __init__(self, *, endpoint: Any, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, *, endpoint: Any, timeout: Duration | None = 7200, **kwargs: Any) -> None:
+        super().__init__(timeout=timeout, **kwargs)
         self.endpoint = endpoint
         self._makers = [task.task_id for task, _ in XComArg.iter_xcom_references(endpoint)]
 

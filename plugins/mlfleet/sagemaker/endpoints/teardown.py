@@ -16,8 +16,8 @@ from mlfleet.core.reconcile.goal import Goal
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Notes, Step, Wait
 from mlfleet.core.registry import systems
 from mlfleet.sagemaker.endpoints import removal, watcher
-from mlfleet.sagemaker.endpoints.model import SYSTEM, Kind, Resource
-from mlfleet.sagemaker.inventory import check_account, reference_in
+from mlfleet.sagemaker.endpoints.model import Kind, Resource
+from mlfleet.sagemaker.hook import account
 
 
 class TeardownNotes(Notes):
@@ -25,7 +25,8 @@ class TeardownNotes(Notes):
     owner: Owner | None = None
     created_at: datetime | None = None
     gone_at: datetime | None = None
-    foreign: bool = False
+    #: Why it is not to be deleted.
+    refusal: str = ""
 
 
 class DeleteEndpointGoal(Goal[Resource | None]):
@@ -39,6 +40,11 @@ class DeleteEndpointGoal(Goal[Resource | None]):
     ticket: dict[str, Any] | None = None
 
     @property
+    def has_work(self) -> bool:
+        """The endpoint bills until it is gone, so credentials or a permission that are away are waited for."""
+        return bool(self.name)
+
+    @property
     def stop_grace(self) -> timedelta:
         return timedelta(minutes=1)
 
@@ -49,10 +55,8 @@ class DeleteEndpointGoal(Goal[Resource | None]):
     def decide(self, snapshot: Resource | None, now: datetime) -> Step:
         if not self.name:
             return Done("There is no endpoint to delete", {"endpoint_name": None, "deleted_at": None})
-        if self.notes.foreign:
-            return Fail(
-                WrongRequest(f"endpoint: this Airflow's EndpointOperator did not make {self.name}, so it stays")
-            )
+        if self.notes.refusal:
+            return Fail(WrongRequest(f"endpoint: {self.notes.refusal}"))
         if gone_at := self.notes.gone_at:
             result = {"endpoint_name": self.name, "deleted_at": gone_at.isoformat()}
             return Done(f"Nothing is left of endpoint {self.name}", result)
@@ -66,7 +70,7 @@ class DeleteEndpointGoal(Goal[Resource | None]):
         notes = self.notes
         if notes.owner is None:
             await self._identify()
-        if notes.foreign:
+        if notes.refusal:
             return None
         if notes.owner and (waiting := await removal.remove(self.aws, self.name, notes.owner)):
             return Wait(waiting)
@@ -84,11 +88,12 @@ class DeleteEndpointGoal(Goal[Resource | None]):
     async def _identify(self) -> None:
         from mlfleet.core.airflow import installation  # Late: a matrix is planned without Airflow.
 
-        if self.arn:
-            await check_account(reference_in(self.arn, self.aws, SYSTEM, self.name))
+        if self.arn and (reached := await account(self.aws)) != self.arn.split(":")[4]:
+            self.notes.refusal = f"it is {self.arn}, and the connection leads to account {reached}"
+            return
         found, tags = await removal.remains(self.aws, self.name) or (None, None)
         if found and tags and await installation.owns(await installation.current(), tags.owner, self.name):
             self.notes.owner = tags.owner
             self.notes.created_at = found.created_at if found.kind is Kind.ENDPOINT else None
         elif found:
-            self.notes.foreign = True
+            self.notes.refusal = f"this Airflow's EndpointOperator did not make {self.name}, so it stays"
