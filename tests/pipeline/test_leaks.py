@@ -20,7 +20,7 @@ TOKENS = {place: f"planted{number}{place}" for number, place in enumerate(PLACES
 #: It quotes all that it was given, wherever a script can say something.
 SCRIPT = """
 import os, pathlib, re, sys
-said = " ".join(sorted(set(re.findall(r"planted\\w+", repr([os.environ, sys.argv])))))
+said = " ".join(sorted(set(re.findall(r"planted[0-9]\\w+", repr([os.environ, sys.argv])))))
 print("tokens:", len(said.split()), said)
 print("loss:", said)
 case = f'<testcase name="{said}"><failure message="{said}">{said}</failure><system-out>{said}</system-out></testcase>'

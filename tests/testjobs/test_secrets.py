@@ -15,13 +15,16 @@ from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
 from mlfleet.pool import SetPoolLimitOperator
+from mlfleet.sandbox import iam
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import SageMakerStandIn
+from mlfleet.testjobs.backends.permissions import grants
 from mlfleet.testjobs.backends.slurm import goal
 from mlfleet.testjobs.history.store import History
 from mlfleet.testjobs.matrix.model import load_matrix
 from mlfleet.testjobs.run.operators import PlanTestsOperator
 from mlfleet.testjobs.runner.mlfleet_runner import Stars
+from mlfleet.testjobs.s3 import address
 from tests.testjobs.samples import matrix
 from tests.testjobs.test_on_slurm import lab, on_slurm  # noqa: F401 - a fixture
 
@@ -121,6 +124,25 @@ def test_what_carries_them_is_encrypted_and_goes_with_a_mark(suite, sagemaker, t
         train.state = "failed"
         suite.report()
     assert carriers(suite) == []
+
+
+@pytest.mark.long
+def test_the_printed_policy_lets_secrets_and_old_shards_be_deleted_and_no_report(suite, sagemaker, test):
+    document = document_of(test) | {"reshard": {"spec": "dsort/shuffle.yaml", "output": "s3://artifacts/shards"}}
+    deleting = [grant for grant in grants({"a": load_matrix(document)[0]}) if "s3:DeleteObject" in grant.actions]
+    statements = [{"Action": each.actions, "Resource": each.resources} for each in deleting]
+    plan = suite.plan(document)
+    suite.s3.put_object(**address(shard := plan.xcom["shards"] + "0.tar"), Body=b"")
+    train = suite.train(deferrable=True).start()
+    (carrier,) = wait_until(lambda: carriers(suite), "the secrets")
+    report = suite.ended(train) and suite.report().xcom["return_value"]["html_uri"]
+
+    def allowed(action, uri):
+        return any(iam._allows(each, iam.Need(action, uri.replace("s3://", "arn:aws:s3:::"))) for each in statements)
+
+    listed = [f"s3://artifacts/{key}" for key in suite.keys("runs/scratch/")]
+    assert [allowed("s3:DeleteObject", uri) for uri in (shard, *listed, report)] == [True, True, True, False]
+    assert allowed("s3:DeleteObjectVersion", f"s3://artifacts/{carrier}")
 
 
 def test_the_plan_names_every_missing_secret_and_uploads_nothing(suite, test):
