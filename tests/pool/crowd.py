@@ -31,7 +31,7 @@ from mlfleet.core.registry import systems
 from mlfleet.pool import inventory, upkeep
 from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal
-from mlfleet.pool.lease import record_job
+from mlfleet.pool.job_tickets import record_job
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.store import pool as pool_store
 from mlfleet.sandbox.processes import Child, end, wait_until

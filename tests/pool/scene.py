@@ -10,7 +10,7 @@ from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.jobs.lease import JobRef
 from mlfleet.pool import AcquireTicketOperator, ReleaseTicketOperator, UpdateTicketOperator, update_pool, upkeep
-from mlfleet.pool.lease import record_job
+from mlfleet.pool.job_tickets import record_job
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.store.pool import pool_at
 from mlfleet.sagemaker.inventory import TRAINING_JOBS

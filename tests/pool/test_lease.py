@@ -3,12 +3,12 @@ import pytest
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.core.jobs.lease import LeaseLost
-from mlfleet.pool import TicketSensor, lease
+from mlfleet.pool import TicketSensor, job_tickets
 from tests.pool.scene import CPU, GPU, POOL
 
 
 def renew(ticket):
-    return run_sync(lease.renew(ticket))
+    return run_sync(job_tickets.renew(ticket))
 
 
 def test_no_job_starts_on_a_released_or_lapsed_ticket(scene):

@@ -27,7 +27,7 @@ from mlfleet.core.reconcile.goal import Restart, Terms
 from mlfleet.core.reconcile.loop import Loop
 from mlfleet.core.reconcile.steps import Done
 from mlfleet.core.registry import systems
-from mlfleet.pool import lease, upkeep
+from mlfleet.pool import job_tickets, upkeep
 from mlfleet.pool.dlc import executor
 from mlfleet.pool.goals.acquire import AcquireGoal, TicketRequest
 from mlfleet.pool.goals.release import ReleaseGoal
@@ -320,7 +320,7 @@ class Pool(RuleBasedStateMachine):
             job = JobRef(system="test", name=f"job-{next(self.numbers)}")
             while True:
                 try:
-                    if await lease.record_job(client.ticket, job, instance_type, client.instances) is None:
+                    if await job_tickets.record_job(client.ticket, job, instance_type, client.instances) is None:
                         break
                 except TryAgain:
                     pass

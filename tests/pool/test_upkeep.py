@@ -9,7 +9,7 @@ from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.jobs.lease import JobRef
 from mlfleet.pool import upkeep
-from mlfleet.pool.lease import record_job
+from mlfleet.pool.job_tickets import record_job
 from tests.pool.scene import BUCKET, CPU, GPU, LEDGER, POOL
 
 

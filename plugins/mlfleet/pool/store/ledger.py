@@ -68,36 +68,33 @@ class LedgerStore:
             raise outcome
         return cast("T", outcome)
 
-    async def transact(self, edit: Callable[[Ledger, datetime], Awaitable[T]]) -> T:
-        """Apply an edit that reads other keys. It commits only if the ledger stood still during those reads."""
+    async def transact(self, edit: Callable[[Ledger, datetime], Awaitable[T]], *, may_skip_read: bool = False) -> T:
+        """Apply an edit that may read other keys. It commits only if the ledger stood still during those reads.
+
+        :param may_skip_read: first try the version that this process has just seen.
+        """
 
         async def attempt() -> T:
             async with self._writing:
-                version = await self._fetch()
-                draft = version.ledger.draft()
-                result = await edit(draft, version.now)
-                if draft != version.ledger:
-                    await self._put(draft, version.now, IfMatch=version.etag)
-                return result
-
-        return await _until_uncontested(attempt)
-
-    async def _commit(self, edits: list[Edit[Any]]) -> dict[Edit[Any], Any]:
-        async def attempt() -> dict[Edit[Any], Any]:
-            async with self._writing:
-                known = self._fresh()
+                known = self._fresh() if may_skip_read else None
                 while True:
                     version = known or await self._fetch()
                     draft = version.ledger.draft()
-                    outcomes = {edit: _outcome(edit, draft, version.now) for edit in edits}
+                    result = await edit(draft, version.now)
                     if draft != version.ledger:
                         await self._put(draft, version.now, IfMatch=version.etag)
                     elif known:
                         known = None  # With no write to prove it current, an answer needs a read.
                         continue
-                    return outcomes
+                    return result
 
-        return await _until_uncontested(attempt)
+        return await patiently(attempt, tries=_ATTEMPTS, pauses=(0.1, 2), on=Conflict)
+
+    async def _commit(self, edits: list[Edit[Any]]) -> dict[Edit[Any], Any]:
+        async def apply_all(draft: Ledger, now: datetime) -> dict[Edit[Any], Any]:
+            return {edit: _outcome(edit, draft, now) for edit in edits}
+
+        return await self.transact(apply_all, may_skip_read=True)
 
     def _fresh(self) -> Version | None:
         if self._latest and asyncio.get_running_loop().time() - self._latest[1] < _FRESH_SECONDS:
@@ -136,7 +133,3 @@ def _outcome(edit: Edit[Any], draft: Ledger, now: datetime) -> Any:
         return edit(draft, now)
     except FleetError as error:
         return error  # One caller's refusal must not reach the others.
-
-
-async def _until_uncontested(attempt: Callable[[], Awaitable[T]]) -> T:
-    return await patiently(attempt, tries=_ATTEMPTS, pauses=(0.1, 2), on=Conflict)

@@ -165,10 +165,10 @@ async def end_entry(
     return Ended(moved=True)
 
 
-async def end(ticket: Ticket, ending: Ending, *, force: bool = False) -> Ended:
+async def end(ticket: Ticket, ending: Ending) -> Ended:
     """End a ticket. If its job is live, the job is told to stop and a later pass frees the instances."""
     while not (location := await locate(ticket)).gone:
-        ended = await end_entry(pool_at(location.ticket), location.ticket.entry, location.view, ending, force=force)
+        ended = await end_entry(pool_at(location.ticket), location.ticket.entry, location.view, ending)
         if not ended.moved:
             return ended
     return Ended()
