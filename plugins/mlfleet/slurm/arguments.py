@@ -61,6 +61,27 @@ class ClusterOperator(ReconcileOperator):
         return {"cluster": cluster, "dry_run": flag("dry_run", self.plan_only), **connections}
 
 
+class NodesOperator(ClusterOperator):
+    """An operator to which Slurm's power programs, or a user, hand some nodes."""
+
+    template_fields = (*ClusterOperator.template_fields, "nodes", "requested_at")
+
+    def __init__(
+        self, *, nodes: str | Iterable[str], requested_at: datetime | str | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.nodes = nodes
+        self.requested_at = requested_at
+
+    def _goal_fields(self) -> dict[str, Any]:
+        nodes, requested_at = _node_names(self.nodes), _optional_time("requested_at", self.requested_at)
+        fields = super()._goal_fields()
+        # Slurm's own list may mix ours with others. Then ours are started or removed, and the task fails afterwards.
+        if not requested_at and (problem := unknown_nodes(fields["cluster"], nodes)):
+            raise WrongRequest(problem)
+        return fields | {"nodes": hostlist.compress(nodes), "requested_at": requested_at}
+
+
 def unknown_nodes(cluster: Cluster, nodes: Iterable[str]) -> str | None:
     """Name the nodes that are not the cluster's, and those that are."""
     if not (unknown := {node for node in nodes if not cluster.nodeset_of(node)}):
@@ -70,7 +91,7 @@ def unknown_nodes(cluster: Cluster, nodes: Iterable[str]) -> str | None:
     return f"nodes: the cluster has no {named}; its nodes are {','.join(known)[:_MAX_SHOWN]}"
 
 
-def node_names(value: str | Iterable[str]) -> set[str]:
+def _node_names(value: str | Iterable[str]) -> set[str]:
     with prefixed("nodes: "):
         nodes = set() if is_unset(value) else set(hostlist.expand(value))
     if not nodes:
@@ -78,7 +99,7 @@ def node_names(value: str | Iterable[str]) -> set[str]:
     return nodes
 
 
-def optional_time(name: str, value: datetime | str | None) -> datetime | None:
+def _optional_time(name: str, value: datetime | str | None) -> datetime | None:
     if is_unset(value):
         return None
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Collection, Iterable
+from collections.abc import Awaitable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TypeVar
@@ -85,13 +85,16 @@ async def _read_groups(
     groups = (await read_for(machines.unread, in_groups, google.groups()) if in_groups else None) or []
     machines.groups = [group for group in groups if _is_ours(cluster, group, flex)]
     ours = {group.path for group in machines.groups}
-    holders = grouped((name, group) for group in groups for name in group.members)
-    for vm in vms:
-        holder = next((group for group in holders.get(vm.name, ()) if group.holds(vm)), None)
+    for vm, holder in with_holders(vms, groups):
         if vm.cluster == cluster.name or (not vm.cluster and holder and holder.path in ours):
             machines.vms.append(vm)
             if holder and holder.path not in ours:
                 machines.managed[vm.name] = holder.name
+
+
+def with_holders(vms: Iterable[Vm], groups: Iterable[Group]) -> Iterator[tuple[Vm, Group | None]]:
+    holders = grouped((name, group) for group in groups for name in group.members)
+    return ((vm, next((group for group in holders.get(vm.name, ()) if group.holds(vm)), None)) for vm in vms)
 
 
 def _is_node(cluster: Cluster, name: str, kind: type[Nodeset | TpuNodeset]) -> bool:

@@ -8,15 +8,14 @@ They become ours once our Slurm controller is seen to have run one of them, whic
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from mlfleet.core.airflow import installation
-from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import fingerprint
 from mlfleet.slurm.controller import Node
 from mlfleet.slurm.google import Group, Tpu, Vm
-from mlfleet.slurm.machines import CLOCK_SLACK, Machines
+from mlfleet.slurm.machines import CLOCK_SLACK, Machines, with_holders
 
 ANOTHERS = (
     "nothing shows that its machine is this Airflow's. If Cluster Toolkit or an earlier mlfleet made it for this "
@@ -54,7 +53,7 @@ def only_ours(machines: Machines, stamps: frozenset[str]) -> Machines:
     """Leave out the machines with any other stamp, and name the nodes that have no other."""
     ours = replace(
         machines,
-        vms=[vm for vm, holder in _with_holders(machines.vms, machines.groups) if stamp_on(vm, holder) in stamps],
+        vms=[vm for vm, holder in with_holders(machines.vms, machines.groups) if stamp_on(vm, holder) in stamps],
         groups=[group for group in machines.groups if group.stamp in stamps],
         tpus=[tpu for tpu in machines.tpus if tpu.stamp in stamps],
     )
@@ -66,7 +65,7 @@ def only_ours(machines: Machines, stamps: frozenset[str]) -> Machines:
 def _stamps_in_use(cluster: str, machines: Machines, nodes: Mapping[str, Node]) -> Iterator[str]:
     """Return the stamp of each machine that the controller has had a node on."""
     found: list[tuple[str, Vm | Tpu, str]] = []
-    for vm, holder in _with_holders(machines.vms, machines.groups):
+    for vm, holder in with_holders(machines.vms, machines.groups):
         if holder if vm.from_group else vm.cluster == cluster:
             found.append((vm.name, vm, stamp_on(vm, holder)))
     found += [(name, tpu, tpu.stamp) for tpu in machines.tpus if tpu.cluster == cluster for name in tpu.nodes]
@@ -81,8 +80,3 @@ def _ran(node: Node, machine: Vm | Tpu) -> bool:
     # Slurm keeps a node's boot time after it has powered the node down.
     booted = node.boot_time and machine.created_at and node.boot_time >= machine.created_at - CLOCK_SLACK
     return node.ready or bool(booted)
-
-
-def _with_holders(vms: Iterable[Vm], groups: Iterable[Group]) -> Iterator[tuple[Vm, Group | None]]:
-    holders = grouped((name, group) for group in groups for name in group.members)
-    return ((vm, next((group for group in holders.get(vm.name, ()) if group.holds(vm)), None)) for vm in vms)

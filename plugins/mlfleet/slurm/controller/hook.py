@@ -74,14 +74,11 @@ class SlurmHook(BaseHook):
         super().__init__()
         self.slurm_conn_id = slurm_conn_id
 
-    async def controller(self) -> Controller:
-        return await connect(self.slurm_conn_id)
-
     def test_connection(self) -> tuple[bool, str]:
         """Read the nodes. It changes nothing, so it cannot show that the user may update them."""
 
         async def describe() -> str:
-            controller = await self.controller()
+            controller = await connect(self.slurm_conn_id)
             return f"Slurm {await controller.version()} with {len(await controller.nodes())} nodes"
 
         return connection_test(self.slurm_conn_id, describe())

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from datetime import datetime
+from collections.abc import Mapping
 from typing import Any
 
 from airflow.sdk import Context
@@ -15,7 +14,7 @@ from mlfleet.core.inputs.arguments import Duration, flag, is_unset, seconds
 from mlfleet.core.inputs.config import Source
 from mlfleet.core.reconcile.goal import Goal, Terms, task_log
 from mlfleet.slurm import hostlist
-from mlfleet.slurm.arguments import ClusterOperator, node_names, optional_time, unknown_nodes
+from mlfleet.slurm.arguments import NodesOperator
 from mlfleet.slurm.cluster import TpuNodeset
 from mlfleet.slurm.cluster.source import folder_of
 from mlfleet.slurm.controller import ResumeData
@@ -26,7 +25,7 @@ from mlfleet.slurm.resume.preview import PreviewGoal
 _MAX_SCRIPT_BYTES = 256 * 1024
 
 
-class ResumeNodesOperator(ClusterOperator):
+class ResumeNodesOperator(NodesOperator):
     """Start a machine for each node that Slurm is powering up, and hand back the nodes that cannot have one.
 
     A retry or a clear adopts the requests that are running. A mark or the deadline withdraws those that are still
@@ -43,10 +42,8 @@ class ResumeNodesOperator(ClusterOperator):
     """
 
     template_fields = (
-        *ClusterOperator.template_fields,
-        "nodes",
+        *NodesOperator.template_fields,
         "resume_data",
-        "requested_at",
         "cool_down",
         "power_up",
         "tpu_startup_script",
@@ -55,36 +52,27 @@ class ResumeNodesOperator(ClusterOperator):
     def __init__(
         self,
         *,
-        nodes: str | Iterable[str],
         resume_data: Source | None = None,
-        requested_at: datetime | str | None = None,
         cool_down: Duration = 600,
         power_up: bool | str = False,
         tpu_startup_script: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.nodes = nodes
         self.resume_data = resume_data
-        self.requested_at = requested_at
         self.cool_down = cool_down
         self.power_up = power_up
         self.tpu_startup_script = tpu_startup_script
 
     def goal(self, terms: Terms, context: Context) -> Goal[Any]:
-        nodes, request = node_names(self.nodes), self._goal_fields()
+        request = self._goal_fields()
         cluster, cool_down = request["cluster"], seconds("cool_down", self.cool_down, allow_zero=True)
         request |= {
             "terms": terms,
-            "nodes": hostlist.compress(nodes),
             "resume_data": ResumeData.load(self.resume_data),
-            "requested_at": optional_time("requested_at", self.requested_at),
             "power_up": flag("power_up", self.power_up),
         }
-        # Slurm's own list may mix ours with others. Then ours are started, and the task fails afterwards.
-        if not request["requested_at"] and (problem := unknown_nodes(cluster, nodes)):
-            raise WrongRequest(problem)
-        has_tpus = any(isinstance(cluster.nodeset_of(node), TpuNodeset) for node in nodes)
+        has_tpus = any(isinstance(cluster.nodeset_of(node), TpuNodeset) for node in hostlist.expand(request["nodes"]))
         script = self._startup_script() if has_tpus else ""
         if request["dry_run"]:
             return PreviewGoal(**request)
