@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import ssl
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx
+from airflow.sdk import Connection
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs.arguments import flag
-
-if TYPE_CHECKING:
-    from airflow.sdk import Connection
 
 _TIMEOUT = httpx.Timeout(30, connect=10)
 

@@ -8,10 +8,11 @@ import re
 import ssl
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
 import httpx
+from airflow.sdk import Connection
 from defusedxml import ElementTree
 
 from mlfleet.core.clients.http import HttpService, json_object
@@ -21,9 +22,6 @@ from mlfleet.core.inputs.arguments import flag
 from mlfleet.jenkins import labels
 from mlfleet.jenkins.model import Node, QueueItem
 from mlfleet.jenkins.pools import Pool
-
-if TYPE_CHECKING:
-    from airflow.sdk import Connection
 
 QUEUE_TREE = (
     "items[id,why,blocked,buildable,pending,inQueueSince,buildableStartMilliseconds,task[name,url,labelExpression]]"

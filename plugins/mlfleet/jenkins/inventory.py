@@ -14,7 +14,7 @@ from mlfleet.core.inputs import config
 from mlfleet.jenkins.health import failed_starts
 from mlfleet.jenkins.logbook import Health
 from mlfleet.jenkins.plan import RoundPlan, plan_round
-from mlfleet.jenkins.pools import DEFAULT_CONN_ID, DEFAULT_FILE, Pools
+from mlfleet.jenkins.pools import DEFAULT_CONN_ID, Pools
 from mlfleet.jenkins.scaler import Scaler
 
 
@@ -36,12 +36,10 @@ class FleetView(NamedTuple):
     refusals: Mapping[str, str] = MappingProxyType({})
 
 
-async def fleet(
-    pools: config.Source = DEFAULT_FILE, jenkins_conn_id: str = DEFAULT_CONN_ID, aws: Aws | None = None
-) -> FleetView:
+async def fleet(pools: config.Source) -> FleetView:
     """Return demand against agents for each pool, from two reads of Jenkins and one listing of EC2."""
     loaded = await asyncio.to_thread(config.load, Pools, pools, "pools")
-    scaler = await Scaler.connect(loaded, jenkins_conn_id, aws or Aws())
+    scaler = await Scaler.connect(loaded, DEFAULT_CONN_ID, Aws())
     snapshot, now = await scaler.look(), utcnow()
     plan = plan_round(loaded, snapshot, now.timestamp())
     refusals = {name: each.refusals.cause for name, each in plan.logbook.health.items() if each.refusals.paused(now)}

@@ -65,9 +65,9 @@ async def troubles(cluster: Cluster, rows: Sequence[NodeRow] = ()) -> tuple[list
     return rests, sorted(failures.values(), key=lambda row: row.at, reverse=True)
 
 
-async def nodes(cluster: Cluster, slurm_conn_id: str = controller.DEFAULT_CONN_ID) -> list[NodeRow]:
+async def nodes(cluster: Cluster) -> list[NodeRow]:
     """Return the configured nodes by nodeset, state and reason."""
-    listed = await (await controller.connect(slurm_conn_id)).nodes()
+    listed = await (await controller.connect()).nodes()
     alike: dict[tuple[str, frozenset[str], str], list[Node]] = {}
     for name, nodeset in cluster.nodesets.items():
         for node in (listed.get(each) or Node(each, frozenset()) for each in cluster.nodes(nodeset)):

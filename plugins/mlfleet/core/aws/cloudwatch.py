@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,21 +30,13 @@ class LogGroup:
         query |= {"logGroupName": self.name, "logStreamName": stream} | ({"nextToken": token} if token else {})
         return await self.aws.call("logs", "GetLogEvents", query, rate=_RATE, excused=excused)
 
-    async def backwards(self, stream: str) -> AsyncIterator[list[dict[str, Any]]]:
-        """Yield a stream's events in pages, the last page first."""
-        token = None
-        while True:
-            page = await self.page(stream, token, excused="", startFromHead=False)
-            yield page["events"]
-            if page.get("nextBackwardToken") in (None, token):
-                return
-            token = page["nextBackwardToken"]
-
     async def tail(self, stream: str, separator: str = "\n") -> str:
         """Return the end of a stream, which is where a failure shows."""
-        messages, pages = list[str](), 0
-        async for events in self.backwards(stream):
-            messages[:0] = [event["message"] for event in events]
-            if (pages := pages + 1) == _MAX_PAGES or sum(map(len, messages)) >= MAX_CHARACTERS:
+        messages, token = list[str](), None
+        for _ in range(_MAX_PAGES):
+            page = await self.page(stream, token, excused="", startFromHead=False)
+            messages[:0] = [event["message"] for event in page["events"]]
+            if page.get("nextBackwardToken") in (None, token) or sum(map(len, messages)) >= MAX_CHARACTERS:
                 break
+            token = page["nextBackwardToken"]
         return separator.join(messages)[-MAX_CHARACTERS:]

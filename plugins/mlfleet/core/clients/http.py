@@ -7,18 +7,16 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx
+from airflow.sdk import Connection
 
 from mlfleet.core.airflow import runtime
 from mlfleet.core.clients.cache import ClientHolder
 from mlfleet.core.clients.pacing import Pacer
 from mlfleet.core.clients.shared import run_sync, shared
 from mlfleet.core.errors import FleetError, Throttled, TryAgain, WrongRequest
-
-if TYPE_CHECKING:
-    from airflow.sdk import Connection
 
 
 class NotSent(TryAgain):

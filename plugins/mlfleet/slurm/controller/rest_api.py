@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import ssl
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx
+from airflow.sdk import Connection
 
 from mlfleet.core.clients.http import HttpService, json_object
 from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.slurm.controller import replies
 from mlfleet.slurm.controller.protocol import Unsupported
 from mlfleet.slurm.controller.settings import ConnectionSettings
-
-if TYPE_CHECKING:
-    from airflow.sdk import Connection
 
 DEFAULT_PORT = 6820
 

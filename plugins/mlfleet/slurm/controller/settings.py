@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
+from airflow.sdk import Connection
 from pydantic import Field, model_validator
 
 from mlfleet.core.inputs import config
-
-if TYPE_CHECKING:
-    from airflow.sdk import Connection
 
 
 class ConnectionSettings(config.UserModel):

@@ -8,16 +8,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import httpx
+from airflow.sdk import Connection
 
 from mlfleet.core.clients.http import HttpService, json_object
 from mlfleet.core.errors import TryAgain, Unavailable, WrongRequest
 from mlfleet.slurm.google import errors
-
-if TYPE_CHECKING:
-    from airflow.sdk import Connection
 
 DEFAULT_CONN_ID = "google_cloud_default"
 
