@@ -1,6 +1,10 @@
 """How the goals and task state that a release stored map to today's. Nothing is ever written in an old form.
 
 A field that is merely new needs no entry, only a default. ``tests/compatibility`` has a sample of each stored goal.
+
+Four old forms can be read only with a system's own settings or request, which ``core`` does not know:
+``Health.failed_starts`` in ``jenkins/logbook.py``, ``exact_hash`` in ``sagemaker/goal.py``, ``report_only`` in
+``janitor/goal.py``, and machines with no stamp in ``slurm/ownership.py``.
 """
 
 from __future__ import annotations
