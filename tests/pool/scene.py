@@ -41,7 +41,7 @@ class Jobs:
     async def log_tail(self, job):
         if job.system != "sagemaker":
             return ""
-        place = {"conn_id": "aws_default", "region_name": None}
+        place = {"conn_id": "aws_default", "region_name": "us-east-1", "account": "123456789012"}
         return await TRAINING_JOBS.log_tail(job.model_copy(update={"place": place}))
 
 

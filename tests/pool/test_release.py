@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from airflow.sdk import DAG, BaseOperator
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout
@@ -170,8 +172,11 @@ def test_wrong_arguments_are_named_and_change_nothing(scene):
     assert scene.held() == {ticket["name"]: 1}
 
 
-def test_a_ticket_that_a_template_made_into_text_still_works(scene):
-    assert scene.release(str(scene.acquire()))["released"]
+def test_a_ticket_that_a_template_made_into_text_must_be_json(scene):
+    ticket = scene.acquire()
+    with pytest.raises(AirflowFailException, match="tojson"):
+        scene.release(str(ticket))
+    assert scene.release(json.dumps(ticket))["released"]
     assert scene.held() == {}
 
 
