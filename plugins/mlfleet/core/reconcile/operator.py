@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow.sdk import Asset, BaseOperator, BaseSensorOperator, Context, PokeReturnValue, conf
+from airflow.sdk import Asset, BaseOperator, BaseSensorOperator, Context, conf
 from airflow.sdk.exceptions import (
     AirflowFailException,
     AirflowRescheduleException,
@@ -237,15 +237,6 @@ class ReconcileSensor(_Reconciling, BaseSensorOperator):
                 "and passing errors are always retried"
             )
         return self._execute(context)
-
-    def poke(self, context: Context) -> bool | PokeReturnValue:
-        """Look once, for code that drives a sensor by hand."""
-        self._try = current = Try(context, self)
-        self._start(current, context)
-        step = current.run(leave_to_wait=True)
-        if isinstance(step, Fail):
-            raise step.error
-        return PokeReturnValue(True, self.deliver(step.result, context)) if isinstance(step, Done) else False
 
     def _start(self, current: Try, context: Context) -> None:
         first_poke: datetime | None = None
