@@ -19,6 +19,7 @@ from mlfleet.core.trigger import ReconcileTrigger
 from mlfleet.dsort import DsortOperator
 from mlfleet.pool import AcquireTicketOperator, ReleaseTicketOperator
 from mlfleet.sagemaker import TrainingJobOperator
+from mlfleet.testjobs.judge import evidence
 from mlfleet.testjobs.run.operators import ReportOperator, RunTestOperator
 from tests.dsort import shards
 from tests.janitor.conftest import yard  # noqa: F401
@@ -89,7 +90,8 @@ def test_they_keep_their_jobs_and_tickets(yard, way):  # noqa: F811
 
 
 @pytest.mark.parametrize("way", ["trigger", "retry", "clear"])
-def test_a_tests_job_is_adopted_and_judged(yard, way):  # noqa: F811
+def test_a_tests_job_is_adopted_and_judged(yard, way, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(evidence, "SETTLING", timedelta())  # Such a job has no runner to say that its log is whole.
     recorded = json.loads(as_of_now(Path(__file__).with_name("in_flight_test.json").read_text()))
     restore_aws(yard, recorded)
     plan = yard.airflow.task(lambda: BaseOperator(task_id="plan"), run_id="run")
