@@ -326,7 +326,7 @@ def test_the_janitor_removes_a_model_or_config_whose_endpoint_never_came(site, l
     assert (outcomes(site.sweep(places=PLACES)), site.left()) == ([("endpoint", "ended")], theirs)
 
 
-def test_a_hundred_waiting_endpoints_cost_one_call_a_poll(site):
+def test_a_hundred_waiting_endpoints_cost_at_most_two_calls_a_poll(site):
     site.deferrable, site.hosting.creating_seconds = True, math.inf
     for number in range(100):
         site.up(f"run{number}", poll_interval=0.5).start().wait("deferred")

@@ -1,5 +1,6 @@
 """``endpoint`` on a test, with scripted jobs and endpoints."""
 
+import json
 import math
 from dataclasses import replace
 
@@ -11,12 +12,15 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.pool.inventory import list_pools
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.upkeep import set_limit
+from mlfleet.sandbox.faults import Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase, SageMakerStandIn
 from mlfleet.sandbox.sagemaker.hosted import GONE
+from mlfleet.testjobs.cause.operators import PlanComparisonOperator
 from mlfleet.testjobs.cause.variants import Variants
 from mlfleet.testjobs.run.operators import PlanTestsOperator
 from mlfleet.testjobs.run.plan import make_plan
+from mlfleet.testjobs.s3 import address
 from tests.janitor.yard import hurry
 from tests.sagemaker.samples import shows
 from tests.testjobs.samples import OWNER, matrix
@@ -143,6 +147,27 @@ def test_a_retry_gets_a_new_endpoint_of_the_type_that_the_first_fell_back_to(sui
     suite.plan(quick(served(endpoint={"fallback_instance_types": [OTHER_GPU]}, retries=1)))
     jobs = suite.ended(suite.train().start()).xcom["return_value"]["jobs"]
     assert [job["instance_type"] for job in jobs] == [GPU, OTHER_GPU, CPU, OTHER_GPU, CPU]
+    assert (sagemaker.hosting.leftovers(), tickets()) == ([], [])
+
+
+@pytest.mark.long
+def test_a_comparison_serves_the_needed_tests_one_model_from_each_sides_image(suite, sagemaker, aws):
+    seen = []
+
+    def start_by_image(call):
+        container = sagemaker.models[json.loads(call.body)["EndpointName"]]["PrimaryContainer"]
+        seen.append((container["Image"], container["ModelDataUrl"]))
+        sagemaker.hosting.creating_seconds = (0.3 if container["Image"] == "server:b" else 0.1) + len(seen) / 1000
+
+    aws.faults.add(Rule("sagemaker.CreateEndpoint", times=math.inf, before=start_by_image))
+    test = served(endpoint={"image": "server:${tag}"}, needs="train", metrics={"endpoint_startup": {"better": "lower"}})
+    document = quick({"name": "train"}, test) | {"variables": {"tag": "a"}}
+    plan = suite.finish(PlanComparisonOperator, "plan", matrix=document, base={"tag": "a"}, new={"tag": "b"})
+    assert plan.state == "success", plan.error
+    model = suite.ended(suite.train(0).start()).result["model_uri"]
+    suite.s3.put_object(**address(model), Body=b"x")
+    answer = suite.ended(suite.train(1).start(), 240).xcom["return_value"]["answer"]
+    assert ("worse" in answer["sentence"], set(seen)) == (True, {("server:a", model), ("server:b", model)}), answer
     assert (sagemaker.hosting.leftovers(), tickets()) == ([], [])
 
 
