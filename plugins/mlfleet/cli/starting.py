@@ -37,7 +37,7 @@ def start(args: argparse.Namespace, run: DagRun, conf: Mapping[str, Any], progre
     pieces = (packed.archive[at : at + checkout.PART_BYTES] for at in range(0, size, checkout.PART_BYTES))
     # A matrix may hold a secret, and Airflow's audit log keeps every request.
     parts = [sealing.seal_text(base64.b64encode(each).decode(), key, checkout.SEALED_FOR) for each in pieces]
-    progress.say("upload", f"Sending {packed.files:,} files of this checkout, {size / 1024:,.0f} KiB packed")
+    progress.say("upload", f"Sending {packed.files:,} files of this checkout, {size / 1024:,.1f} KiB packed")
     run.start({**conf, "upload": len(parts)})
     try:
         for number, part in enumerate(parts):

@@ -54,6 +54,7 @@ def create_app(readings: Cache | None = None, suites: Cache | None = None) -> Fa
 
     @app.get("/report", dependencies=[Depends(requires_access_dag("GET", DagAccessEntity.XCOM))])
     def report(dag_id: str, run_id: str, task_id: str) -> Response:
+        run: Owner | None
         if found := records.find_report(dag_id, run_id, task_id):
             run, uri, aws = found[0].owner, found[0].html_uri, found[1]
         else:

@@ -150,9 +150,9 @@ def skip_tasks(tasks: Collection[tuple[str, int]]) -> None:
     task_runner.SUPERVISOR_COMMS.send(comms.SkipDownstreamTasks(tasks=list(tasks)))
 
 
-def skipping_xcom(task_ids: list[str]) -> dict[str, Any]:
+def skipping_xcom(task_ids: list[str]) -> tuple[str, Any]:
     """Return the XCom by which a task with ``_can_skip_downstream`` skips these, also after they are cleared."""
-    return {XCOM_SKIPMIXIN_KEY: {XCOM_SKIPMIXIN_SKIPPED: task_ids}}
+    return XCOM_SKIPMIXIN_KEY, {XCOM_SKIPMIXIN_SKIPPED: task_ids}
 
 
 def is_expanded_over(task: Any, argument: str) -> bool:

@@ -129,7 +129,12 @@ async def publish(owner: Owner, key: str, value: Any) -> None:
 def copy_for_rest_api(owner: Owner, key: str, value: Any) -> None:
     """Call this before setting an XCom that a command reads. From an XCom backend it would get only an address."""
     if internals.XCom is not BaseXCom:
-        BaseXCom.set(PLAIN_COPY + key, value, **_ids(owner))
+        set_past_backend(owner, PLAIN_COPY + key, value)
+
+
+def set_past_backend(owner: Owner, key: str, value: Any) -> None:
+    """Set an XCom in Airflow's own database, which is all that the scheduler and the API server read."""
+    BaseXCom.set(key, value, **_ids(owner))
 
 
 async def posted(owner: Owner, key: str) -> Any:

@@ -155,7 +155,7 @@ class PlanTestsOperator(QuickOperator):
         if reshard := plan.matrix.reshard:
             published |= {"spec": plan.spec, "shards": plan.shards, "reshard_timeout": reshard.timeout}
         else:
-            published |= internals.skipping_xcom([RESHARD])
+            runtime.set_past_backend(task_of(context), *internals.skipping_xcom([RESHARD]))
         key = sealing.public_key(fernet_key())
         tests = [
             sealing.seal(planned.model_dump(mode="json"), key, context["ti"].run_id)
