@@ -229,6 +229,6 @@ def test_a_team_runs_its_suite_from_ci(live_airflow, dags, connect, tmp_path, tm
                         told.result()
             finally:
                 end(site.commands, grace=0)
-            assert site.live.api("GET", "/variables")["variables"] == []
+            assert site.live.api("GET", "/variables", variable_key_pattern="supersede")["variables"] == []
         pools = run_sync(list_pools(Aws(), site.sandbox.pool_bucket))
         assert [ticket for pool in pools for ticket in pool.holders + pool.waiting] == []

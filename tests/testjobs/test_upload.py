@@ -12,12 +12,15 @@ from copy import deepcopy
 import pytest
 
 from mlfleet.core.errors import WrongRequest
+from mlfleet.testjobs.cause import model
 from mlfleet.testjobs.matrix import checkout
 from mlfleet.testjobs.matrix.model import load_matrix
 from mlfleet.testjobs.matrix.source import Sources
+from mlfleet.testjobs.model import PlannedTest
 from mlfleet.testjobs.run import upload
 from mlfleet.testjobs.run.operators import PlanTestsOperator
-from tests.testjobs.samples import matrix
+from mlfleet.testjobs.run.plan import make_plan
+from tests.testjobs.samples import OWNER, matrix
 
 VPC = {"VpcConfig": {"SecurityGroupIds": ["sg-1"], "Subnets": ["subnet-1"]}}
 MAIN = matrix(
@@ -167,6 +170,14 @@ def test_the_plan_runs_the_uploaded_code_and_feeds_no_baseline(tmp_path, suite, 
     code = suite.read(planned.result[0]["test"]["code_uri"].removeprefix("s3://artifacts/"))
     assert {"app/main.py", "shared.py"} <= set(names_in(code))
     assert (planned.xcom["run"]["record"], planned.xcom["run"]["uploaded"]) == (False, True)
+
+
+def test_the_control_of_an_upload_is_the_code_on_airflows_side(tmp_path, suite, plan):
+    suite.seed([1], "aws")
+    own = make_plan("suite.json", "aws", OWNER).tests[0].test.script
+    (planned,) = plan(pack(write(tmp_path / "branch", MAIN, **{"code/main.py": "assert False"})).archive).result
+    planned = PlannedTest.model_validate(planned)
+    assert planned.test.script != own == planned.variant(model.MAIN).test.script
 
 
 @pytest.mark.parametrize(
