@@ -136,6 +136,8 @@ class Workspace:
         self, name: str, settings: Mapping[str, str], connections: Mapping[str, Mapping[str, Any]], port: int | None
     ) -> AirflowHome:
         env = {"AIRFLOW__CORE__DEFAULT_TASK_RETRY_DELAY": "10", **settings}
+        # Airflow would look beside its DAGs, which may be a copy.
+        env["AIRFLOW__MLFLEET__INCLUDE_FOLDER"] = str(self.include)
         return AirflowHome(self.folder / name, self.dags, connections, env=env, port=port)
 
     @contextmanager
