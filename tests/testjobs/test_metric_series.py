@@ -89,12 +89,23 @@ def test_a_warm_up_may_have_no_numbers(regex, values, keys, value):
         (("7 samples/s",), "tokens/s", SPOILED),
         (("1 sec", "2 seconds", "3s"), None, 3),
         (("960 ms", "1.9 s"), None, SPOILED),
+        (("960 (ms)", "1.9 (s)"), None, SPOILED),
+        (("1.9 [s]",), "ms", 1900),
+        (("3", "2 (min)", "1 (best)"), None, 1),
         (("98%", "0.98"), None, SPOILED),
         (("900M", "1.2G"), None, SPOILED),
     ],
 )
 def test_a_unit_is_converted_or_must_stay_the_same(regex, values, unit, value):
     assert outcome(measure(log(*values), "x", regex=regex, unit=unit)) == value
+
+
+def test_a_unit_may_stand_in_a_column_of_its_own():
+    assert [measure(f"x: 1.9{rest}", "x", unit="ms").value for rest in ("    s", "\ts |", "   s 4")] == [
+        1900,
+        1900,
+        1.9,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -171,6 +171,9 @@ def test_a_regex_that_fits_only_good_values_still_sees_the_last(decimals, width,
         ("batch 39/40 Acc@1: 87.5\n * Acc@1 61.25", "Acc@1", [87.5, 61.25]),
         ("Eval [39/40] Acc@1: 87.500 (61.200)", "Acc@1", [87.5, 61.2]),
         ("Loss 1.2000e+00 (1.3000e+00)", "Loss", [1.2, 1.3]),
+        ("Acc@1: 87.5 (avg=61.2)", "Acc@1", [87.5, 61.2]),
+        ("Acc@1: 87.5 [61.2]", "Acc@1", [87.5, 61.2]),
+        ("time: 0.1s (0.9s)", "time", [0.1, 0.9]),
         ("error: 0.9 -> 0.3", "error", [0.9, 0.3]),
         ("INFO Validation set, BLEU 33.4\nINFO Dev set, BLEU 33.8", "BLEU", [33.4, 33.8]),
         ("INFO test run, acc=0.5\nINFO step 9 acc=0.9", "acc", [0.5, 0.9]),
@@ -195,6 +198,11 @@ def test_a_name_that_one_line_has_twice_is_ambiguous():
     assert "two numbers" in measure("class 0 acc: 0.5, class 1 acc: 0.9", "acc", min=0.8).problem
 
 
+@pytest.mark.parametrize("printed", ["45 / 100", "45/ 100", "45 out of 100"])
+def test_a_count_with_its_total_passes_only_if_both_readings_do(printed):
+    assert [last(f"acc: {printed}", "acc", min=least) for least in (0.4, 0.9)] == [45, SPOILED]
+
+
 def steps(line, numbers):
     return "".join(line.format(number) + "\n" for number in numbers)
 
@@ -214,8 +222,11 @@ DROPPED = "iteration {}/ 500 | loss scale: 1.0 | grad norm: nan | number of nan 
         steps("step {0} lm loss=2.5\nstep {0} lr=0.1", range(20)) + steps("step {} lr=0.1", range(20, 40)),
         steps("step {} lm loss=2.5", range(20)) + steps("step {} skipped", range(20, 40)),
         steps("{{'lm loss': 2.5, 'lr': 0.1, 'epoch': 0.{}}}", range(5)) + "{'lr': 0.1, 'epoch': 1.0}\n" * 5,
+        steps(HEALTHY, [1]) + steps(DROPPED, range(2, 500)) + "saving a shard\n" * 6000,
+        steps("step {}\nlm loss: 2.5", range(5)) + steps("step {}", range(5, 900)),
+        steps("step {} lm loss: 2.5 best: 1.0", range(5)) + steps("step {} best: 1.0", range(5, 50)),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_metric_that_stopped_being_printed_fails(log):
     problem = measure(log, "lm loss", max=3).problem
@@ -241,8 +252,10 @@ def test_a_regex_stops_only_where_a_nan_took_its_place():
         steps("step {} x=7", range(50)) + steps("step {} acc=0.5", range(20)) + "step 50 saved",
         steps("epoch {0} x=7 acc=0.5\nepoch {0} val=1.0 acc=nan", range(5)),
         steps("{}0%|##| 1/10 [00:01<00:00, 9it/s, x=7]", range(9)) + steps("{}0%|##| 1/10 [00:01, 9it/s]", range(9)),
+        "".join(f"step {step} val=nan\n" + "x=7\n" * (step % 100 == 0) for step in range(399)),
+        steps("step {}\nx=7", range(50)) + steps("step {}", range(20)),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_metric_that_is_printed_rarely_or_in_one_phase_has_not_stopped(log):
     assert last(log, "x") == 7
@@ -288,6 +301,7 @@ def test_a_regex_that_would_never_end_is_stopped():
         "[INFO] [rank {}] ",
         "02:00:01 rank {}/2 ",
         "[default{}]:",
+        "[GPU{}] ",
     ],
 )
 @pytest.mark.parametrize(("other", "value"), [("1.0", 1), ("nan", SPOILED)])
@@ -299,6 +313,11 @@ def test_a_limit_holds_on_every_rank(regex, order, tag, other, value):
     measured = reader.measurements()["error"]
     assert outcome(measured) == value
     assert re.match("(on )?(rank 1|process 1 of algo-1)", measured.problem or measured.rank)
+
+
+@pytest.mark.parametrize("line", ["INFO rank={0} e={0}", "e={0} Rank: {0}", '{{"rank": {0}, "e": {0}}}'])
+def test_a_field_named_rank_is_a_process_if_one_is_0(line):
+    assert [last(steps(line, ranks), "e", max=9) for ranks in ([1, 0], [5, 3])] == [1, 3]
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,11 @@ _WRAPPED_VALUE = (
 )
 #: A meter prints this batch's value and then the average so far, as in ``87.500 (61.200)``. Also ``0.9 -> 0.3``.
 _SECOND_NUMBER = re.compile(
-    r"(?P<percent>%)? *(?:(?P<bracket>\() *(?:avg:? *)?|-+> *|\u2192 *)"
-    r"(?P<value>-?[0-9]+\.[0-9]+(?:e[-+][0-9]+)?)(?(percent)%)(?(bracket)\))"
+    r"(?P<unit>%| ?m?s)? *(?:(?P<bracket>[(\[]) *(?:(?:avg|mean)[:=]? *)?|-+> *|\u2192 *)"
+    r"(?P<value>-?[0-9]+\.[0-9]+(?:e[-+][0-9]+)?)(?(unit)(?P=unit))(?(bracket)[)\]])"
 )
+#: ``45 / 100`` may be a count or a share.
+_TOTAL = re.compile(r"(?: ?/ +| /| out of )([0-9]+)(?![.,]?[0-9])")
 #: A warning or a traceback may quote the script's own ``{loss:.4f}``.
 _FORMAT_SPEC = re.compile(r"(?<=:)[0-9,]*\.?[0-9]*[defg%]\}")
 _GROUP = "([-0-9.]+)"
@@ -58,8 +60,8 @@ class NameSearch:
         self._beside: dict[_Spelling, Printed | None] = {}
 
     @property
-    def found(self) -> bool:
-        return bool(self._series)
+    def series(self) -> Collection[Series]:
+        return self._series.values()
 
     def read(self, page: Page) -> None:
         name, match_at = self._lowered, self._pattern.match
@@ -93,6 +95,8 @@ class NameSearch:
         )
         printed = Printed(text, unit, line, page.start + index, column)
         beside = printed._replace(text=second["value"]) if second else None
+        if text.isdecimal() and (total := _TOTAL.match(line, end)):
+            beside = printed._replace(text=f"{text}/{total[1]}", column=end)
         if series := self._series.get(spelling):
             self._beside[spelling] = series.last if series.last.place == printed.place else beside
             series.add(printed)

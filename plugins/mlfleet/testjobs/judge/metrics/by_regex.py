@@ -70,8 +70,8 @@ class RegexSearch:
         self._early = deque[tuple[int, str]](maxlen=50)
 
     @property
-    def found(self) -> bool:
-        return self._series is not None
+    def series(self) -> Sequence[Series]:
+        return [self._series] if self._series else []
 
     def read(self, page: Page) -> None:
         if self._pattern.wants_escapes:

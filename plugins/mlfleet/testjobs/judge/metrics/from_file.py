@@ -67,7 +67,9 @@ def _series(entries: Iterator[_Entry], file: str, metric: str, limits: Threshold
             without += not series or keys < own_keys
             continue
         holes += without if series else 0
-        own_keys, longest_without, without = keys, max(longest_without, without), 0
+        # The records before the first value stand for its interval only until there is a second.
+        longest_without = max(longest_without, without) if series and series.count > 1 else without
+        own_keys, without = keys, 0
         value = _VALUE.match(text)
         number, unit = units.with_unit(value[0], text, value.end()) if value else (text, "")
         if not value or text[value.end() :].strip() != unit:
@@ -169,6 +171,7 @@ def _column(text: str, name: str) -> Iterator[_Entry]:
     header, rows, delimiter = _table(text, name)
     if header.count(name) > 1:
         raise _Unusable("two columns have that name")
+    value, fewest_digits, before = "", None, None
     for row in rows:
         # With one column, an empty cell is written as "", and is not a blank line.
         if row == header or not row or (len(header) > 1 and not any(row)):
@@ -178,7 +181,20 @@ def _column(text: str, name: str) -> Iterator[_Entry]:
         value = row[header.index(name)]
         if delimiter != "," and "," in value:
             raise _Unusable(f"{value[:40]!r} may have a decimal comma; write numbers with a point and no separators")
+        if value:
+            before, fewest_digits = fewest_digits, min(_digits(value), fewest_digits or _digits(value))
         yield value or None, frozenset(column for column, cell in zip(header, row, strict=False) if cell)
+    # Some programs end a file with no line break, so that alone proves nothing.
+    is_open = value and header[-1] == name and text.endswith(value)
+    if is_open and (text.endswith(f'"{value}') or (before and _digits(value) < before)):
+        raise _Unusable(
+            f"it seems cut short inside its last number, {value[:40]!r}; end a whole file with a line break"
+        )
+
+
+def _digits(number: str) -> tuple[bool, int]:
+    """Return what a cut takes from a number: its point, and the characters after that or else all."""
+    return "." in number, len(number.rpartition(".")[2])
 
 
 def _table(text: str, name: str) -> tuple[list[str], Iterator[list[str]], str]:

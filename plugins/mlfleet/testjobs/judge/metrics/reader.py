@@ -23,9 +23,11 @@ _PAGE_LINES = 5000
 _MAX_RANKS = 20_000
 _QUOTED_LENGTH = 140
 #: How mpirun, PyTorch, torchrun's --tee and scripts themselves start the lines of processes that share one log.
-_RANK_TAG = re.compile(r"\[(?:\d+,(?:mpirank:)?|(default))(\d+)[],]|\[?(?i:rank)[ =]?(\d+)\b")
+_RANK_TAG = re.compile(r"\[(?:\d+,(?:mpirank:)?|(default))(\d+)[],]|(?:\[?(?i:rank)[ =]?|\[GPU ?)(\d+)\b")
 #: After a logger's prefix, only where "rank" cannot be the name of a number.
 _LATER_RANK_TAG = re.compile(r"(?i)[\[(]rank[ =:]{0,2}(\d+)[\])/]|\brank (\d+)[:/]|\bon rank (\d+)")
+#: This is a process once one has been numbered 0. The rank of a matrix or of a search's result never is.
+_RANK_FIELD = re.compile(r"(?i)(?<![\w/@.-])rank[\"']?(?: ?=|:) ?(\d+)\b(?!\.\d)")
 
 
 @dataclass
@@ -53,6 +55,7 @@ class MetricReader:
         self._ranks: dict[tuple[str, str], _Rank] = {}
         self._missing = self._in_log.keys() - patterns.keys()
         self._names = SeenNames()
+        self._has_rank_fields = False
         self._from_files: dict[str, list[tuple[str, Measurement]]] = {}
 
     @property
@@ -68,6 +71,8 @@ class MetricReader:
         """Take the next whole lines of one log. ``rank`` is its name in a reason, such as "rank 1"."""
         for start in range(0, len(lines) if self._in_log else 0, _PAGE_LINES):
             page = lines[start : start + _PAGE_LINES]
+            named = (_RANK_FIELD.search(line) for line in page if "ank" in line or "ANK" in line)
+            self._has_rank_fields = self._has_rank_fields or any(field and field[1] == "0" for field in named)
             for writer, its_lines in grouped((self._writer(rank, line), line) for line in page).items():
                 self._read_page((rank, writer), its_lines)
 
@@ -76,8 +81,10 @@ class MetricReader:
             return log
         if tag := _RANK_TAG.match(line):
             return f"process {tag[2]} of {log}" if tag[1] else f"rank {tag[2] or tag[3]}"
-        tag = _LATER_RANK_TAG.search(line, 0, 200) if "ank" in line or "ANK" in line else None
-        return f"rank {tag[1] or tag[2] or tag[3]}" if tag else log
+        if "ank" not in line and "ANK" not in line:
+            return log
+        tag = _LATER_RANK_TAG.search(line, 0, 200) or (self._has_rank_fields and _RANK_FIELD.search(line))
+        return f"rank {next(filter(None, tag.groups()))}" if tag else log
 
     def _read_page(self, key: tuple[str, str], lines: Sequence[str]) -> None:
         if key not in self._ranks:
@@ -86,9 +93,9 @@ class MetricReader:
         page = Page(visible_lines(lines), rank.recent.count, lines)
         for name, search in rank.searches.items():
             search.read(page)
-            if search.found:
+            if search.series:
                 self._missing.discard(name)
-        rank.recent.add(page)
+        rank.recent.add(page, (series for search in rank.searches.values() for series in search.series))
         if self._missing:
             self._names.read(page, self._missing)
 

@@ -6,7 +6,7 @@ Megatron drops a loss from its line once the loss is nan, so the last one printe
 from __future__ import annotations
 
 import re
-from collections import deque
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from mlfleet.testjobs.judge.metrics.printed import Page
 from mlfleet.testjobs.judge.metrics.series import Series
 
 _KEPT_LINES = 500
+#: So many lines on each side of a metric's last value are kept too, since a long ending would push them out.
+_AROUND = 100
 _LINE_LENGTH = 4000
 #: So many lines make a pattern.
 _SEVERAL = 3
@@ -33,39 +35,57 @@ class _Outline(NamedTuple):
 
 
 class RecentLines:
-    """The end of what one rank has printed."""
+    """The end of what one rank has printed, and the lines around the last value of each series."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._lines = deque[tuple[int, str]](maxlen=_KEPT_LINES)
+        self._lines: list[str] = []
+        #: Each with the place of its first line.
+        self._around: dict[Series, tuple[int, list[str]]] = {}
 
-    def add(self, page: Page) -> None:
+    def add(self, page: Page, every_series: Iterable[Series]) -> None:
+        lines = self._lines + [line[:_LINE_LENGTH] for line in page.lines]
         self.count += len(page.lines)
-        last = page.lines[-_KEPT_LINES:]
-        self._lines.extend(enumerate((line[:_LINE_LENGTH] for line in last), self.count - len(last)))
+        first = self.count - len(lines)
+        for series in every_series:
+            if (end := series.last.place + _AROUND) > page.start:
+                start = max(series.last.place - _AROUND, first)
+                self._around[series] = start, lines[start - first : end - first]
+        self._lines = lines[-_KEPT_LINES:]
 
     def went_on_without(self, name: str, series: Series, *, only_with_nan: bool) -> str | None:
         """Return the last line that should have had the metric, if it stopped being printed."""
         last, words = series.last, set(name.lower().split())
+        start, around = self._around.get(series, (0, []))
+        kept = dict(enumerate(around, start)) | dict(enumerate(self._lines, self.count - len(self._lines)))
+        earlier = [_outline(line) for place, line in kept.items() if place < last.place]
+        later = [(place, line, _outline(line)) for place, line in kept.items() if place > last.place]
         own = _outline(last.line[:_LINE_LENGTH])
-        later = [(place, line, _outline(line)) for place, line in self._lines if place > last.place]
+        step = _its_step(own, earlier, series)
         alike = [
             (place, line, outline)
             for place, line, outline in later
-            if _has_the_other_keys(outline, own, words) or _is_a_later_step(outline, own, series.count)
+            if _has_the_other_keys(outline, own, words) or _is_a_later_step(outline, step, series.count)
         ]
-        if alike and alike[-1][2].has_nan and not own.has_nan:
+        if alike and alike[-1][2].has_nan and not (own.has_nan or step.has_nan):
             return alike[-1][1]
         # A best value is printed only when it improves.
-        if only_with_nan or "best" in last.line.lower():
+        if only_with_nan or ("best" in last.line.lower() and not (alike and "best" in alike[-1][1].lower())):
             return None
         if len(alike) >= _SEVERAL and alike[-1][0] - last.place > 2 * _usual_gap(series, own, alike[-1][2]):
             return alike[-1][1]
         nans = [line for _, line, outline in later if outline.has_nan]
         if len(nans) < max(_SEVERAL, len(later) / 2):
             return None
-        had_nan = own.has_nan or any(_outline(line).has_nan for place, line in self._lines if place < last.place)
-        return None if had_nan else nans[-1]
+        return None if any(line.has_nan for line in (own, *earlier)) else nans[-1]
+
+
+def _its_step(own: _Outline, earlier: list[_Outline], series: Series) -> _Outline:
+    """Return the line that counts the metric's steps: its own, or else one since its value before the last."""
+    if own.steps or series.count < _SEVERAL:
+        return own
+    since = earlier[max(len(earlier) - series.longest_gap + 1, 0) :]
+    return next((line for line in reversed(since) if line.steps), own)
 
 
 def _has_the_other_keys(line: _Outline, own: _Outline, name: set[str]) -> bool:

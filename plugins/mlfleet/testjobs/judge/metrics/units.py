@@ -9,6 +9,8 @@ from mlfleet.testjobs.matrix import units
 
 #: The word after a number, unless that word is the next value's name, as in ``min=0.1`` or ``min 0.1``.
 _UNIT = re.compile(r" ?%|(?! min +-?[0-9]) ?[^\W\d_]{1,20}+(?:(?:/| per )[^\W\d_]{1,20}+){0,2}+(?![\w/@-]| ?[:=]|\.\w)")
+#: A unit in brackets, or in a column of its own at the line's end. "(min)" marks a lowest value.
+_SET_OFF_UNIT = re.compile(r" ?[(\[](?!min[)\]])([^\W\d][\w/]{0,20}|%)[)\]]|\s++([^\W\d][\w/]{0,20}|%)[\s|]*+\Z")
 #: The rest of a duration such as ``1h 2min 3s``, after its first number.
 _DURATION = re.compile(r" ?(h|m|min)((?: ?[0-9]+(?:\.[0-9]+)? ?(?:min|m|sec|s)(?![^\W\d]))+)")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
@@ -22,8 +24,10 @@ def with_unit(text: str, line: str, end: int) -> tuple[str, str]:
     if text.isdecimal() and (rest := _DURATION.match(line, end)):
         parts = [(text, rest[1][0]), *re.findall(r"([0-9.]+) ?([ms])", rest[2])]
         return f"{sum(float(count) * _SECONDS[unit] for count, unit in parts):.12g}", "s"
-    word = _UNIT.match(line, end)
-    return text, _unless_prose(word[0]) if word else ""
+    if word := _UNIT.match(line, end):
+        return text, _unless_prose(word[0])
+    word = _SET_OFF_UNIT.match(line, end)
+    return text, _unless_prose(f" {word[1] or word[2]}") if word else ""
 
 
 @lru_cache(maxsize=1024)
