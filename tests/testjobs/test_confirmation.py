@@ -65,6 +65,23 @@ def test_a_suspect_passes_only_on_a_good_rerun(nightly, retries, jobs, verdict):
     assert len(nightly.series.trend("speed", {}).good) == 5 + (verdict == "passed")
 
 
+@pytest.mark.parametrize(
+    ("speed", "loss", "reruns", "verdict"),
+    [(100, None, 1, "test failed"), (100, 9, 3, "test failed"), (30, 0.5, 2, "regressed")],
+)
+def test_a_rerun_that_failed_can_confirm_a_suspect_but_not_clear_it(nightly, speed, loss, reruns, verdict):
+    test = expectation(thresholds={"speed": HIGHER | {"min": 40}, "loss": {"max": 1}}, image="good")
+    past, run = Past({nightly.series.key: nightly.series}), settings(started_at=NOON + timedelta(days=9))
+
+    def job(verdict, speed, loss):
+        readings = [MetricReading(name="speed", value=speed, min=40), MetricReading(name="loss", value=loss, max=1)]
+        return Outcome(result=Result(test=test, verdict=verdict, reason="", completed=True, readings=readings))
+
+    outcomes = [job("passed", 50, 0.5)] + [job("test failed", speed, loss)] * reruns
+    assert isinstance(next_step(test, outcomes[:-1], past, run), list)
+    assert next_step(test, outcomes, past, run).verdict == verdict
+
+
 def test_a_regression_says_nothing_of_the_baselines_own_image_or_of_a_pull_requests(nightly):
     nightly.run(85, 85, 85, image="bad")
     assert nightly.run(85, 100, record=False).notes == ["A suspect value of speed was a one-off; 2 jobs gave 85, 100"]

@@ -49,7 +49,6 @@ def with_comparisons(
         # A pass would turn a standing regression green.
         reason = f"it met its limits, but the history cannot be read, so it was not compared: {past.unreadable}"
         return result.but(verdict=Verdict.INFRASTRUCTURE_FAILED, reason=reason), None
-    # A rerun that is slow enough to break a limit still counts. One that crashed has no last value.
     usable = [each for each in rounds if each.completed and SeriesKey.of(each) == SeriesKey.of(result)]
     readings, compared, lines = [], {}, {}
     for reading in result.readings:
@@ -57,7 +56,13 @@ def with_comparisons(
         if not threshold.better:
             readings.append(reading)
             continue
-        jobs = [each for one in usable for each in one.readings if each.name == name]
+        # A rerun that failed counts only where it broke the limit. It may be fast because it went wrong.
+        jobs = [
+            each
+            for one in usable
+            for each in one.readings
+            if each.name == name and (one.verdict is Verdict.PASSED or each.problem)
+        ]
         trend = _trend_for(result.test, name, series, recorded)
         values = [each.value for each in jobs if each.value is not None]
         found = compared[name] = compare(trend, values, threshold, _resolution(jobs))
