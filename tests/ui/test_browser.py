@@ -144,8 +144,8 @@ def open_the_form(page, live, dag_id):
 
 
 def check_a_number_out_of_range_is_refused(page, live, tmp_path):
-    form = open_the_form(page, live, "train_and_evaluate")
-    for name, typed, usual in (("epochs", "0", "20"), ("least_accuracy", "95", "0.9")):
+    for name, typed in (("epochs", "0"), ("least_accuracy", "95")):
+        form = open_the_form(page, live, "train_and_evaluate")
         (field := form.locator(f"input[name=element_{name}]")).fill(typed)
         field.blur()
         with page.expect_response(lambda reply: reply.request.method == "POST") as sent:
@@ -153,7 +153,6 @@ def check_a_number_out_of_range_is_refused(page, live, tmp_path):
         assert (sent.value.status, name in sent.value.text()) == (400, True)
         expect(field).to_have_value(typed)
         page.screenshot(path=tmp_path / f"{name}.png")
-        field.fill(usual)
     assert live.runs("train_and_evaluate") == []
 
 
