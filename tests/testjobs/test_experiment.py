@@ -1,6 +1,7 @@
 """A test's task, with real jobs on the stand-in: retries, clears and marks, and what the report keeps of them."""
 
 import json
+import math
 
 import pytest
 
@@ -183,6 +184,22 @@ def test_several_jobs_run_at_once_within_the_pool(suite, sagemaker, monkeypatch,
         sagemaker.move(list(sagemaker.jobs)[place], "Completed")
     assert [step["verdict"] for step in suite.ended(train).result["steps"]] == ["passed"] * 3
     assert (sagemaker.states(), tickets()) == (["Completed"] * 3, (0, 0))
+
+
+def test_a_last_try_that_cannot_read_a_log_waits_only_until_its_jobs_deadline(
+    suite, sagemaker, aws, clock, caplog, monkeypatch
+):
+    monkeypatch.setattr(experiment, "_PATIENCE_SECONDS", 0.1)
+    sagemaker.planted.append(HANG)
+    suite.plan(quick({"name": "one", "metrics": {"loss": {}}}))
+    train = suite.train(deferrable=True).start().wait("deferred")
+    aws.refuse("AccessDeniedException", "logs.DescribeLogStreams", times=math.inf)
+    sagemaker.move(next(iter(sagemaker.jobs)), "Completed")
+    wait_until(lambda: "this try goes on waiting" in caplog.text, "the last try to wait on")
+    clock.advance(hours=3)
+    train.wait("failed")
+    (test,) = reported(suite)
+    assert (test["verdict"], test["steps"][0]["job_names"]) == ("infrastructure failed", list(sagemaker.jobs))
 
 
 def test_the_tickets_record_gets_the_junit_report(suite, sagemaker):

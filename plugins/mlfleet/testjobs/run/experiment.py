@@ -127,6 +127,12 @@ class ExperimentGoal(Goal[Snapshot]):
     def next_deadline(self) -> datetime | None:
         return min(filter(None, (self._terms(job).deadline for job in self.memory.running)), default=None)
 
+    @property
+    def work_deadline(self) -> datetime | None:
+        """The task has no deadline, so this is what ends a last try that can neither read nor store its results."""
+        asked_at = max((job.asked_at for job in self.memory.running), default=self.terms.started_at)
+        return asked_at + timedelta(seconds=self.planned.train_timeout if self.planned else 0)
+
     def begin(self, restart: Restart | None) -> ExperimentMemory:
         assert self.planned
         memory, planned = self.memory, self.planned.identity
