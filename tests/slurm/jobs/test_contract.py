@@ -132,6 +132,39 @@ def test_an_element_that_vanished_unseen_is_no_success(slurm, airflow):
     assert task.wait("failed").xcom["outcome"]["details"]["elements"] == {"COMPLETED": 1, "UNKNOWN": 1}
 
 
+def their_array(slurm, indices):
+    with slurm.lock:
+        slurm.batch.submit({"script": "#!/bin/sh", "environment": ["A=1"], "name": "theirs", "array": indices}, "slurm")
+        slurm.batch.tick()
+    return sorted(slurm.batch.jobs, key=lambda element: element.index)
+
+
+@pytest.mark.parametrize(
+    ("indices", "minutes", "first_forgotten", "state"),
+    [("0-1", 6, True, "failed"), ("0-1", 6, False, "success"), ("1-2", 0, False, "success")],
+)
+def test_a_late_sensor_doubts_an_array_that_may_have_lost_elements(
+    slurm, airflow, clock, indices, minutes, first_forgotten, state
+):
+    first, second = their_array(slurm, indices)
+    finish(slurm, first, *(("FAILED", 1) if first_forgotten else ()), forget=first_forgotten)
+    clock.advance(minutes=minutes)
+    arguments = {"job_id": min(slurm.cluster.jobs), "poke_interval": 0.02}
+    sensor = says(airflow.task(lambda: SlurmJobSensor(task_id="wait", **arguments)).start(), "is running")
+    clock.advance(minutes=6)
+    finish(slurm, second)
+    assert sensor.wait(timeout=15).state == state
+
+
+def test_a_sensor_misses_an_element_that_was_forgotten_between_its_looks(slurm, airflow):
+    first, second = their_array(slurm, "0-1")
+    arguments = {"job_id": min(slurm.cluster.jobs), "poke_interval": 0.02}
+    sensor = says(airflow.task(lambda: SlurmJobSensor(task_id="wait", **arguments)).start(), "is running")
+    finish(slurm, first, "FAILED", 1, forget=True)
+    finish(slurm, second)
+    assert outcome(sensor.wait("failed")) == ("work_failed", "unknown")
+
+
 def test_a_queue_that_never_moves_is_no_capacity_with_googles_cause(slurm, airflow, deferrable):
     slurm.batch.slots = 0
     slurm.faults.add(Rule("SubmitJob", after=lambda _: setattr(slurm.batch.jobs[0], "admin_comment", STOCKOUT)))
