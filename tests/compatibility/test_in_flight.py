@@ -2,7 +2,8 @@
 
 ``in_flight.json`` was recorded from the first release: a training job on a ticket, an acquire queued behind that
 ticket and a dSort job, each deferred, with what the services then held. ``in_flight_test.json`` is a test's job, from
-the last release whose suite had a task for each job. Never edit either.
+the last release whose suite had a task for each job, and ``in_flight_slurm_test.json`` is the same on Slurm. Never edit
+any of them.
 """
 
 import json
@@ -24,6 +25,7 @@ from mlfleet.testjobs.run.operators import ReportOperator, RunTestOperator
 from tests.dsort import shards
 from tests.janitor.conftest import yard  # noqa: F401
 from tests.janitor.yard import BUCKET
+from tests.slurm.controller.lab import Lab, require_slurm
 
 RECORDED = Path(__file__).with_name("in_flight.json").read_text()
 OPERATORS = {"train": TrainingJobOperator, "queued": AcquireTicketOperator, "reshard": DsortOperator}
@@ -111,3 +113,33 @@ def test_a_tests_job_is_adopted_and_judged(yard, way, monkeypatch):  # noqa: F81
     (test,) = yard.airflow.task(lambda: ReportOperator(task_id="report"), run_id="run").run()["tests"]
     assert (test["verdict"], test["metrics"], test["steps"][0]["job_names"]) == ("passed", {"loss": 0.5}, [job])
     assert (yard.sagemaker.states(), yard.held()) == (["Completed"], {})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("way", ["trigger", "retry"])
+def test_a_slurm_tests_job_is_adopted_and_judged(aws, airflow, connect, tmp_path_factory, way):
+    require_slurm()
+    aws.client("s3").create_bucket(Bucket="artifacts")
+    with Lab(tmp_path_factory.mktemp("slurm"), "lab-cpu-0") as lab:
+        lab.power_up("lab-cpu-0")
+        connect({"slurm_default": lab.connection()})
+        text = Path(__file__).with_name("in_flight_slurm_test.json").read_text()
+        recorded = json.loads(as_of_now(text).replace("/JOBS_DIR", str(lab.jobs_dir)))
+        job = recorded["state"]["memory"]["job"]
+        folder = Path(job["work_dir"])
+        (folder / "code").mkdir(parents=True)
+        for name, content in (recorded["files"] | {"batch": recorded["batch_script"]}).items():
+            (folder / name).write_text(content)
+        options = {"comment": job["comment"], "job-name": job["name"], "chdir": folder, "output": job["output"]}
+        lab.run("sbatch", *(f"--{name}={value}" for name, value in options.items()), str(folder / "batch"))
+
+        plan = airflow.task(lambda: BaseOperator(task_id="plan"), run_id="run")
+        plan.state = "success"
+        plan.xcom.update(recorded["plan"])
+        train = airflow.task(lambda: RunTestOperator(task_id="test.train", deferrable=True), run_id="run", map_index=0)
+        resume(train, recorded, way).wait("deferred")
+        (folder / "go").touch()
+        train.xcom["return_value"] = train.wait("success").result
+        (test,) = airflow.task(lambda: ReportOperator(task_id="report"), run_id="run").run()["tests"]
+        assert (test["verdict"], test["metrics"]) == ("passed", {"loss": 0.5})
+        assert lab.run("squeue", "--noheader", "--states=all", "--format=%i %T").split() == ["1", "COMPLETED"]
