@@ -83,7 +83,7 @@ class MetricReader:
             return f"process {tag[2]} of {log}" if tag[1] else f"rank {tag[2] or tag[3]}"
         if "ank" not in line and "ANK" not in line:
             return log
-        tag = _LATER_RANK_TAG.search(line, 0, 200) or (self._has_rank_fields and _RANK_FIELD.search(line))
+        tag = _LATER_RANK_TAG.search(line, 0, 200) or (_RANK_FIELD.search(line) if self._has_rank_fields else None)
         return f"rank {next(filter(None, tag.groups()))}" if tag else log
 
     def _read_page(self, key: tuple[str, str], lines: Sequence[str]) -> None:
