@@ -214,3 +214,14 @@ def test_the_tickets_record_gets_the_junit_report(suite, sagemaker):
     assert train.wait().state == "success"
     (record,) = suite.s3.list_objects_v2(Bucket="pools", Prefix="resource_pool/")["Contents"][-1:]
     assert json.load(suite.s3.get_object(Bucket="pools", Key=record["Key"])["Body"])["LOGS"]["XML_REPORT"] == xml
+
+
+def test_jobs_that_are_refused_together_are_each_sent_once_and_hold_no_ticket(suite, sagemaker, aws, monkeypatch):
+    def two_at_once(test, outcomes, *_):
+        return outcomes[-1].result if outcomes else [Order()] * 2
+
+    monkeypatch.setattr(experiment, "next_step", two_at_once)
+    aws.refuse("ValidationException", "sagemaker.CreateTrainingJob", times=99)
+    suite.plan(quick())
+    steps = suite.train().start().wait("failed").xcom["return_value"]["steps"]
+    assert (len(steps), aws.faults.count("sagemaker.CreateTrainingJob"), tickets()) == (2, 2, (0, 0))

@@ -196,3 +196,9 @@ def test_the_report_ends_and_bills_what_a_task_that_ran_no_hook_has_left(suite, 
     assert (test["verdict"], test["cost"] > 0) == ("stopped", True)
     wait_until(lambda: "InProgress" not in sagemaker.states(), "the job to stop")
     assert (sagemaker.hosting.leftovers(), tickets()) == ([], [])
+
+
+def test_a_handler_in_a_subfolder_is_named_as_a_module():
+    test = served(endpoint={"script": "digits/serve.py"}, script="digits/query.py", source=".")
+    (planned,) = make_plan(quick(test | {"channels": {"model": "s3://own/m"}}), None, OWNER).tests
+    assert planned.endpoint["Model"]["PrimaryContainer"]["Environment"]["SAGEMAKER_PROGRAM"] == "digits.serve.py"

@@ -54,7 +54,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--url", help=f"the address of Airflow's UI; by default {URL_VARIABLE}")
     add("--matrix", metavar="PATH", help="the matrix, from the include folder on Airflow's side")
     add("--html", type=Path, metavar="FILE", help="write the HTML report here")
-    add("--dag", default=DAG_ID, metavar="ID", help=f"your copy of the DAG; by default {DAG_ID}")
+    add("--dag", default=DAG_ID, metavar="ID", help=f"another suite's DAG; by default {DAG_ID}")
     add("--timeout", metavar="SECONDS", help="end the run if it takes longer")
     add("--token-command", metavar="CMD", help="a shell command that prints a token; it runs again when that expires")
     add("--patience", default="300", metavar="SECONDS", help="how long Airflow may stay away; by default 300")

@@ -60,6 +60,7 @@ class Loop:
         self._save = save
         self._saved = goal.memory
         self._acting: asyncio.Task[Wait | None] | None = None
+        self._sleeping: asyncio.Task[None] | None = None
         self._last_act: Act | None = None
         self._failures = 0
         self._late_failures = 0
@@ -70,14 +71,20 @@ class Loop:
     async def run(self, *, leave_to_wait: bool = False) -> Exit:
         """Run until there is a verdict, a worker is needed or, if asked, there is only waiting to do."""
         self._leaves_to_wait = leave_to_wait
-        has_side_work = type(self.goal).accompany is not Goal.accompany and not leave_to_wait
+        return await self._run()
+
+    async def _run(self) -> Exit:
+        has_side_work = type(self.goal).accompany is not Goal.accompany and not self._leaves_to_wait
         side_work = asyncio.create_task(self._accompany()) if has_side_work else None
         try:
-            while isinstance(step := await self._advance(), Wait) and not leave_to_wait:
-                await self._sleep(step)
+            while isinstance(step := await self._advance(), Wait) and not self._leaves_to_wait:
+                self._sleeping = asyncio.create_task(self._sleep(step))
+                await asyncio.wait([self._sleeping])
+                if self._leaves_to_wait:
+                    break
         finally:
-            if side_work:
-                side_work.cancel()
+            for task in filter(None, (side_work, self._sleeping)):
+                task.cancel()
         if isinstance(step, Done | Fail):
             await self._wrap_up(side_work)
         return step
@@ -143,24 +150,33 @@ class Loop:
 
     async def _run_parts(self, step: RunParts) -> Exit | None:
         self._parts = {key: self._parts.get(key) or self._loop_of(key, part) for key, part in step.parts.items()}
-        leave = self._leaves_to_wait
-        runs = {key: asyncio.create_task(loop._run_as_part(leave)) for key, loop in self._parts.items()}
+        for loop in self._parts.values():
+            loop._leaves_to_wait = self._leaves_to_wait
+        runs = {key: asyncio.create_task(loop._run_as_part()) for key, loop in self._parts.items()}
         try:
-            await asyncio.wait(runs.values(), return_when=asyncio.ALL_COMPLETED if leave else asyncio.FIRST_COMPLETED)
+            await asyncio.wait(runs.values(), return_when=asyncio.FIRST_COMPLETED)
+            # The others stop at their next wait. Cut off sooner, one could lose the reply to a start.
+            self._leave_parts()
+            await asyncio.wait(runs.values())
         finally:
             for run in runs.values():
                 run.cancel()
-        # A part that was interrupted may have a start on its way, whose reply belongs in its memory.
-        await asyncio.gather(*runs.values(), *self._actions(), return_exceptions=True)
-        exits = {key: run.exception() or run.result() for key, run in runs.items() if not run.cancelled()}
+        exits = {key: run.exception() or run.result() for key, run in runs.items()}
         for key in runs:
-            self.goal.keep_part(key, ending if isinstance(ending := exits.get(key), Done | Fail) else None)
+            self.goal.keep_part(key, ending if isinstance(ending := exits[key], Done | Fail) else None)
         for error in (each for each in exits.values() if isinstance(each, BaseException)):
             await self._store()
             raise error
         if NeedsWorker() in exits.values():
             return NeedsWorker()
         return Wait(self.goal.notes.status) if all(isinstance(each, Wait) for each in exits.values()) else None
+
+    def _leave_parts(self) -> None:
+        for loop in self._parts.values():
+            loop._leaves_to_wait = True
+            loop._leave_parts()
+            if loop._sleeping:
+                loop._sleeping.cancel()
 
     def _loop_of(self, key: int, part: Part) -> Loop:
         async def publish(status: str) -> None:
@@ -173,10 +189,10 @@ class Loop:
 
         return Loop(part.goal, publish=publish, save=self._save and save)
 
-    async def _run_as_part(self, leave_to_wait: bool) -> Exit:
+    async def _run_as_part(self) -> Exit:
         """An error that would end a task's try ends only the part, once its work is withdrawn."""
         try:
-            return await self.run(leave_to_wait=leave_to_wait)
+            return await self._run()
         except FleetError as error:
             if isinstance(error, CannotSee | TryAgain) or not await self.cancel(str(error), patience=0):
                 raise

@@ -22,7 +22,8 @@ def endpoint_request(test: Cell, job: Mapping[str, Any], files: JobFiles) -> dic
     assert endpoint
     variables = {name: text for name, text in endpoint.environment.items() if text is not None}
     if files.code and (handler := handler_of(test)):
-        variables |= {"SAGEMAKER_PROGRAM": handler, "SAGEMAKER_SUBMIT_DIRECTORY": files.code.uri}
+        # The inference toolkit drops ".py" and imports the rest. With a slash it would find no handler.
+        variables |= {"SAGEMAKER_PROGRAM": handler.replace("/", "."), "SAGEMAKER_SUBMIT_DIRECTORY": files.code.uri}
     tags = {"Tags": job["Tags"]} if "Tags" in job else {}
     container = {"Image": endpoint.image} | ({"Environment": variables} if variables else {})
     parts: dict[str, Any] = {

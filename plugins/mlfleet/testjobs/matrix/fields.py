@@ -24,8 +24,7 @@ from mlfleet.core.inputs.config import UserModel
 from mlfleet.core.inputs.fields import ANY_CASE, listed, shaped
 from mlfleet.testjobs.matrix import units
 
-#: A test's first job, and two more for retries and for confirming a regression.
-MAX_ROUNDS = 3
+_MAX_RETRIES = 2
 #: The most that a test may have of each, with those of the defaults.
 MAX_ENTRIES = {"metrics": 40, "hyperparameters": 90, "environment": 100, "secrets": 50}
 #: The budget of a search or a comparison, unless one is given, and the largest that may be.
@@ -293,7 +292,7 @@ class Defaults(Axes):
     """Higher goes first in the pool's queue."""
     quarantine: bool = False
     """The test runs and is reported, but its verdict fails no run."""
-    retries: int = Field(default=0, ge=0, le=MAX_ROUNDS - 1)
+    retries: int = Field(default=0, ge=0, le=_MAX_RETRIES)
     """How many times a failed test runs again."""
     hyperparameters: dict[str, Hyperparameter] = Field(default_factory=dict, max_length=MAX_ENTRIES["hyperparameters"])
     """The script's arguments. Text goes as it is, anything else as JSON."""

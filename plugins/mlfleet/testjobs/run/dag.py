@@ -189,7 +189,7 @@ def _params(matrix: str) -> dict[str, Param]:
             type=["string", "null"],
             enum=[AUTO, "yes", "no"],
             values_display={
-                AUTO: "Yes, unless the run has a supersede key or other variables",
+                AUTO: "Yes, unless the run has a supersede key, other variables, an upload or a run to repeat",
                 "yes": "Yes",
                 "no": "No",
             },

@@ -51,7 +51,7 @@ def encode(prediction: Any, accept: str) -> str:
 
 def load() -> Predict:
     sys.path[0] = str(Path("model/code").absolute())
-    script = importlib.import_module(os.environ["SAGEMAKER_PROGRAM"].removesuffix(".py").replace("/", "."))
+    script = importlib.import_module(os.environ["SAGEMAKER_PROGRAM"].removesuffix(".py"))
     model = script.model_fn(str(Path("model").absolute()))
 
     def predict(payload: bytes, content_type: str, accept: str) -> bytes | Iterator[bytes]:
