@@ -74,6 +74,7 @@ def test_links_in_the_docs_lead_somewhere(page):
         ("sagemaker pool jenkins", "googleapiclient google.auth paramiko mlfleet.slurm.controller mlfleet.dsort.hook"),
     ],
 )
+@pytest.mark.long
 def test_importing_a_system_loads_no_other_systems_sdk(systems, foreign):
     imports = "; ".join(f"from mlfleet.{system} import *" for system in systems.split())
     script = f"import sys; {imports}; print('loaded:', *sorted(sys.modules.keys() & {set(foreign.split())}))"

@@ -63,6 +63,7 @@ def test_it_starts_the_run_shows_it_and_saves_its_report(api, mlfleet, tmp_path)
 def test_a_secret_variable_is_sent_encrypted_or_not_at_all(api, mlfleet):
     report(api)
     flags = "--set", "hf_token=s3cr3t-v4lue", "--set", "tag=pr-17"
+    api.dag["params"]["variables"] = {"schema": {}}
     code, output = mlfleet(*flags)
     assert (code, api.runs, "has no key by which to encrypt" in output) == (2, {}, True)
     api.dag["params"]["variables"] = {"schema": {sealing.KEY_IN_SCHEMA: sealing.public_key("key")}}

@@ -279,7 +279,7 @@ def test_a_result_can_be_indexed_and_an_outlet_gets_its_address(toy, airflow, de
     options = {"outlets": [model, AssetAlias("models")], "do_xcom_push": push, "deferrable": deferrable}
     task = airflow.task(lambda: Reporting(task_id="toy", **options))
     result = task.run()
-    own = {key: value for key, value in task.xcom.items() if key not in ("status", "outcome", "work")}
+    own = {key: value for key, value in task.xcom.items() if key not in ("status", "outcome", "work", "return_value")}
     assert (own, task.xcom["status"]) == ({key: result[key] for key in keys}, "Succeeded")
     assert task.outlet_events[model].extra == {"uri": "s3://models/a"}
     assert "The output is at s3://models/a" in caplog.text

@@ -61,6 +61,7 @@ def resources(document, action):
     return [arn for each in document["Statement"] if action in each["Action"] for arn in each["Resource"]]
 
 
+@pytest.mark.long
 def test_the_tasks_stay_within_the_policy_and_use_all_of_it(include, printed, connect, airflow, monkeypatch):
     hurry(monkeypatch)
     shutil.copytree(ROOT / "include/digits", include / "digits")

@@ -16,6 +16,8 @@ from mlfleet.sandbox.world import POOL_BUCKET, Sandbox
 from tests.pool.minio import MISSING, PROGRAM, minio
 from tests.programs import ROOT
 
+pytestmark = pytest.mark.long
+
 SUITES = [name for system in systems.declared() for name in system.conformance]
 
 

@@ -246,6 +246,7 @@ def test_wrong_input_is_refused(airflow, options, message):
 
 
 @pytest.mark.parametrize(("refused_after", "expired"), [(None, 1200), (1, 1000)])
+@pytest.mark.long
 def test_old_records_expire_a_thousand_a_request_and_the_count_is_true(yard, let_pass, refused_after, expired):
     store, owner = (
         s3_backends["123456789012"]["aws"],

@@ -27,6 +27,7 @@ def all_are(outcome):
     return [(kind, outcome) for kind in EVERYTHING]
 
 
+@pytest.mark.long
 def test_two_unnamed_airflows_run_one_run_id_and_each_sweeps_only_its_own(yard, monkeypatch):
     monkeypatch.delenv("AIRFLOW__MLFLEET__DEPLOYMENT")
     abandon(yard)
@@ -42,7 +43,7 @@ def test_two_unnamed_airflows_run_one_run_id_and_each_sweeps_only_its_own(yard, 
 def test_work_that_its_tags_do_not_prove_ours_is_swept_by_the_airflow_whose_task_names_it(yard, monkeypatch, past):
     with monkeypatch.context() as then:
         if past == "no identity":
-            then.setattr(tries, "_new_owner", lambda context, *_: tries._task_of(context))
+            then.setattr(tries, "_new_owner", lambda context, *_: tries.task_of(context))
         else:
             then.setenv("AIRFLOW__MLFLEET__DEPLOYMENT", "before")
         abandon(yard)
@@ -60,7 +61,7 @@ def test_work_that_its_tags_do_not_prove_ours_is_swept_by_the_airflow_whose_task
 def test_a_rebuilt_airflow_takes_its_work_back_by_a_variable(yard, monkeypatch, identity):
     with monkeypatch.context() as then:
         if not identity:
-            then.setattr(tries, "_new_owner", lambda context, *_: tries._task_of(context))
+            then.setattr(tries, "_new_owner", lambda context, *_: tries.task_of(context))
         abandon(yard)
     (key,) = yard.airflow.identity_variables if identity else [installation.UNMARKED_KEY]
     with yard.another_airflow() as rebuilt:

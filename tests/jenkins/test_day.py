@@ -1,10 +1,13 @@
 import random
 
+import pytest
+
 from mlfleet.sandbox.jenkins.model import JVM_CAUSE, Computer
 from tests.jenkins.day import bursty_day, run_on_demand
 from tests.jenkins.world import START, Crash
 
 
+@pytest.mark.long
 def test_a_bursty_day_with_crashes_restarts_bad_agents_and_builds_landing_on_retiring_ones():
     world, chance, landed = bursty_day(7, expressions=True, max_agents=8, idle_timeout=120), random.Random(7), []
     world.listing_lag = 45

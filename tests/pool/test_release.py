@@ -77,6 +77,7 @@ def test_with_no_ticket_there_is_nothing_to_do(scene, nothing):
     assert scene.aws.faults.count() == calls
 
 
+@pytest.mark.long
 def test_a_worker_that_dies_at_any_call_of_a_release_loses_nothing(scene):
     for call in range(100):
         ticket = scene.acquire(4)

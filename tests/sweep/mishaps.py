@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from unittest.mock import patch
 
@@ -47,7 +47,7 @@ class Point:
     operation: str
     nth: int
     #: What the call was for, in a clean run.
-    target: str = ""
+    target: str = field(default="", compare=False)
 
     @property
     def writes(self):

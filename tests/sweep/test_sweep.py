@@ -47,6 +47,8 @@ SCENARIOS = [
 #: These start no work. The first two write their run's files under fixed names, the third sends messages, and the last
 #: skips tasks.
 NOTHING_TO_SWEEP = {"PlanTestsOperator", "ReportOperator", "NotifyOperator", "SupersedeOperator"}
+#: These only read.
+NOTHING_TO_SWEEP |= {"CheckRunOperator", "CheckPoolOperator"}
 
 #: These take too long, for their many writes or their set-up, for any of their mishaps to be a quick test.
 SLOW = {

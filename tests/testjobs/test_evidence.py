@@ -95,6 +95,11 @@ def test_a_junit_file_too_large_for_one_xcom_is_published_whole_in_parts(suite, 
     assert (len(parts) > 1, whole.count(b"<testcase"), xcom["junit"].count("<testcase")) == (True, 202, 2)
 
 
+def test_the_task_hides_a_secret_that_its_job_printed(suite):
+    result = suite.judge("token hunter22", metrics=LOSS, environment={"HF_TOKEN": "hunter22"})
+    assert result["log_tail"] == ["token ***"]
+
+
 def test_an_uncompressed_output_is_read_and_a_failed_runner_names_its_cases(suite):
     ended = failure("work_failed", "AlgorithmError: exit code 1", cause="workload")
     xml = b'<testsuite><testcase name="test_a"><failure/></testcase><testcase><skipped/></testcase></testsuite>'

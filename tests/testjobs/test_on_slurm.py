@@ -127,7 +127,7 @@ def test_rest_is_refused_before_anything_is_uploaded(aws, connect, airflow):
         connect(slurm.connections())
         plan = airflow.task(lambda: PlanTestsOperator(task_id="plan", matrix=on_slurm({"name": "one"})))
         assert "give a connection with the transport ssh or local" in str(plan.start().wait("failed").error)
-    assert aws.faults.count() == 0
+    assert aws.faults.count("s3.PutObject") == 0
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 
+from mlfleet.core import secrets
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.reconcile.goal import Terms
@@ -46,7 +47,8 @@ def judged(aws, airflow, sagemaker, tmp_path):
         failure = Verdict.TEST_FAILED if "FailureReason" in job else None
         ending = JobEnding(jobs=[summary], failure=failure, message=job.get("FailureReason", ""))
         terms = Terms(owner=OWNER, started_at=summary.started_at)
-        return run_sync(evidence.judge_job(backend_for("sagemaker", Aws()), planned.test, ending, terms))
+        with secrets.scope(set(secrets.find(planned.config))):  # As in the test's task.
+            return run_sync(evidence.judge_job(backend_for("sagemaker", Aws()), planned.test, ending, terms))
 
     return judged
 

@@ -63,8 +63,9 @@ def test_stored_history_goes_to_the_first_definition_and_another_has_its_own_ser
     assert new["notes"][-1].endswith("had other values for hyperparameters")
 
     drop = night(suite, 50, 50, 50, document=BIG)
-    assert (drop["verdict"], drop["notes"][0][:19]) == ("regressed", "A series of its own")
-    assert drop["notes"][1].startswith(f"Last good run: {big_run}")
+    cause, own_series, last_good = drop["notes"]
+    assert (drop["verdict"], cause[:14], own_series[:19]) == ("regressed", "Cause: unknown", "A series of its own")
+    assert last_good.startswith(f"Last good run: {big_run}")
     summarised = read().series
     suite.s3.delete_object(Bucket="artifacts", Key="runs/history/summary-1.json")
     for series in (summarised, read().series):

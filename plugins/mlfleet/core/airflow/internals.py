@@ -20,6 +20,7 @@ import airflow
 import structlog
 from airflow.sdk import conf
 from airflow.sdk.bases.skipmixin import XCOM_SKIPMIXIN_KEY, XCOM_SKIPMIXIN_SKIPPED
+from airflow.sdk.bases.xcom import BaseXCom as BaseXCom
 from airflow.sdk.crypto import get_fernet
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.exceptions import AirflowException, AirflowRuntimeError, ErrorType

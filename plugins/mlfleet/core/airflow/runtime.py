@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from airflow.sdk import BaseHook, Connection
-from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.exceptions import AirflowNotFoundException
 from pydantic import ValidationError
 
@@ -128,18 +127,18 @@ async def publish(owner: Owner, key: str, value: Any) -> None:
 
 def copy_for_rest_api(owner: Owner, key: str, value: Any) -> None:
     """Call this before setting an XCom that a command reads. From an XCom backend it would get only an address."""
-    if internals.XCom is not BaseXCom:
+    if internals.XCom is not internals.BaseXCom:
         set_past_backend(owner, PLAIN_COPY + key, value)
 
 
 def set_past_backend(owner: Owner, key: str, value: Any) -> None:
     """Set an XCom in Airflow's own database, which is all that the scheduler and the API server read."""
-    BaseXCom.set(key, value, **_ids(owner))
+    internals.BaseXCom.set(key, value, **_ids(owner))
 
 
 async def posted(owner: Owner, key: str) -> Any:
     """Return an XCom that was created through the REST API, which no XCom backend has seen."""
-    return await request(BaseXCom.get_one, key=key, **_ids(owner))
+    return await request(internals.BaseXCom.get_one, key=key, **_ids(owner))
 
 
 async def published(owner: Owner, key: str) -> Any:
