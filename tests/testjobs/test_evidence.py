@@ -46,13 +46,12 @@ def test_a_metric_is_found_pages_before_the_end(suite):
 def test_a_log_that_cannot_be_read_gives_no_verdict_and_its_job_is_not_repeated(suite, aws, monkeypatch):
     monkeypatch.setattr(experiment, "_PATIENCE_SECONDS", 0.1)
     aws.refuse("AccessDeniedException", "logs.GetLogEvents", times=999)
-    report = suite.run(matrix({"name": "one", "metrics": LOSS}, reshard=None), {"one": ["loss=0.2"]})
-    (test,) = report.xcom["return_value"]["tests"]
-    assert (test["verdict"], test["instance_hours"]) == ("infrastructure failed", 0.05)
-    assert "AccessDeniedException" in test["reason"]
+    suite.plan(matrix({"name": "one", "metrics": LOSS}, reshard=None))
+    suite.play({"one": ["loss=0.2"]})
+    train = suite.train(retries=1).start().wait("up_for_retry")
+    assert ("AccessDeniedException" in str(train.error), "return_value" in train.xcom) == (True, False)
     aws.faults.clear()
-    monkeypatch.setattr(experiment, "_PATIENCE_SECONDS", 600)
-    assert (suite.trains[0].clear().wait().state, suite.jobs) == ("success", ["one"])
+    assert (train.start().wait().state, suite.jobs) == ("success", ["one"])
 
 
 def test_a_throttle_costs_one_page(suite, aws, monkeypatch):
