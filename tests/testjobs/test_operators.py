@@ -72,6 +72,11 @@ def test_a_refused_plan_fails_the_run_and_writes_nothing(aws, run):
     assert aws.faults.count() == 0
 
 
+def test_a_run_cannot_bring_a_matrix_of_its_own_as_text(aws, run):
+    assert "matrix: give the path of a file" in str(run("success", json.dumps(matrix())).error)
+    assert aws.faults.count() == 0
+
+
 def test_real_s3_gets_a_console_link(airflow, connect, monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL")  # Links are made without sending anything.
     connect(

@@ -184,7 +184,7 @@ def test_the_control_of_an_upload_is_the_code_on_airflows_side(tmp_path, suite, 
     ("own", "branch", "asked", "cause"),
     [
         (changed(uploads=False), MAIN, {}, "main/include/suite.json: uploads: this matrix takes none"),
-        (MAIN, MAIN, {"matrix": json.dumps(MAIN)}, "an upload needs a path"),
+        (MAIN, MAIN, {"matrix": MAIN}, "an upload needs a path"),
         (MAIN, MAIN, {"record": True}, "record: a run that tests an upload never feeds"),
         (MAIN, changed(role="admin"), {}, "the uploaded include/suite.json: role: "),
         (MAIN, changed(0, script="OWN/code/main.py"), {}, "the uploaded include/suite.json: tests: 'aws': script: "),

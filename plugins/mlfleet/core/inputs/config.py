@@ -91,6 +91,11 @@ def walk(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
         yield from (path for path in paths if path.suffix.lower() in suffixes)
 
 
+def is_inline(text: str) -> bool:
+    """Tell a document from the path of one."""
+    return "\n" in text.strip() or text.lstrip("\ufeff \t\r\n").startswith("{")
+
+
 def read(source: Source, argument: str) -> tuple[Mapping[str, Any], str]:
     """Return a mapping, a file's content or inline JSON or YAML as a mapping, with the name errors should use."""
     origin = argument
@@ -100,7 +105,7 @@ def read(source: Source, argument: str) -> tuple[Mapping[str, Any], str]:
     elif isinstance(source, str) and source.lstrip().startswith("{'"):
         # This is how a template prints a mapping. As YAML, its None would be text and its backslashes would double.
         raise WrongRequest(f"{argument}: give JSON, not Python's text of a mapping; in a template, add '| tojson'")
-    elif isinstance(source, str) and ("\n" in source.strip() or source.lstrip("\ufeff \t\r\n").startswith("{")):
+    elif isinstance(source, str) and is_inline(source):
         document = documents.parse(source, origin)
     elif isinstance(source, str | os.PathLike) and (name := os.fspath(source).strip()) and "\0" not in name:
         path = resolve(name)

@@ -20,7 +20,7 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import Unavailable, WorkFailed, WrongRequest
 from mlfleet.core.identity import Owner
 from mlfleet.core.inputs.arguments import flag, is_unset
-from mlfleet.core.inputs.config import Source
+from mlfleet.core.inputs.config import Source, is_inline
 from mlfleet.core.reconcile.goal import Terms, task_log
 from mlfleet.core.reconcile.operator import AWS_FIELDS, AwsTask, ReconcileOperator
 from mlfleet.core.reconcile.steps import Done
@@ -107,6 +107,9 @@ class PlanTestsOperator(QuickOperator):
 
     async def work(self, aws: Aws, terms: Terms, context: Context) -> Done:
         started_at = context["dag_run"].run_after if "dag_run" in context else terms.started_at
+        if isinstance(self.matrix, str) and is_inline(self.matrix):
+            # Whoever may start a run could otherwise choose the role, the buckets and the secrets.
+            raise WrongRequest("matrix: give the path of a file in the include folder, or use 'mlfleet test --upload'")
         self.variables = sealing.unseal(self.variables, fernet_key(), sealing.FOR_A_RUN)
         plan, said = await self.plan(aws, terms.owner, started_at)
         await named_secrets.check(plan.tests)
