@@ -9,6 +9,7 @@ from mlfleet.testjobs.matrix.fields import Threshold
 from tests.testjobs.reading import measure
 
 TABLE = "step,f1\n1,0.5\n2,0.75\n"
+STEPS = '{"step": 1, "f1": 0.5}\n{"step": 2, "f1": 0.75}\n'
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,22 @@ TABLE = "step,f1\n1,0.5\n2,0.75\n"
         ("r.csv", "step,f1\n1,0.25\n2,0.5\n", "f1", {}, 0.5),
         ("r.csv", "step,loss,val\n1,0.5,\n2,0.25,\n2,,0.9\n", "loss", {}, 0.25),
         ("r.csv", "step,val\n1,\n2,0.5\n3,\n4,0.25\n5,\n", "val", {}, 0.25),
+        # Records of other kinds
+        ("r.jsonl", STEPS + '{"step": 3, "test": 1}\n{"step": 3, "runtime": 9}', "f1", {}, 0.75),
+        ("r.jsonl", STEPS + "".join(f'{{"step": {step}, "test": 1}}\n' for step in range(9)), "f1", {}, 0.75),
+        ("r.jsonl", STEPS + '{"step": 3, "x": 1}\n{"step": 4, "x": 1}', "1.f1", {}, 0.75),
+        # A row for each rank
+        ("r.csv", "rank,e\n0,9\n1,1\n", "e", {"max": 5}, 9),
+        ("r.csv", "step,Rank,e\n1,8,20\n1,9,30\n2,8,2\n2,9,1\n", "e", {"max": 5}, 2),
+        ("r.csv", "host,gpu,e\na,0,9\na,1,1\nb,0,1\nb,1,1\n", "e", {"max": 5, "take": "median"}, 9),
+        ("r.json", '[{"rank": 0, "m": {"e": 9}}, {"rank": 1, "m": {"e": 1}}, {"done": true}]', "m.e", {"max": 5}, 9),
+        ("r.csv", "rank,loss,e\n" + "0,1,2\n1,1,\n" * 3, "e", {}, 2),
+        ("r.csv", "rank,e\n4,9\n16,1\n", "e", {"max": 5}, 1),
+        ("r.csv", "gpu,e\n0,9\n97,1\n", "e", {"max": 5}, 1),
+        ("r.csv", "rank\n0\n1\n", "rank", {}, 1),
+        # No line break at the end
+        ("r.csv", "f1\n0.75", "f1", {"min": 0.5, "max": 0.8, "better": "lower"}, 0.75),
+        ("r.csv", "f1\n13", "f1", {"min": 10}, 13),
     ],
 )
 def test_a_key_a_path_or_a_column_is_a_series(file, content, name, keys, value):
@@ -59,6 +76,13 @@ def test_a_key_a_path_or_a_column_is_a_series(file, content, name, keys, value):
         ("r.json", '{"f1": "0.5 or 0.6"}', "not a number"),
         ("r.json", '{"f1": [0.5, NaN, 0.5]}', "went to 'NaN'"),
         ("r.jsonl", '{"step": 1, "f1": 0.5}\n{"step": 2}', "missing from 1 of its records"),
+        ("r.jsonl", STEPS + '{"step": 3, "x": 1}\n{"step": 4, "x": 1}', "went on without it.*file of its own"),
+        ("r.jsonl", STEPS + '{"step": 3, "norm": NaN}', "went on without it"),
+        ("r.jsonl", '{"lr": 1, "t": 1, "f1": 0.5}\n' + '{"lr": 1, "t": 1, "x": 1}\n' * 2, "went on without it"),
+        ("r.csv", "step,f1,x\n1,0.5,\n2,,1\n3,,1\n", "went on without it"),
+        ("r.csv", "rank,f1\n1,\n0,0.5\n", "rank 1 has none"),
+        ("r.csv", "rank,f1\n0,nan\n1,0.5\n", "on rank 0.*not a number"),
+        ("r.csv", "f1\n12.", "inside its last number"),
         ("r.csv", "step,f1,loss\n1,0.5,2\n2,0.7", "cut short"),
         *(("r.csv", f"step,f1\n1,12.50\n2,{cut}", "inside its last number") for cut in ("1", "12.", "12.5", '"12.50')),
         ("r.csv", "f1\n1200\n1350\n13", "inside its last number"),
@@ -89,6 +113,15 @@ def test_a_bad_file_fails_naming_the_file_and_the_key(file, content, complaint):
 def test_a_mean_leaves_out_no_cell_but_those_that_are_skipped(first):
     content = f"f1\n{first}\n0.5\n"
     assert [measure(content, "f1", file="r.csv", take="mean", skip=skip).value for skip in (0, 1)] == [None, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [("t\n13", {"max": 100}), ("t\n13", {"better": "lower"}), ("t\n9\n13", {"max": 100}), ("t\n0.2", {"max": 0.25})],
+)
+def test_a_last_number_with_no_line_break_fails_if_more_digits_would(content, keys):
+    assert "end a whole file with a line break" in measure(content, "t", file="r.csv", **keys).problem
+    assert measure(content + "\n", "t", file="r.csv", **keys).problem is None
 
 
 def test_two_keys_that_fit_one_path_are_ambiguous():

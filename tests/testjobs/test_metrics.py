@@ -13,6 +13,8 @@ from mlfleet.testjobs.judge.metrics import MetricReader
 from mlfleet.testjobs.matrix.fields import Threshold
 from tests.testjobs.reading import SPOILED, measure, outcome
 
+TF_NAN = "<tf.Tensor: shape=(), dtype=float32, numpy=nan>"
+
 
 def last(log, name="loss", **keys):
     return outcome(measure(log, name, **keys))
@@ -83,6 +85,19 @@ def last(log, name="loss", **keys):
         *((f"loss=0.1\nloss={text}", "loss", SPOILED) for text in ("None", "tensor(nan)", "1e999", "1.#INF", "nans")),
         *((f"loss={text}", "loss", SPOILED) for text in ("0,25", "0,250", "1.2.3", "0:00:12", "0x1f", "[0.1, 0.9]")),
         ("loss=0.1\nLoss is NaN", "loss", SPOILED),
+        *((f"step 9 loss: 0.1\nstep 10 loss:{text}", "loss", SPOILED) for text in ("", " --", " oops", "  acc: 0.5")),
+        *((f"step 9 loss: 0.1\nfinal loss: {text}", "loss", SPOILED) for text in ("", TF_NAN, "Tensor(n=1, [9.5])")),
+        (f"loss: 0.1\nloss: {TF_NAN}\nloss: 0.1", "loss", SPOILED),
+        ("loss: 0.1\nloss: info\nloss: 0.25", "loss", 0.25),
+        ("loss: Focal(gamma=2.0)\nloss:\nloss: 0.25\nper-class loss:\nconfig: {'loss': 'mse'}", "loss", 0.25),
+        ("loss = 0.25\nUserWarning: slow\n  loss = criterion(output, target)", "loss", 0.25),
+        # A number that goes on
+        *((f"n: {text}", "n", SPOILED) for text in ("12 500", "1 250 000.5 it/s", "2^10", "2**10", "10³", "1.5D+03")),
+        *((f"n: {text}", "n", 1500) for text in ("1.5 x 10^3", "1.5*10**3", "1.5\u00d710³", "1\u00a0500")),
+        *((f"n: 12 {text}", "n", 12) for text in ("100%|██|", "500/900", "2026-01-05", "x 10 runs")),
+        ("n: 15 x 10^-1 s\nn: 25\u00b710\u207b¹ s", "n", 2.5),
+        ("lr=1e-5 100 steps left", "lr", 1e-5),
+        ("correct: 98 (98.0%)", "correct", 98),
     ],
 )
 def test_what_frameworks_print_needs_no_regex(log, name, value):
@@ -116,6 +131,9 @@ def test_a_metric_whose_name_ends_like_anothers_does_not_lend_its_number():
         (r"\[\d+\]#011rmse:([0-9.]+)", "[1]\trmse:0.4", 0.4),
         (r"\[\d+\]\trmse:([0-9.]+)", "[1]\trmse:0.4", 0.4),
         (r"loss=(\d)?x", "loss=x", None),
+        (r"loss=([0-9.]+)", "loss=1.5 x 10^3", 1500),
+        (r"loss: ([0-9.]+)", f"loss: 0.1\nloss: {TF_NAN}", SPOILED),
+        (r"^loss: ([0-9.]+)", f"loss: 0.1\nval loss: {TF_NAN}\nloss: oops", 0.1),
     ],
 )
 def test_a_users_regex_gives_the_last_value_in_its_place(regex, log, value):
@@ -172,6 +190,8 @@ def test_a_regex_that_fits_only_good_values_still_sees_the_last(decimals, width,
         ("Eval [39/40] Acc@1: 87.500 (61.200)", "Acc@1", [87.5, 61.2]),
         ("Loss 1.2000e+00 (1.3000e+00)", "Loss", [1.2, 1.3]),
         ("Acc@1: 87.5 (avg=61.2)", "Acc@1", [87.5, 61.2]),
+        ("Acc@1: 100 (61.2)", "Acc@1", [100, 61.2]),
+        ("Acc@1 100 (61.2)", "Acc@1", [100, 61.2]),
         ("Acc@1: 87.5 [61.2]", "Acc@1", [87.5, 61.2]),
         ("time: 0.1s (0.9s)", "time", [0.1, 0.9]),
         ("error: 0.9 -> 0.3", "error", [0.9, 0.3]),
@@ -225,8 +245,10 @@ DROPPED = "iteration {}/ 500 | loss scale: 1.0 | grad norm: nan | number of nan 
         steps(HEALTHY, [1]) + steps(DROPPED, range(2, 500)) + "saving a shard\n" * 6000,
         steps("step {}\nlm loss: 2.5", range(5)) + steps("step {}", range(5, 900)),
         steps("step {} lm loss: 2.5 best: 1.0", range(5)) + steps("step {} best: 1.0", range(5, 50)),
+        "lm loss: 2.5\nlr: 0.1\n" * 5 + "lr: 0.1\n" * 20 + "done",
+        "lr: 0.1\nlm loss: 2.5\n" * 5 + "lr: 0.1\nupdate skipped\n" * 20,
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_metric_that_stopped_being_printed_fails(log):
     problem = measure(log, "lm loss", max=3).problem
@@ -254,8 +276,11 @@ def test_a_regex_stops_only_where_a_nan_took_its_place():
         steps("{}0%|##| 1/10 [00:01<00:00, 9it/s, x=7]", range(9)) + steps("{}0%|##| 1/10 [00:01, 9it/s]", range(9)),
         "".join(f"step {step} val=nan\n" + "x=7\n" * (step % 100 == 0) for step in range(399)),
         steps("step {}\nx=7", range(50)) + steps("step {}", range(20)),
+        "x=7\ntime: 0.1\n" * 5 + "Evaluating\n" + "time: 0.1\n" * 20,
+        "x=7\ntime: 0.1\n" * 5 + "acc: 0.5\ntime: 0.1\n" * 20,
+        ("x=7\n" + "time: 0.1\n" * 10) * 5,
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_a_metric_that_is_printed_rarely_or_in_one_phase_has_not_stopped(log):
     assert last(log, "x") == 7
@@ -313,6 +338,33 @@ def test_a_limit_holds_on_every_rank(regex, order, tag, other, value):
     measured = reader.measurements()["error"]
     assert outcome(measured) == value
     assert re.match("(on )?(rank 1|process 1 of algo-1)", measured.problem or measured.rank)
+
+
+@pytest.mark.parametrize(
+    ("log", "value"),
+    [
+        ("1: e=9\n0: e=1", SPOILED),
+        ("0: start\n0: e=9\n1: start\n1: e=1", SPOILED),
+        ("srun: queued\n 0: e=1\n 1: e=1\n 0: e=9\n 1: e=1\ndone", SPOILED),
+        ("0: e=9\n1: e=9\n0: e=2\n1: e=1", 1),
+        # Counters
+        ("0: e=9\n1: e=7\n2: e=1", 1),
+        ("Epoch 1\n0: e=9\n1: e=9\nEpoch 2\n0: e=7\n1: e=1", 1),
+        ("Training\n0: e=9\n0: saved\n1: e=1\n1: saved", 1),
+        ("0: e=9\n50: e=9\n0: e=7\n50: e=1", 1),
+    ],
+)
+def test_a_number_that_starts_each_line_may_be_a_task_of_srun(log, value):
+    assert last(log, "e", max=5) == value
+    if value == SPOILED:
+        (fix,) = re.findall(r"regex: '([^']+)'", measure(log, "e", max=5).problem)
+        assert last(log, "e", regex=fix) == 1
+        assert last(re.sub(r"(?m)^ *(?=\d)", "rank ", log), "e", max=5) == 9
+
+
+@pytest.mark.parametrize("text", ["", "12 500", "<Loss of 0.5>"])
+def test_what_is_no_number_is_told_what_to_write(text):
+    assert "print it as one plain number" in measure(f"loss: 0.1\nloss: {text}").problem
 
 
 @pytest.mark.parametrize("line", ["INFO rank={0} e={0}", "e={0} Rank: {0}", '{{"rank": {0}, "e": {0}}}'])

@@ -7,11 +7,14 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from mlfleet.testjobs.judge.metrics import labels, units
-from mlfleet.testjobs.judge.metrics.printed import VALUE, Page, Quote, lower
+from mlfleet.testjobs.judge.metrics.printed import INSIDE_AN_OBJECT, MAX_RANKS, VALUE, Page, Quote, lead, lower
 from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
+from mlfleet.testjobs.judge.metrics.tasks import LeadingNumbers
 from mlfleet.testjobs.matrix.fields import Threshold
 
 _MAX_SPELLINGS = 50
+#: How far into a line a name with no value is looked at.
+_REACH = 4000
 #: Not the end of ``val_loss``, ``val/loss`` or ``--loss``.
 _START_OF_NAME = r"(?<!\w)(?<!\w[/.@-])(?<!--)"
 #: ``=``, ``:`` or the rule of a table, perhaps after a key's closing quote; MLPerf's ``"value":``; or only a space.
@@ -27,6 +30,13 @@ _SECOND_NUMBER = re.compile(
 )
 #: ``45 / 100`` may be a count or a share.
 _TOTAL = re.compile(r"(?: ?/ +| /| out of )([0-9]+)(?![.,]?[0-9])")
+#: ``12 500``, ``2^10`` or ``1.5D+03``, whose start must not be taken for the number.
+_LONGER_NUMBER = re.compile(
+    r"[-+]?[1-9][0-9]{0,2}(?: [0-9]{3})++(?![\w%/:-])"
+    r"|[-+]?[0-9.]++(?:(?:\^|\*\*|(?:D| [eE])(?=[-+]))[-+]?[0-9]+|\u207b?[⁰¹²³⁴-⁹]+)"
+)
+#: Nothing, or an object with a number in it. Other words after a name may be a setting or a line of source code.
+_IN_PLACE_OF_A_VALUE = re.compile(rf"\W*+\Z|{INSIDE_AN_OBJECT}(?:[0-9]+\.[0-9]|(?i:nan|inf)\b)")
 #: A warning or a traceback may quote the script's own ``{loss:.4f}``.
 _FORMAT_SPEC = re.compile(r"(?<=:)[0-9,]*\.?[0-9]*[defg%]\}")
 _GROUP = "([-0-9.]+)"
@@ -54,10 +64,15 @@ class NameSearch:
         self._lowered = lower(metric)
         self._limits = limits
         self._longer = tuple(name for name in others if name != metric and name.endswith(metric))
-        self._pattern = re.compile(rf"{_START_OF_NAME}(?P<name>(?i:{re.escape(metric)})){_SEPARATOR}{_WRAPPED_VALUE}")
+        name = rf"{_START_OF_NAME}(?P<name>(?i:{re.escape(metric)}))"
+        self._pattern = re.compile(rf"{name}{_SEPARATOR}{_WRAPPED_VALUE}")
+        self._without_value = re.compile(rf"{name}[\"']?\s*+[=:]\s*+")
         self._series: dict[_Spelling, Series] = {}
         #: For each spelling, another number that its last line offers for the name.
         self._beside: dict[_Spelling, Printed | None] = {}
+        self._leading = LeadingNumbers()
+        #: For each spelling, its last value after each number that starts a line.
+        self._by_task: dict[_Spelling, dict[int, Printed]] = {}
 
     @property
     def series(self) -> Collection[Series]:
@@ -65,11 +80,14 @@ class NameSearch:
 
     def read(self, page: Page) -> None:
         name, match_at = self._lowered, self._pattern.match
+        self._leading.read(page)
         for index, lowered in enumerate(page.lowered):
             start = lowered.find(name)
             while start >= 0:
                 if match := match_at(page.lines[index], start):
                     self._note(match, page, index)
+                elif start < _REACH and (match := self._without_value.match(page.lines[index], start)):
+                    self._note_no_value(match, page.start + index)
                 start = lowered.find(name, start + 1)
 
     def _note(self, match: re.Match[str], page: Page, index: int) -> None:
@@ -81,12 +99,15 @@ class NameSearch:
             return
         if listed and more:
             text = f"[{text}, ...]"
-        text, unit = units.with_unit(text, line, end)
+        unit, second = "", None
+        if not units.is_closed(line, end):
+            longer = _LONGER_NUMBER.match(line, column)
+            text, unit = (longer[0], "") if longer else units.with_unit(text, line, end)
+            second = _SECOND_NUMBER.match(line, end)
         # Without rich, Lightning prints its test results with a name, spaces and a value to each row.
         signed = signed or (len(line) < 300 and line.replace("|", " ").split() == [*self._metric.split(), text])
-        if not (signed or unit or _NOT_A_COUNT.search(text)):
+        if not (signed or unit or second or _NOT_A_COUNT.search(text)):
             return  # Prose, such as "computed the loss 3 times".
-        second = _SECOND_NUMBER.match(line, end) if "." in text else None
         spelling = _Spelling(
             labels.label(line, start),
             labels.phase(page.lowered[index], page.forms[index], start),
@@ -102,6 +123,25 @@ class NameSearch:
             series.add(printed)
         elif len(self._series) < _MAX_SPELLINGS or not spelling.label:
             self._series[spelling], self._beside[spelling] = Series(self._metric, self._limits, printed), beside
+        else:
+            return
+        task = page.leading_numbers[index]
+        if task is not None and task < MAX_RANKS:
+            self._by_task.setdefault(spelling, {})[task] = printed
+
+    def _note_no_value(self, match: re.Match[str], place: int) -> None:
+        """Keep an earlier number from standing in for a value that cannot be read."""
+        line, (start, end) = match.string, match.span()
+        if not self._series or line.endswith(self._longer, 0, match.end("name")):
+            return
+        label, its_lead = labels.label(line, start), lead(line, end)
+        is_a_value = match["name"] == self._metric and _IN_PLACE_OF_A_VALUE.match(line, end)
+        for spelling, series in self._series.items():
+            last = series.last
+            if spelling.label != label or last.place == place:
+                continue
+            if is_a_value or lead(last.line, min(last.column, 2 * _REACH)).startswith(its_lead):
+                series.add(Printed(line[end:], "", line, place, end))
 
     def result(self, quote: Quote) -> tuple[Measurement, Series, str] | None:
         """Return the metric, the series that it is taken from, and its label if that is one such as "val"."""
@@ -119,7 +159,22 @@ class NameSearch:
             measured = Measurement(problem=self._ambiguity(chosen, conflicts[0], quote))
         elif beside and not measured.problem and not self._agree(measured.value, series.value_of(beside)):
             measured = Measurement(problem=self._two_numbers(series.last, beside, quote))
+        elif not measured.problem and (problem := self._tasks_differ(chosen, measured.value, quote)):
+            measured = Measurement(problem=problem)
         return measured, series, label
+
+    def _tasks_differ(self, chosen: _Spelling, value: float | None, quote: Quote) -> str | None:
+        series, by_task = self._series[chosen], self._by_task.get(chosen, {})
+        if len(by_task) < 2 or not self._leading.may_be_tasks:
+            return None
+        for other in by_task.values():
+            if other is not series.last and not self._agree(value, series.value_of(other)):
+                return (
+                    f"{self._metric} is ambiguous, as the log has {other.quoted(quote)} and "
+                    f"{series.last.quoted(quote)}; if those are tasks of 'srun --label', start each line with 'rank ', "
+                    f"as sed 's/^ */rank /' does, or else write regex: '\\b{self._name_as_regex(series.last)}{_GROUP}'"
+                )
+        return None
 
     def _choose(self) -> tuple[_Spelling, list[_Spelling], list[_Spelling]]:
         """Return the closest spelling, those that are surely as close, and those that may be what was meant."""

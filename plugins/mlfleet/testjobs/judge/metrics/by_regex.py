@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import regex
 
 from mlfleet.testjobs.judge.metrics import units
-from mlfleet.testjobs.judge.metrics.printed import NOT_FINITE, VALUE, Page, Quote, number
+from mlfleet.testjobs.judge.metrics.printed import INSIDE_AN_OBJECT, NOT_FINITE, VALUE, Page, Quote, lead, number
 from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
 from mlfleet.testjobs.matrix.fields import Threshold
 
@@ -22,6 +22,7 @@ _PADDING = r"(?<! ) *+"
 _PADDED_VALUE = re.compile(rf"{_PADDING}(?<![A-Za-z])({VALUE})")
 _PADDED_FLOAT = re.compile(rf"{_PADDING}[-+]?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(NOT_FINITE)
+_WRAPPED_NAN = re.compile(rf"(?<=[=:\s]){INSIDE_AN_OBJECT}((?i:nan|inf))\b")
 _LABEL = re.compile(r"([^\W\d]+)\W*\Z")
 
 
@@ -117,6 +118,10 @@ class RegexSearch:
                 if start < matches[-1].end(1) and matches[-1].start(1) < end:
                     self._add(value[1], line, place, *value.span(1))
                     return True
+        wrapped = _WRAPPED_NAN.search(line, 0, 4000) if label else None
+        if wrapped and lead(line, wrapped.start()) == lead(example.string, example.start(1)):
+            self._add(wrapped[1], line, place, *wrapped.span(1))
+            return True
         return False
 
     def _add(self, text: str, line: str, place: int, start: int, end: int) -> None:

@@ -7,84 +7,50 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from mlfleet.testjobs.judge.metrics import nearest, units
-from mlfleet.testjobs.judge.metrics.printed import VALUE, Quote
+from mlfleet.testjobs.judge.metrics import nearest
+from mlfleet.testjobs.judge.metrics.printed import Quote
+from mlfleet.testjobs.judge.metrics.records import Entry, Missing, Unusable, marks_of, series_by_rank
 from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
 from mlfleet.testjobs.matrix.fields import Threshold
 
 MAX_FILE_BYTES = 16 << 20
 _SPACE = re.compile(r"\s*")
-_VALUE = re.compile(VALUE)
 #: The rows in which a CSV file's header is looked for. A title may stand above it.
 _HEAD = 20
-#: A value with the keys that stand beside it. A record that lacks the value has None in its place.
-_Entry = tuple[str | None, frozenset[str]]
-
-
-class _Unusable(Exception):
-    pass
-
-
-class _Missing(_Unusable):
-    pass
+_PLAIN_DIGITS = re.compile(r"-?[0-9]+\.?[0-9]*")
 
 
 class _Twice:
     """Stands for the value of a key that one object has twice."""
 
 
-def measure_file(name: str, content: bytes, metrics: dict[str, Threshold], quote: Quote) -> dict[str, Measurement]:
-    """Read the metrics that one file holds."""
+def measure_file(
+    name: str, content: bytes, metrics: dict[str, Threshold], quote: Quote
+) -> list[tuple[str, str, Measurement]]:
+    """Read the metrics that one file holds. Each comes with its name, and its rank if the records name one."""
     text = content.decode(json.detect_encoding(content), "replace")
     is_table = name.lower().endswith((".csv", ".tsv"))
     try:
         if not text.strip():
-            raise _Unusable("it is empty")
+            raise Unusable("it is empty")
         documents = [] if is_table else _documents(text)
-    except _Unusable as why:
-        return {metric: Measurement(problem=f"{metric} cannot be read from {name}: {why}") for metric in metrics}
-    found = {}
+    except Unusable as why:
+        return [(metric, "", Measurement(problem=f"{metric} cannot be read from {name}: {why}")) for metric in metrics]
+    found = []
     for metric, limits in metrics.items():
+        entries = partial(_column, text, metric, limits) if is_table else partial(_at_path, documents, metric)
         try:
-            entries = _column(text, metric) if is_table else _at_path(documents, metric)
-            found[metric] = _series(entries, name, metric, limits).measure(quote)
-        except _Missing as why:
-            found[metric] = Measurement(problem=f"{name} has no number for {metric}{why}", found=False)
-        except (_Unusable, csv.Error, RecursionError) as why:
-            found[metric] = Measurement(problem=f"{metric} cannot be read from {name}: {why}")
+            by_rank = series_by_rank(entries, name, metric, limits)
+            found += [(metric, rank, series.measure(quote)) for rank, series in by_rank.items()]
+        except Missing as why:
+            found.append((metric, "", Measurement(problem=f"{name} has no number for {metric}{why}", found=False)))
+        except (Unusable, csv.Error, RecursionError) as why:
+            found.append((metric, "", Measurement(problem=f"{metric} cannot be read from {name}: {why}")))
     return found
-
-
-def _series(entries: Iterator[_Entry], file: str, metric: str, limits: Threshold) -> Series:
-    series, own_keys = None, frozenset[str]()
-    # pandas writes nan as an empty cell, and some loggers leave the key out.
-    without, longest_without, holes = 0, 0, 0
-    for place, (text, keys) in enumerate(entries):
-        if text is None:
-            without += not series or keys < own_keys
-            continue
-        holes += without if series else 0
-        # The records before the first value stand for its interval only until there is a second.
-        longest_without = max(longest_without, without) if series and series.count > 1 else without
-        own_keys, without = keys, 0
-        value = _VALUE.match(text)
-        number, unit = units.with_unit(value[0], text, value.end()) if value else (text, "")
-        if not value or text[value.end() :].strip() != unit:
-            number, unit = text, ""
-        printed = Printed(number, unit, f"{file}: {metric} = {text}", place)
-        if series:
-            series.add(printed)
-        else:
-            series = Series(metric, limits, printed, file)
-    if not series:
-        raise _Missing("")
-    # A value that only some records are meant to have, such as a validation's, is missing from half or more.
-    if without > longest_without or 0 < holes < series.count / 2:
-        raise _Unusable(f"it is missing from {holes + without:,} of its records, which may stand for nan")
-    return series
 
 
 def _documents(text: str) -> list[Any]:
@@ -96,9 +62,9 @@ def _documents(text: str) -> list[Any]:
             document, end = decoder.raw_decode(text, start)
             documents.append(document)
     except json.JSONDecodeError as error:
-        raise _Unusable(f"it is cut short, or is not JSON ({error.msg}: line {error.lineno})") from None
+        raise Unusable(f"it is cut short, or is not JSON ({error.msg}: line {error.lineno})") from None
     except RecursionError:
-        raise _Unusable("it is nested too deeply") from None
+        raise Unusable("it is nested too deeply") from None
     return documents
 
 
@@ -109,51 +75,51 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _at_path(documents: list[Any], path: str) -> Iterator[_Entry]:
+def _at_path(documents: list[Any], path: str) -> Iterator[Entry]:
     found = False
-    for entry in _walk(documents if len(documents) > 1 else documents[0], path):
-        found |= entry[0] is not None
+    for entry in _walk(documents if len(documents) > 1 else documents[0], path, {}):
+        found |= entry.text is not None
         yield entry
     if not found:
-        raise _Missing(nearest.hint(path, dict.fromkeys(islice(_paths(documents, ""), 100_000)), "it"))
+        raise Missing(nearest.hint(path, dict.fromkeys(islice(_paths(documents, ""), 100_000)), "it"))
 
 
-def _walk(node: Any, path: str) -> Iterator[_Entry]:
+def _walk(node: Any, path: str, marks: dict[str, str]) -> Iterator[Entry]:
     """Yield what lies at a dotted path. A list on the way is a series, unless the path gives an index into it."""
     if isinstance(node, list):
         index, _, rest = path.partition(".")
         if not re.fullmatch(r"-?[0-9]{1,9}", index):
             for item in node:
-                yield from _walk(item, path)
+                yield from _walk(item, path, marks)
         elif -len(node) <= int(index) < len(node):
-            yield from _walk(node[int(index)], rest) if rest else _values(node[int(index)], frozenset())
+            yield from _walk(node[int(index)], rest, marks) if rest else _values(node[int(index)], {}, marks)
     elif isinstance(node, dict):
-        yield from _walk_object(node, path)
+        yield from _walk_object(node, path, marks | marks_of(node))
 
 
-def _walk_object(node: dict[str, Any], path: str) -> Iterator[_Entry]:
+def _walk_object(node: dict[str, Any], path: str, marks: dict[str, str]) -> Iterator[Entry]:
     # A key may have dots of its own.
     keys = [key for dot in re.finditer(r"\.|\Z", path) if (key := path[: dot.start()]) in node]
     keys = [key for key in keys if key == path or isinstance(node[key], dict | list) or node[key] is _Twice]
     if len(keys) > 1:
-        raise _Unusable(f"it has both the keys {keys[0]!r} and {keys[1]!r}; rename one")
+        raise Unusable(f"it has both the keys {keys[0]!r} and {keys[1]!r}; rename one")
     if not keys:
-        yield None, frozenset(node)
+        yield Entry(None, node, marks)
     elif node[keys[0]] is _Twice:
-        raise _Unusable(f"one object has the key {keys[0]!r} twice")
+        raise Unusable(f"one object has the key {keys[0]!r} twice")
     elif keys[0] == path:
-        yield from _values(node[path], frozenset(node))
+        yield from _values(node[path], node, marks)
     else:
-        yield from _walk(node[keys[0]], path[len(keys[0]) + 1 :])
+        yield from _walk(node[keys[0]], path[len(keys[0]) + 1 :], marks)
 
 
-def _values(node: Any, keys: frozenset[str]) -> Iterator[_Entry]:
+def _values(node: Any, record: dict[str, Any], marks: dict[str, str]) -> Iterator[Entry]:
     for item in node if isinstance(node, list) else [node]:
         if isinstance(item, dict):
-            raise _Unusable(f"it is not a number; add one of its keys after a dot: {', '.join(islice(item, 8))}")
+            raise Unusable(f"it is not a number; add one of its keys after a dot: {', '.join(islice(item, 8))}")
         if isinstance(item, list):
-            raise _Unusable("it is a list of lists, not of numbers")
-        yield item.strip() if isinstance(item, str) else json.dumps(item), keys
+            raise Unusable("it is a list of lists, not of numbers")
+        yield Entry(item.strip() if isinstance(item, str) else json.dumps(item), record, marks)
 
 
 def _paths(node: Any, prefix: str) -> Iterator[str]:
@@ -167,29 +133,45 @@ def _paths(node: Any, prefix: str) -> Iterator[str]:
         yield prefix[:-1]
 
 
-def _column(text: str, name: str) -> Iterator[_Entry]:
+def _column(text: str, name: str, limits: Threshold) -> Iterator[Entry]:
     header, rows, delimiter = _table(text, name)
     if header.count(name) > 1:
-        raise _Unusable("two columns have that name")
+        raise Unusable("two columns have that name")
     value, fewest_digits, before = "", None, None
     for row in rows:
         # With one column, an empty cell is written as "", and is not a blank line.
         if row == header or not row or (len(header) > 1 and not any(row)):
             continue
         if len(row) < len(header) or any(row[len(header) :]):
-            raise _Unusable(f"it is cut short or damaged: a row has {len(row)} cells, and the header {len(header)}")
+            raise Unusable(f"it is cut short or damaged: a row has {len(row)} cells, and the header {len(header)}")
         value = row[header.index(name)]
         if delimiter != "," and "," in value:
-            raise _Unusable(f"{value[:40]!r} may have a decimal comma; write numbers with a point and no separators")
+            raise Unusable(f"{value[:40]!r} may have a decimal comma; write numbers with a point and no separators")
         if value:
             before, fewest_digits = fewest_digits, min(_digits(value), fewest_digits or _digits(value))
-        yield value or None, frozenset(column for column, cell in zip(header, row, strict=False) if cell)
+        record = {column: cell for column, cell in zip(header, row, strict=False) if cell}
+        yield Entry(value or None, record, marks_of(record))
     # Some programs end a file with no line break, so that alone proves nothing.
-    is_open = value and header[-1] == name and text.endswith(value)
-    if is_open and (text.endswith(f'"{value}') or (before and _digits(value) < before)):
-        raise _Unusable(
-            f"it seems cut short inside its last number, {value[:40]!r}; end a whole file with a line break"
+    if not (value and header[-1] == name and text.endswith(value)):
+        return
+    looks_cut = text.endswith((f'"{value}', ".")) or (before and _digits(value) < before)
+    if looks_cut or _more_digits_matter(value, name, limits):
+        raise Unusable(
+            f"it may be cut short inside its last number, {value[:40]!r}; end a whole file with a line break"
         )
+
+
+def _more_digits_matter(value: str, name: str, limits: Threshold) -> bool:
+    """Whether a number passes that would not if it went on."""
+    if not _PLAIN_DIGITS.fullmatch(value):
+        return False
+    printed = Printed(value, "", "", 0)
+    longer = printed._replace(text=value + "." * (value.lstrip("-") == "0") + "9" * 9)
+    series = Series(name, limits, printed)
+    written, at_most = series.value_of(printed), series.value_of(longer)
+    if written is None or at_most is None or not limits.allows(written):
+        return False
+    return not limits.allows(at_most) or (limits.better == "lower" and "." not in longer.text)
 
 
 def _digits(number: str) -> tuple[bool, int]:
@@ -207,4 +189,4 @@ def _table(text: str, name: str) -> tuple[list[str], Iterator[list[str]], str]:
             if name in row:
                 return row, rows, delimiter
             first_rows.append(row)
-    raise _Missing(nearest.hint(name, max(first_rows, key=len), "it"))
+    raise Missing(nearest.hint(name, max(first_rows, key=len), "it"))

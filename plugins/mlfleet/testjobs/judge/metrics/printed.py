@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+MAX_RANKS = 20_000
 #: Colours, cursor movements and window titles.
 _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 
@@ -15,15 +16,20 @@ NOT_FINITE = r"(?:(?i:(?:nan|inf(?:inity)?)(?:\.0+)?|none|null|n/a)(?=(?:[mu]?s|
 #: Everything that belongs to one printed value, readable or not, so that no part of it is taken for the whole.
 VALUE = (
     rf"[-+\u2212]?(?:{NOT_FINITE}|0[xX][0-9a-fA-F]+|\.?[0-9]+"
-    r"(?:[,_\u202f.:/-][0-9]+|\.?[eE][-+]?[0-9]+|\.#[A-Z]+)*(?:[kKM](?![A-Za-z]))?)"
+    r"(?:[,_\u2009\u202f.:/-][0-9]+|\xa0[0-9]{3}(?![0-9])|\.?[eE][-+]?[0-9]+|\.#[A-Z]+)*"
+    r"(?:[kKM](?![A-Za-z]))?)"
 )
+#: The start of an object as Python prints it, such as ``<tf.Tensor: shape=(), numpy=``, as far as some place in it.
+INSIDE_AN_OBJECT = r"(?:<[^>]{0,200}?|[\w.]{0,40}+[(\[](?:[^()]|\([^()]{0,40}+\)){0,200}?)(?<![\w.])"
 _NUMBER = re.compile(
-    r"(?P<digits>[-+]?(?:[1-9][0-9]{0,2}(?:[,_\u202f][0-9]{3})+|[0-9]*)(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?)"
+    r"(?P<digits>[-+]?(?:[1-9][0-9]{0,2}(?:[,_\xa0\u2009\u202f][0-9]{3})+|[0-9]*)(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?)"
     r"(?:(?P<scale>[kKM])|/(?P<total>[0-9]+))?"
 )
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(NOT_FINITE)
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f]")
+_LEADING_NUMBER = re.compile(r" {0,4}([0-9]{1,5}):(?: |\Z)")
+_PADDED_DIGITS = re.compile(r"(?<!\s)\s*+[0-9]+")
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 #: Returns a line as a reason may show it: short, around a place in it, and without secrets.
@@ -62,6 +68,11 @@ class Page:
         return [known[form] for form in self.forms]
 
     @cached_property
+    def leading_numbers(self) -> list[int | None]:
+        """The number of each line that starts as in ``3: loss=0.2``."""
+        return [int(found[1]) if found else None for found in map(_LEADING_NUMBER.match, self.lines)]
+
+    @cached_property
     def lowered(self) -> list[str]:
         return list(map(lower, self.lines))
 
@@ -69,6 +80,11 @@ class Page:
     def forms(self) -> list[str]:
         """The lines without their digits. Most lines of a log share a few forms."""
         return [line.translate(_NO_DIGITS) for line in self.lines]
+
+
+def lead(line: str, end: int) -> str:
+    """Return the start of a line without its numbers, which is the same each time that one statement prints it."""
+    return _PADDED_DIGITS.sub("", line[:end]).rstrip()
 
 
 def lower(text: str) -> str:
@@ -104,4 +120,4 @@ def _parts(text: str) -> tuple[str, str, float] | None:
     if not found or (found["total"] and "." in found["digits"]):
         return None
     exponent = {None: "", "M": "e6"}.get(found["scale"], "e3")
-    return re.sub(r"[,_\u202f]", "", found["digits"]), exponent, float(found["total"] or 1)
+    return re.sub(r"[,_\s]", "", found["digits"]), exponent, float(found["total"] or 1)

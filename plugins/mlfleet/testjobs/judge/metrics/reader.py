@@ -12,7 +12,7 @@ from mlfleet.testjobs.judge.metrics.by_name import NameSearch
 from mlfleet.testjobs.judge.metrics.by_regex import BoundedRegex, RegexSearch
 from mlfleet.testjobs.judge.metrics.from_file import MAX_FILE_BYTES, measure_file
 from mlfleet.testjobs.judge.metrics.nearest import SeenNames
-from mlfleet.testjobs.judge.metrics.printed import Page, visible_lines
+from mlfleet.testjobs.judge.metrics.printed import MAX_RANKS, Page, visible_lines
 from mlfleet.testjobs.judge.metrics.series import Measurement
 from mlfleet.testjobs.judge.metrics.stopped import RecentLines
 from mlfleet.testjobs.matrix.fields import Threshold
@@ -20,7 +20,6 @@ from mlfleet.testjobs.matrix.units import same
 
 REGEX_SECONDS = 10.0
 _PAGE_LINES = 5000
-_MAX_RANKS = 20_000
 _QUOTED_LENGTH = 140
 #: How mpirun, PyTorch, torchrun's --tee and scripts themselves start the lines of processes that share one log.
 _RANK_TAG = re.compile(r"\[(?:\d+,(?:mpirank:)?|(default))(\d+)[],]|(?:\[?(?i:rank)[ =]?|\[GPU ?)(\d+)\b")
@@ -77,7 +76,7 @@ class MetricReader:
                 self._read_page((rank, writer), its_lines)
 
     def _writer(self, log: str, line: str) -> str:
-        if len(self._ranks) >= _MAX_RANKS:
+        if len(self._ranks) >= MAX_RANKS:
             return log
         if tag := _RANK_TAG.match(line):
             return f"process {tag[2]} of {log}" if tag[1] else f"rank {tag[2] or tag[3]}"
@@ -109,8 +108,8 @@ class MetricReader:
         if len(content) > MAX_FILE_BYTES:
             return self.refuse_file(name, f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
         wanted = {metric: each for metric, each in self._thresholds.items() if each.file == name}
-        for metric, measured in measure_file(name, content, wanted, self._quote).items():
-            self._from_files.setdefault(metric, []).append((where, measured))
+        for metric, rank, measured in measure_file(name, content, wanted, self._quote):
+            self._from_files.setdefault(metric, []).append((" of ".join(filter(None, (rank, where))), measured))
         return None
 
     def refuse_file(self, name: str, why: str) -> None:
@@ -127,7 +126,8 @@ class MetricReader:
             )
             by_rank = self._from_files.get(name, [("", absent)]) if limits.file else self._from_log(name)
             measured = _worst(name, limits, [each for each in by_rank if each[1].found] or by_rank)
-            found[name] = replace(measured, problem=measured.problem and self._hide(measured.problem))
+            problem = measured.problem and self._hide(measured.problem)
+            found[name] = replace(measured, problem=problem, rank=self._hide(measured.rank))
         return found
 
     def _from_log(self, name: str) -> list[tuple[str, Measurement]]:

@@ -20,7 +20,7 @@ MAX_VALUES = 2_000_000
 #: With ``take: last``, a sample of at most this many values is kept for the sketch.
 _SAMPLE = 4096
 _LOG = "the log"
-_DIVERGED = re.compile(r"(?i)nan|inf|∞|#IND|e\+?[0-9]{3}")
+_DIVERGED = re.compile(r"(?i)nan|inf(?!o|er)|∞|#IND|e\+?[0-9]{3}")
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,9 @@ class Series:
         if number(bad.text) is not None:
             return f"{name} is printed in {bad.unit} ({where}), which cannot be turned into {self._limits.unit}"
         if bad is self.last:
-            return f"the last {name} in {self._source} is {quote(bad.text, 0)}, not a number ({where})"
+            can_be_mended = self._source == _LOG and not _DIVERGED.search(bad.text)
+            fix = "; print it as one plain number, or give it a regex that picks one" * can_be_mended
+            return f"the last {name} in {self._source} is {quote(bad.text, 0)}, not a number ({where}){fix}"
         return f"{name} went to {quote(bad.text, 0)} ({where}); if that is a warm-up, leave it out with skip"
 
     def _resolution(self) -> float:

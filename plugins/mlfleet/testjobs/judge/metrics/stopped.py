@@ -6,6 +6,7 @@ Megatron drops a loss from its line once the loss is nan, so the last one printe
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -74,6 +75,8 @@ class RecentLines:
             return None
         if len(alike) >= _SEVERAL and alike[-1][0] - last.place > 2 * _usual_gap(series, own, alike[-1][2]):
             return alike[-1][1]
+        if not step.steps and (line := _loop_went_on(series, earlier, later)):
+            return line
         nans = [line for _, line, outline in later if outline.has_nan]
         if len(nans) < max(_SEVERAL, len(later) / 2):
             return None
@@ -84,8 +87,27 @@ def _its_step(own: _Outline, earlier: list[_Outline], series: Series) -> _Outlin
     """Return the line that counts the metric's steps: its own, or else one since its value before the last."""
     if own.steps or series.count < _SEVERAL:
         return own
-    since = earlier[max(len(earlier) - series.longest_gap + 1, 0) :]
-    return next((line for line in reversed(since) if line.steps), own)
+    return next((line for line in reversed(_last_round(series, earlier)) if line.steps), own)
+
+
+def _last_round(series: Series, earlier: list[_Outline]) -> list[_Outline]:
+    """Return the lines between the metric's last two values."""
+    return earlier[max(len(earlier) - series.longest_gap + 1, 0) :]
+
+
+def _loop_went_on(series: Series, earlier: list[_Outline], later: list[tuple[int, str, _Outline]]) -> str | None:
+    """With no counter, return the last of the lines that stood between its values, if they went on without it."""
+    usual = {line for line in _last_round(series, earlier) if line.keys}
+    times = Counter(outline for *_, outline in later)
+    went_on = []
+    for place, line, outline in later:
+        if outline in usual:
+            went_on.append((place, line))
+        elif outline.keys or times[outline] < _SEVERAL:
+            break  # Another number or a heading begins another phase.
+    if min(series.count, len(went_on)) < _SEVERAL or went_on[-1][0] - series.last.place <= 2 * series.longest_gap:
+        return None
+    return went_on[-1][1]
 
 
 def _has_the_other_keys(line: _Outline, own: _Outline, name: set[str]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from functools import lru_cache
 
 from mlfleet.testjobs.matrix import units
@@ -13,14 +14,26 @@ _UNIT = re.compile(r" ?%|(?! min +-?[0-9]) ?[^\W\d_]{1,20}+(?:(?:/| per )[^\W\d_
 _SET_OFF_UNIT = re.compile(r" ?[(\[](?!min[)\]])([^\W\d][\w/]{0,20}|%)[)\]]|\s++([^\W\d][\w/]{0,20}|%)[\s|]*+\Z")
 #: The rest of a duration such as ``1h 2min 3s``, after its first number.
 _DURATION = re.compile(r" ?(h|m|min)((?: ?[0-9]+(?:\.[0-9]+)? ?(?:min|m|sec|s)(?![^\W\d]))+)")
+_POWER_OF_TEN = re.compile(r" ?[x*\u00d7\u00b7] ?10(?:(?:\^|\*\*)[({]?([-+\u2212]?[0-9]+)[)}]?|(\u207b?[⁰¹²³⁴-⁹]+))")
+#: What most often follows a value, and ends it for certain. It spares the other patterns.
+_ENDINGS = frozenset(("", " |", ", ", "}", "]"))
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _IN_A_NAME = re.compile(
     r"(?:[(\[]([^()\[\]]+)[)\]]| in (\S+)|(?<!per)_([num]?s|secs?|seconds|[kmgt]i?b|bytes))\Z", re.IGNORECASE
 )
 
 
+def is_closed(line: str, end: int) -> bool:
+    """Whether nothing after ``end`` can belong to the value that ends there."""
+    return line[end : end + 2] in _ENDINGS
+
+
 def with_unit(text: str, line: str, end: int) -> tuple[str, str]:
     """Return a value that ends at ``end`` in the line, and the unit that follows it, if any."""
+    if is_closed(line, end):
+        return text, ""
+    if power := _POWER_OF_TEN.match(line, end):
+        text, end = f"{text}e{power[1] or unicodedata.normalize('NFKC', power[2])}", power.end()
     if text.isdecimal() and (rest := _DURATION.match(line, end)):
         parts = [(text, rest[1][0]), *re.findall(r"([0-9.]+) ?([ms])", rest[2])]
         return f"{sum(float(count) * _SECONDS[unit] for count, unit in parts):.12g}", "s"
