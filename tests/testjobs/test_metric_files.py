@@ -41,6 +41,7 @@ STEPS = '{"step": 1, "f1": 0.5}\n{"step": 2, "f1": 0.75}\n'
         ("r.jsonl", STEPS + '{"step": 3, "x": 1}\n{"step": 4, "x": 1}', "1.f1", {}, 0.75),
         # A row for each rank
         ("r.csv", "rank,e\n0,9\n1,1\n", "e", {"max": 5}, 9),
+        ("r.csv", "rank,e\n0.0,9\n1.0,1\n", "e", {"max": 5}, 9),
         ("r.csv", "step,Rank,e\n1,8,20\n1,9,30\n2,8,2\n2,9,1\n", "e", {"max": 5}, 2),
         ("r.csv", "host,gpu,e\na,0,9\na,1,1\nb,0,1\nb,1,1\n", "e", {"max": 5, "take": "median"}, 9),
         ("r.json", '[{"rank": 0, "m": {"e": 9}}, {"rank": 1, "m": {"e": 1}}, {"done": true}]', "m.e", {"max": 5}, 9),

@@ -7,12 +7,14 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from mlfleet.testjobs.judge.metrics import labels, units
-from mlfleet.testjobs.judge.metrics.printed import INSIDE_AN_OBJECT, MAX_RANKS, VALUE, Page, Quote, lead, lower
+from mlfleet.testjobs.judge.metrics.printed import INSIDE_AN_OBJECT, VALUE, Page, Quote, lead, lower
 from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
 from mlfleet.testjobs.judge.metrics.tasks import LeadingNumbers
 from mlfleet.testjobs.matrix.fields import Threshold
 
 _MAX_SPELLINGS = 50
+#: A line is kept for each, and the numbers may as well count a million steps.
+_COMPARED_TASKS = 4096
 #: How far into a line a name with no value is looked at.
 _REACH = 4000
 #: Not the end of ``val_loss``, ``val/loss`` or ``--loss``.
@@ -126,7 +128,7 @@ class NameSearch:
         else:
             return
         task = page.leading_numbers[index]
-        if task is not None and task < MAX_RANKS:
+        if task is not None and task < _COMPARED_TASKS:
             self._by_task.setdefault(spelling, {})[task] = printed
 
     def _note_no_value(self, match: re.Match[str], place: int) -> None:

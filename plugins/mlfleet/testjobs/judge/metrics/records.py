@@ -75,9 +75,10 @@ def _names_processes(key: str, values: set[str]) -> bool:
     """Tell ranks and hosts from a matrix's rank or a GPU's load."""
     if not 1 < len(values) <= MAX_RANKS:
         return False
-    if not all(value.isdecimal() and len(value) < 9 for value in values):
+    # pandas writes 1 as 1.0 once a column has an empty cell.
+    numbers = [found for found in map(number, values) if found is not None and found.is_integer()]
+    if len(numbers) < len(values):
         return not all(map(_VALUE.match, values))
-    numbers = set(map(int, values))
     return max(numbers) - min(numbers) < len(numbers) or (0 in numbers and key.endswith("rank"))
 
 

@@ -61,6 +61,7 @@ class Series:
         self._name = name
         self._source = source
         self._limits = limits
+        self._unit, self._skip = limits.unit, limits.skip
         self._takes_last = limits.take == "last"
         self.first = self.last = first
         self.count = 0
@@ -78,11 +79,11 @@ class Series:
         self.add(first)
 
     def add(self, printed: Printed) -> None:
-        value = self.value_of(printed)
+        value = self.value_of(printed) if self._unit else number(printed.text)
         if (gap := printed.place - self.last.place) > self.longest_gap:
             self.longest_gap = gap
         self.last = printed
-        if self.count >= self._limits.skip:
+        if self.count >= self._skip:
             if value is not None:
                 self._had_a_number = True
                 self._recent.append(printed)
@@ -98,7 +99,7 @@ class Series:
 
     def value_of(self, printed: Printed) -> float | None:
         value = number(printed.text)
-        if value is None or not (wanted := self._limits.unit):
+        if value is None or not (wanted := self._unit):
             return value
         if not (unit := printed.unit or self._implied_unit):
             return value * 100 if wanted == "%" and "/" in printed.text else value

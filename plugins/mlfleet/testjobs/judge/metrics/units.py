@@ -15,8 +15,8 @@ _SET_OFF_UNIT = re.compile(r" ?[(\[](?!min[)\]])([^\W\d][\w/]{0,20}|%)[)\]]|\s++
 #: The rest of a duration such as ``1h 2min 3s``, after its first number.
 _DURATION = re.compile(r" ?(h|m|min)((?: ?[0-9]+(?:\.[0-9]+)? ?(?:min|m|sec|s)(?![^\W\d]))+)")
 _POWER_OF_TEN = re.compile(r" ?[x*\u00d7\u00b7] ?10(?:(?:\^|\*\*)[({]?([-+\u2212]?[0-9]+)[)}]?|(\u207b?[⁰¹²³⁴-⁹]+))")
-#: What most often follows a value, and ends it for certain. It spares the other patterns.
-_ENDINGS = frozenset(("", " |", ", ", "}", "]"))
+#: What most often follows a value and surely ends it, such as the next name. It spares the other patterns.
+_ENDING = re.compile(r"\Z| \||, | - |[}\]]|\s++[^\W\d]\w{0,80}+[:=]")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _IN_A_NAME = re.compile(
     r"(?:[(\[]([^()\[\]]+)[)\]]| in (\S+)|(?<!per)_([num]?s|secs?|seconds|[kmgt]i?b|bytes))\Z", re.IGNORECASE
@@ -25,7 +25,7 @@ _IN_A_NAME = re.compile(
 
 def is_closed(line: str, end: int) -> bool:
     """Whether nothing after ``end`` can belong to the value that ends there."""
-    return line[end : end + 2] in _ENDINGS
+    return bool(_ENDING.match(line, end))
 
 
 def with_unit(text: str, line: str, end: int) -> tuple[str, str]:
