@@ -120,9 +120,9 @@ def test_a_mean_leaves_out_no_cell_but_those_that_are_skipped(first):
     ("content", "keys"),
     [("t\n13", {"max": 100}), ("t\n13", {"better": "lower"}), ("t\n9\n13", {"max": 100}), ("t\n0.2", {"max": 0.25})],
 )
-def test_a_last_number_with_no_line_break_fails_if_more_digits_would(content, keys):
-    assert "end a whole file with a line break" in measure(content, "t", file="r.csv", **keys).problem
-    assert measure(content + "\n", "t", file="r.csv", **keys).problem is None
+def test_a_whole_file_needs_no_last_line_break(content, keys):
+    whole = measure(content + "\n", "t", file="r.csv", **keys)
+    assert (whole.problem, measure(content, "t", file="r.csv", **keys).value) == (None, whole.value)
 
 
 def test_two_keys_that_fit_one_path_are_ambiguous():

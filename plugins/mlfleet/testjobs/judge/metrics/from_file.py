@@ -14,14 +14,13 @@ from typing import Any
 from mlfleet.testjobs.judge.metrics import nearest
 from mlfleet.testjobs.judge.metrics.printed import Quote
 from mlfleet.testjobs.judge.metrics.records import Entry, Missing, Unusable, marks_of, series_by_rank
-from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
+from mlfleet.testjobs.judge.metrics.series import Measurement
 from mlfleet.testjobs.matrix.fields import Threshold
 
 MAX_FILE_BYTES = 16 << 20
 _SPACE = re.compile(r"\s*")
 #: The rows in which a CSV file's header is looked for. A title may stand above it.
 _HEAD = 20
-_PLAIN_DIGITS = re.compile(r"-?[0-9]+\.?[0-9]*")
 
 
 class _Twice:
@@ -42,7 +41,7 @@ def measure_file(
         return [(metric, "", Measurement(problem=f"{metric} cannot be read from {name}: {why}")) for metric in metrics]
     found = []
     for metric, limits in metrics.items():
-        entries = partial(_column, text, metric, limits) if is_table else partial(_at_path, documents, metric)
+        entries = partial(_column, text, metric) if is_table else partial(_at_path, documents, metric)
         try:
             by_rank = series_by_rank(entries, name, metric, limits)
             found += [(metric, rank, series.measure(quote)) for rank, series in by_rank.items()]
@@ -133,7 +132,7 @@ def _paths(node: Any, prefix: str) -> Iterator[str]:
         yield prefix[:-1]
 
 
-def _column(text: str, name: str, limits: Threshold) -> Iterator[Entry]:
+def _column(text: str, name: str) -> Iterator[Entry]:
     header, rows, delimiter = _table(text, name)
     if header.count(name) > 1:
         raise Unusable("two columns have that name")
@@ -155,23 +154,10 @@ def _column(text: str, name: str, limits: Threshold) -> Iterator[Entry]:
     if not (value and header[-1] == name and text.endswith(value)):
         return
     looks_cut = text.endswith((f'"{value}', ".")) or (before and _digits(value) < before)
-    if looks_cut or _more_digits_matter(value, name, limits):
+    if looks_cut:
         raise Unusable(
             f"it may be cut short inside its last number, {value[:40]!r}; end a whole file with a line break"
         )
-
-
-def _more_digits_matter(value: str, name: str, limits: Threshold) -> bool:
-    """Whether a number passes that would not if it went on."""
-    if not _PLAIN_DIGITS.fullmatch(value):
-        return False
-    printed = Printed(value, "", "", 0)
-    longer = printed._replace(text=value + "." * (value.lstrip("-") == "0") + "9" * 9)
-    series = Series(name, limits, printed)
-    written, at_most = series.value_of(printed), series.value_of(longer)
-    if written is None or at_most is None or not limits.allows(written):
-        return False
-    return not limits.allows(at_most) or (limits.better == "lower" and "." not in longer.text)
 
 
 def _digits(number: str) -> tuple[bool, int]:
