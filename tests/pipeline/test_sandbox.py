@@ -1,6 +1,8 @@
 import io
 import shutil
+import sqlite3
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -49,3 +51,12 @@ def test_the_whole_sandbox_has_every_connection_that_the_dags_use():
     with Sandbox(ROOT / "include") as sandbox:
         expected = {"aws", "aistore", "slurm", "google_cloud", "jenkins"}
         assert set(sandbox.connections()) == {f"{name}_default" for name in expected}
+
+
+@pytest.mark.long
+def test_the_sandboxs_database_gives_no_trigger_id_twice(airflow_home):
+    add = "INSERT INTO trigger (classpath, kwargs, created_date) VALUES ('', '', '')"
+    with closing(sqlite3.connect(airflow_home({}).folder / "airflow.db")) as database:
+        first = database.execute(add).lastrowid
+        database.execute("DELETE FROM trigger")
+        assert database.execute(add).lastrowid > first

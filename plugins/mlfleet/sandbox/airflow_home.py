@@ -6,9 +6,11 @@ import base64
 import json
 import os
 import secrets
+import sqlite3
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from mlfleet.sandbox.environment import connection_variables, offline
 from mlfleet.sandbox.server import HOST, free_port
 
 USER = "admin"
+_TRIGGER_SCHEMA = "SELECT sql FROM sqlite_master WHERE tbl_name = 'trigger' AND sql NOT NULL ORDER BY type DESC"
+_PLAIN_KEY = "PRIMARY KEY (id)"
 
 
 class AirflowHome:
@@ -91,6 +95,18 @@ class AirflowHome:
 
     def migrate(self) -> None:
         self.cli("db", "migrate")
+        self._stop_reusing_trigger_ids()
+
+    def _stop_reusing_trigger_ids(self) -> None:
+        """SQLite gives a new trigger the id of one that was just deleted, which other databases never do.
+
+        The triggerer then takes the two for one: it neither kills the old trigger nor starts the new.
+        """
+        with closing(sqlite3.connect(self.folder / "airflow.db")) as database:
+            schema = ";".join(sql for (sql,) in database.execute(_TRIGGER_SCHEMA))
+            if _PLAIN_KEY in schema and not database.execute("SELECT 1 FROM trigger").fetchone():
+                counted = schema.replace(_PLAIN_KEY, "PRIMARY KEY (id AUTOINCREMENT)")
+                database.executescript(f"BEGIN; DROP TABLE trigger; {counted}; COMMIT")
 
     def store(self, connections: Mapping[str, Mapping[str, Any]]) -> None:
         """Put connections in the database, where the UI shows and edits them."""
