@@ -127,7 +127,8 @@ async def reach(goal):
 
 def terms(plan, number):
     owner = Owner(deployment="crowd", dag_id="crowd", task_id="test", run_id=str(os.getpid()), map_index=number)
-    return Terms(owner=owner, started_at=utcnow(), poll_interval=plan.poll)
+    # As under 'airflow tasks test': no Airflow can speak for a dead process's ticket, so its lease decides.
+    return Terms(owner=owner, started_at=utcnow(), poll_interval=plan.poll, throwaway=True)
 
 
 async def acquire(plan, number, instances):
