@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 OLDEST := .tools/oldest
 OLDEST_TESTS := $(addprefix tests/,compatibility core jenkins sagemaker slurm/controller slurm/test_google.py testjobs ui test_dags.py)
 
-.PHONY: install demo up test test-long test-slow test-live test-oldest lint bench requirements
+.PHONY: install demo up test test-long test-slow test-live test-exhaustive test-oldest lint bench requirements
 
 install: $(INSTALLED)
 
@@ -28,10 +28,13 @@ test: install
 test-long: test-slow test-live
 
 test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "long and not live"
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "long and not live and not exhaustive"
 
 test-live: install
-	$(BIN)/pytest -m live
+	$(BIN)/pytest -m "live and not exhaustive"
+
+test-exhaustive: install
+	$(BIN)/pytest -m exhaustive
 
 # Every other package keeps its pin where the old versions allow. The tests are those that lean most on these libraries.
 test-oldest: install

@@ -45,7 +45,7 @@ pytest.MonkeyPatch().setattr(providers, "_get_local_constants", lambda: provider
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("live"):
+        if item.get_closest_marker("live") or item.get_closest_marker("exhaustive"):
             item.add_marker(pytest.mark.long)
 
 

@@ -57,7 +57,7 @@ def test_init_names_a_folder_that_it_cannot_write(tmp_path, capsys):
 
 @pytest.mark.live
 @pytest.mark.long
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_install_outside_the_checkout_gives_init_and_the_demo(source, tmp_path, machine_to_myself):
     if source == "wheel":
         run(UV, "build", "--offline", "--wheel", "--out-dir", tmp_path, ROOT, cwd=tmp_path)

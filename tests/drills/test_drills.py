@@ -22,7 +22,15 @@ def drill(folder, *arguments):
 
 
 @pytest.mark.live
-@pytest.mark.long
+def test_every_count_is_zero_after_a_mark_a_kill_a_clear_and_a_quick_resume(tmp_path, machine_to_myself):
+    names = ("mark_failed", "worker_killed_after_create", "clear_with_changed_request", "resume_race")
+    with machine_to_myself():
+        counts = drill(tmp_path, *names)
+    assert counts == {(name, operator): [0] * 5 for name in names for operator in ("sagemaker", "dsort")}
+
+
+@pytest.mark.live
+@pytest.mark.exhaustive
 @pytest.mark.timeout(2700)
 def test_every_count_is_zero_for_us_and_the_drills_catch_the_stock_operator(tmp_path, machine_to_myself):
     require_slurm()

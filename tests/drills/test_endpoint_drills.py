@@ -7,6 +7,7 @@ from mlfleet.sandbox.drills.endpoints.catalogue import EndpointMishap
 
 
 @pytest.mark.live
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_we_leave_nothing_and_the_drills_catch_the_stock_operator(tmp_path, machine_to_myself):
     with machine_to_myself():

@@ -70,10 +70,10 @@ SLOW = {
     experiments.ExperimentOnSlurm,
 }
 
-each_scenario = pytest.mark.parametrize(
-    "scenario",
-    [pytest.param(each, id=each.__name__, marks=[pytest.mark.long] if each in SLOW else []) for each in SCENARIOS],
-)
+
+def each_scenario(mark_of_the_slow=()):
+    cases = [pytest.param(each, id=each.__name__, marks=mark_of_the_slow if each in SLOW else ()) for each in SCENARIOS]
+    return pytest.mark.parametrize("scenario", cases)
 
 
 def check(sweep, chosen):
@@ -82,14 +82,14 @@ def check(sweep, chosen):
     assert sweep.fired.total(), "no mishap was planned"
 
 
-@each_scenario
+@each_scenario(pytest.mark.long)
 def test_doubt_about_any_write_keeps_the_contract(sweep_of, scenario):
     check(sweep_of(scenario), leaves_doubt)
 
 
 @pytest.mark.long
 @pytest.mark.timeout(3600)
-@each_scenario
+@each_scenario(pytest.mark.exhaustive)
 def test_any_other_mishap_at_any_call_keeps_the_contract(sweep_of, scenario):
     def chosen(point, mishap):
         # A death at a read is played with changes to follow, and by itself in the deferred tier.
@@ -101,7 +101,7 @@ def test_any_other_mishap_at_any_call_keeps_the_contract(sweep_of, scenario):
 
 @pytest.mark.long
 @pytest.mark.timeout(3600)
-@each_scenario
+@each_scenario()
 def test_a_death_or_a_mark_at_any_call_of_a_deferred_task_keeps_the_contract(sweep_of, scenario):
     # The other mishaps meet the same loop in a triggerer as on a worker.
     check(sweep_of(scenario, deferrable=True), lambda _, mishap: mishap in (Mishap.DIE_AFTER, Mishap.MARK_FAILED))
