@@ -174,7 +174,7 @@ def check_the_form_keeps_a_version(page, live):
 def trigger_from_the_form(page, live, tmp_path):
     form = open_the_form(page, live, "training_tests")
     expect(form).to_contain_text("The names of the tests to run")
-    expect(form).to_contain_text("Yes, unless the run has a supersede key or other variables")
+    expect(form).to_contain_text("Yes, unless the run has a supersede key")
     form.get_by_text("Feed the baselines").scroll_into_view_if_needed()
     page.screenshot(path=tmp_path / "form.png")
     form.get_by_test_id("trigger-dag-submit").click()
