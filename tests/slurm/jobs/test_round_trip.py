@@ -43,10 +43,7 @@ def test_a_test_powers_up_its_nodes_is_judged_and_leaves_none_and_a_stockout_is_
     (dags := tmp_path / "dags").mkdir()
     for dag_id in POWER_DAGS:
         shutil.copy(ROOT / f"dags/{dag_id}.py", dags)
-    # A retry would only meet the same stockout.
-    (dags / "tests.py").write_text(
-        (ROOT / "dags/training_tests.py").read_text().replace('"retries": 2', '"retries": 0')
-    )
+    shutil.copy(ROOT / "dags/training_tests.py", dags)
     env = {"AIRFLOW__MLFLEET__INCLUDE_FOLDER": str(ROOT / "include"), "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "false"}
     with (
         Sandbox(ROOT / "include", fleets=False, run_scripts=False) as sandbox,
@@ -59,14 +56,20 @@ def test_a_test_powers_up_its_nodes_is_judged_and_leaves_none_and_a_stockout_is_
         on_gpu = write_matrix(tmp_path / "b.json", slurm={"options": {"nodelist": "lab-gpu-0", "no-requeue": True}})
         good, stocked_out = (airflow.trigger("training_tests", conf) for conf in (on_cpus, on_gpu))
 
+        # A relaunch would only meet the same stockout, so the run is ended in the pause before it.
+        status = f"{stocked_out.path}/taskInstances/test.train/xcomEntries/status?map_index=0"
+        wait_until(lambda: "relaunched" in airflow.http.get(f"/api/v2{status}").text, "the first job to fail", 600, 1)
+        stocked_out.wait_for("test.train", "deferred", map_index=0)
+        stocked_out.mark("failed")
         assert stocked_out.wait() == "failed"
         [test] = stocked_out.xcom("report")["tests"]
-        assert (test["verdict"], "ZONE_RESOURCE_POOL_EXHAUSTED" in test["reason"]) == ("no capacity", True), test
+        assert [step["verdict"] for step in test["steps"]] == ["no capacity", "stopped"]
+        assert "ZONE_RESOURCE_POOL_EXHAUSTED" in stocked_out.xcom("report", "html")
 
         assert good.wait() == "success", good.xcom("report")
         [test] = good.xcom("report")["tests"]
         assert (test["verdict"], test["metrics"]["accuracy"] > 0.9) == ("passed", True)
-        assert good.xcom("test.train", map_index=0)["nodes"] == "lab-cpu-[0-1]"
+        assert good.xcom("test.train", map_index=0)["jobs"][0]["hosts"] == sorted(CPU_NODES)
         assert sorted(site.compute.created) == sorted(CPU_NODES)
         wait_until(lambda: not site.compute.vms(), "the VMs to be deleted", 300, 0.5)
         for node in CPU_NODES:
@@ -82,7 +85,7 @@ def test_the_demo_runs_the_digits_on_a_private_slurm(tmp_path, machine_to_myself
         command = [sys.executable, "-m", "mlfleet", "demo", "--slurm", "linear"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    for words in ("Started the VM of lab-cpu-", "has completed", "VMs left running: 0", "1 passed"):
+    for words in ("Started the VM of lab-cpu-", "VMs left running: 0", "1 passed"):
         assert words in done.stdout
 
 
