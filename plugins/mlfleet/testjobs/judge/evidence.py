@@ -45,10 +45,8 @@ async def judge_job(backend: Evidence, test: Expectation, ending: JobEnding, ter
     names = {*metrics.files, *filter(None, [test.junit])}
     files = await backend.outputs(test, job, names) if names else []
     for file in files:
-        if file.problem:
-            metrics.refuse_file(file.name, file.problem)
-        elif file.name in metrics.files:
-            await asyncio.to_thread(metrics.read_file, file.name, file.where, file.content)
+        if file.name in metrics.files:
+            await asyncio.to_thread(metrics.read_file, file.name, file.where, file.content, file.problem)
     cases = await _keep_cases(backend, test, [file for file in files if file.name == test.junit]) if test.junit else []
 
     ranks = Ranks(hide)
@@ -60,18 +58,11 @@ async def judge_job(backend: Evidence, test: Expectation, ending: JobEnding, ter
             if decides:
                 raise
             task_log.warning("The report goes without the end of the job's log: %s", refusal)
-    result = await asyncio.to_thread(judge_read, test, ending, ranks, metrics, cases)
-    return result.but(junit_uri=test.junit_uri if isinstance(cases, list) and cases else None)
-
-
-def judge_read(
-    test: Expectation, ending: JobEnding, ranks: Ranks, metrics: MetricReader, cases: Sequence[JUnitCase] | str
-) -> Result:
-    """Judge a job whose output has all been given to ``ranks`` and ``metrics``."""
-    if trouble := ranks.trouble(test, ending):
+    if trouble := await asyncio.to_thread(ranks.trouble, test, ending):
         ending = ending.model_copy(update={"failure": trouble.verdict, "message": trouble.reason})
-    result, records = judge(test, ending, metrics.measurements(), cases), ranks.records
+    result, records = judge(test, ending, await asyncio.to_thread(metrics.measurements), cases), ranks.records
     return result.but(
+        junit_uri=test.junit_uri if isinstance(cases, list) and cases else None,
         log_tail=trouble.lines if trouble else [] if result.verdict is Verdict.PASSED else ranks.tail,
         host_broke=bool(trouble and trouble.host_broke),
         hosts=list(dict.fromkeys(record.host for record in records)),
@@ -104,21 +95,15 @@ async def _read_log(
 
 
 async def _keep_cases(backend: Evidence, test: Expectation, reports: Sequence[OutputFile]) -> list[JUnitCase] | str:
-    """Return the script's cases, or why there are none, and store its report. Of several hosts', a failing one."""
+    """Return the script's cases, or why there are none, and store its report."""
     if not reports:
         return f"the script wrote no {test.junit} in SM_OUTPUT_DATA_DIR"
-    kept: tuple[bytes, list[JUnitCase]] | None = None
-    for report in reports:
-        if report.problem:
-            return report.problem
-        try:
-            content = await asyncio.to_thread(junit.without_secrets, report.content)
-            cases = await asyncio.to_thread(junit.read_cases, content)
-        except junit.Unusable as why:
-            return str(why)
-        if kept is None or (any(case.failed for case in cases) and not any(case.failed for case in kept[1])):
-            kept = content, cases
-    assert kept
+    if problem := next((report.problem for report in reports if report.problem), ""):
+        return problem
+    try:
+        content, cases = await asyncio.to_thread(junit.worst, [report.content for report in reports])
+    except junit.Unusable as why:
+        return str(why)
     assert test.junit_uri
-    await backend.keep_junit(test.junit_uri, kept[0])
-    return kept[1]
+    await backend.keep_junit(test.junit_uri, content)
+    return cases

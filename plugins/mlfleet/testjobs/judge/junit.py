@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from xml.etree.ElementTree import Element, ParseError, tostring
 
 import junitparser
@@ -24,7 +25,13 @@ class Unusable(Exception):
     """The script's report is missing or cannot be read. That is the test's failure, not ours."""
 
 
-def without_secrets(xml: bytes) -> bytes:
+def worst(reports: Iterable[bytes]) -> tuple[bytes, list[JUnitCase]]:
+    """Of several hosts' reports, return the first that has a failure, or else the first, with its cases."""
+    read = ((xml, read_cases(xml)) for xml in map(_without_secrets, reports))
+    return max(read, key=lambda each: any(case.failed for case in each[1]))
+
+
+def _without_secrets(xml: bytes) -> bytes:
     """Return the report as it may be stored. Writing it anew also drops its comments."""
     return bytes(tostring(secrets.hide_in_xml(_parsed(xml)), encoding="utf-8")) if secrets.known() else xml
 

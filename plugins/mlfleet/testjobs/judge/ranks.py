@@ -141,25 +141,13 @@ class Ranks:
         if ending.failure not in (None, Verdict.TEST_FAILED):
             return None
         if not test.runner:
-            return self._hardware_without_records(ending) if ending.failure else None
-        found = self._hardware() or self._not_launched() or self._hang() or self._crash(ending)
+            suspects = [("a host", rank) for rank in (*self._ranks.values(), self._around) if ending.failure]
+            return _hardware(suspects, ending.message)
+        suspects = [
+            (rank.record.host, rank) for rank in self._ranks.values() if rank.record and rank.record.status != 0
+        ]
+        found = _hardware(suspects) or self._not_launched() or self._hang() or self._crash(ending)
         return found or (self._never_began(ending) if ending.failure else self._doubt(test))
-
-    def _hardware(self) -> Trouble | None:
-        for rank in self._ranks.values():
-            if (
-                rank.record
-                and rank.record.status != 0
-                and (line := next(filter(_HARDWARE.search, rank.last_words), ""))
-            ):
-                return _broken(rank.record.host, line, rank)
-        return None
-
-    def _hardware_without_records(self, ending: JobEnding) -> Trouble | None:
-        for rank in (*self._ranks.values(), self._around):
-            if line := next(filter(_HARDWARE.search, [*rank.last_words, *ending.message.splitlines()]), ""):
-                return _broken("a host", line, rank)
-        return None
 
     def _not_launched(self) -> Trouble | None:
         if not any(record.not_launched for record in self.records):
@@ -218,9 +206,13 @@ class Ranks:
         return None
 
 
-def _broken(host: str, line: str, rank: _Rank) -> Trouble:
-    reason = f"the hardware of {host} failed: {_DECORATION.sub('', line).strip()}"
-    return Trouble(Verdict.INFRASTRUCTURE_FAILED, reason, list(rank.tail)[-_SHOWN_LINES:], host_broke=True)
+def _hardware(suspects: Sequence[tuple[str, _Rank]], message: str = "") -> Trouble | None:
+    """Look for a broken device in the last words of these hosts' ranks, and in the backend's message."""
+    for host, rank in suspects:
+        if line := next(filter(_HARDWARE.search, [*rank.last_words, *message.splitlines()]), ""):
+            reason = f"the hardware of {host} failed: {_DECORATION.sub('', line).strip()}"
+            return Trouble(Verdict.INFRASTRUCTURE_FAILED, reason, list(rank.tail)[-_SHOWN_LINES:], host_broke=True)
+    return None
 
 
 def _ended(record: RankRecord) -> str:

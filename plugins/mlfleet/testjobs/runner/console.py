@@ -96,9 +96,12 @@ class Console:
             rank.ink += ink(frame[tag.start() :].encode(errors="replace"))
             rank.length += len(text)
             if rank.length > LONGEST_LINE:
-                self._part_line(number)
+                done, rest = part_line("".join(rank.pieces))
+                self._lines[number].append(done)
+                rank.pieces, rank.length = [rest], len(rest)
         elif text.endswith("}") and (record := _record("".join(rank.pieces))):
-            self._flush()
+            if number in self._lines:
+                self._found.append(Lines(number, self._lines.pop(number)))
             self._found.append(Recorded(record, whole=record.status is not None and record.ink == rank.ink))
             # A spot job starts again after an interruption, and its new runner counts from nothing.
             rank.pieces, rank.ink = [], 0
@@ -109,19 +112,10 @@ class Console:
             self._lines[number].append("".join(rank.pieces))
         rank.pieces, rank.length = [], 0
 
-    def _part_line(self, number: int) -> None:
-        rank = self._ranks[number]
-        done, rest = part_line("".join(rank.pieces))
-        self._lines[number].append(done)
-        rank.pieces, rank.length = [rest], len(rest)
-
-    def _flush(self) -> None:
-        self._found += [Lines(rank, lines) for rank, lines in self._lines.items()]
-        self._lines.clear()
-
     def _hand_over(self) -> list[Lines | Recorded]:
-        self._flush()
-        found, self._found = self._found, []
+        found = [*self._found, *(Lines(rank, lines) for rank, lines in self._lines.items())]
+        self._found.clear()
+        self._lines.clear()
         return found
 
 

@@ -6,7 +6,8 @@ import asyncio
 import codecs
 import posixpath
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from mlfleet.core.clients.retry import patiently
@@ -43,28 +44,19 @@ async def read_folder(files: Files, folder: str, is_awaited: Callable[[], bool] 
             break
         await asyncio.sleep(1)
     for rank in sorted(sizes.keys() | records.keys()):
-        read = 0
-        async for lines, offset in read_lines(files, f"{folder}/{rank}.log", 0, sizes.get(rank, 0)):
-            read = offset
+        decoder, held, offset = codecs.getincrementaldecoder("utf-8")(errors="replace"), "", 0
+        while (left := sizes.get(rank, 0) - offset) > 0:
+            # After a passing error only this page is asked for again. Starting over would repeat every page.
+            read = partial(files.read, f"{folder}/{rank}.log", offset, min(PAGE_BYTES, left))
+            if not (page := (await patiently(read, _PATIENCE_SECONDS))[0]):
+                break
+            offset += len(page)
+            *lines, held = (held + decoder.decode(page)).split("\n")
+            if len(held) > LONGEST_LINE:
+                done, held = part_line(held)
+                lines.append(done)
             yield Lines(rank, lines)
+        if held:
+            yield Lines(rank, [held])
         if record := records.get(rank):
-            yield Recorded(record, whole=record.status is not None and read == record.size)
-
-
-async def read_lines(files: Files, path: str, offset: int, end: int) -> AsyncIterator[tuple[list[str], int]]:
-    """Yield a file's whole lines, a page at a time, each time with the offset that was reached."""
-    decoder, held = codecs.getincrementaldecoder("utf-8")(errors="replace"), ""
-    while offset < end and (page := await _page(files, path, offset, end)):
-        offset += len(page)
-        *lines, held = (held + decoder.decode(page)).split("\n")
-        if len(held) > LONGEST_LINE:
-            done, held = part_line(held)
-            lines.append(done)
-        yield lines, offset
-    if held:
-        yield [held], offset
-
-
-async def _page(files: Files, path: str, offset: int, end: int) -> bytes:
-    """Ask again here after a passing error: starting over would repeat every page."""
-    return (await patiently(lambda: files.read(path, offset, min(PAGE_BYTES, end - offset)), _PATIENCE_SECONDS))[0]
+            yield Recorded(record, whole=record.status is not None and offset == record.size)

@@ -49,6 +49,10 @@ _F_SETPIPE_SZ, _PR_SET_CHILD_SUBREAPER = 1031, 36
 _SILENCE_PORT = 7871
 
 
+class NotStarted(Exception):
+    """Says why the script cannot be started."""
+
+
 def ink(text: bytes) -> int:
     """Count the characters that survive a log. Spaces are trimmed, a tab becomes #011, and mpirun's tags grow."""
     text = re.sub(rb"\[[0-9],[\w:,-]+\]<std", b"", text)
@@ -122,8 +126,11 @@ def load_secrets(settings: Json) -> Dict[str, str]:
     path, key = settings.get("secrets"), settings.get("secrets_key")
     if not path:
         return {}
-    with open(os.path.expandvars(path) if key else path, "rb") as file:
-        return dict(json.loads((scrambled(file.read(), key) if key else file.read()).decode()))
+    try:
+        with open(os.path.expandvars(path) if key else path, "rb") as file:
+            return dict(json.loads((scrambled(file.read(), key) if key else file.read()).decode()))
+    except (OSError, ValueError) as error:
+        raise NotStarted(f"the script was not started, as its secrets cannot be read: {type(error).__name__}") from None
 
 
 class Stars:
@@ -144,8 +151,6 @@ class Stars:
 
     def feed(self, data: bytes) -> bytes:
         """Return what can be shown so far. An end that may begin a secret is held back until more comes, or ``b""``."""
-        if not self._texts:
-            return data
         shown = self.hide(self._held + data)
         begun = (
             at
@@ -198,12 +203,12 @@ def script_command(settings: Json) -> List[bytes]:
     return [_bytes(part) for part in command + arguments(settings.get("hyperparameters", {}))]
 
 
-def unpack_model(settings: Json) -> bytes:
-    """Unpack the channel's model.tar.gz beside itself, once for all the ranks that share it. Return why that failed."""
+def unpack_model(settings: Json) -> None:
+    """Unpack the channel's model.tar.gz beside itself, once for all the ranks that share it."""
     folder = {**os.environ, **settings.get("variables", {})}.get("SM_CHANNEL_MODEL", "")
     archive, done = os.path.join(folder, "model.tar.gz"), os.path.join(folder, ".unpacked")
     if not (settings.get("unpacks_model") and os.path.isfile(archive)):
-        return b""
+        return
     try:
         with open(done, "a+") as marker:
             fcntl.lockf(marker, fcntl.LOCK_EX)
@@ -211,8 +216,8 @@ def unpack_model(settings: Json) -> bytes:
                 subprocess.check_output(["tar", "-xzof", archive, "-C", folder], stderr=subprocess.STDOUT)  # noqa: S607
                 marker.write("yes")
     except (OSError, subprocess.CalledProcessError) as error:
-        return _bytes(f"mlfleet: cannot unpack the model: {error}\n") + getattr(error, "output", b"")
-    return b""
+        said = getattr(error, "output", b"").decode(errors="replace")
+        raise NotStarted(f"cannot unpack the model: {error}\n{said}".rstrip()) from None
 
 
 def identify(settings: Json) -> Json:
@@ -540,21 +545,15 @@ def main() -> int:
     record = identify(settings)
     output = Output(record["rank"], settings.get("folder"), "OMPI_COMM_WORLD_RANK" in os.environ)
     output.leave(record)
-    if settings.get("distribution") not in (None, record["launcher"]):
-        # Alone, each instance would train by itself, at full price, and might well pass.
-        output.write(f"mlfleet: the script was not started, because {settings['distribution']} is not here\n".encode())
-        output.leave({**record, "status": 1, "not_launched": True, "size": output.size, "ink": output.ink})
-        return 1
-    failure = unpack_model(settings)
+    not_launched = settings.get("distribution") not in (None, record["launcher"])
     try:
+        if not_launched:  # Alone, each instance would train by itself, at full price, and might well pass.
+            raise NotStarted(f"the script was not started, because {settings['distribution']} is not here")
+        unpack_model(settings)
         secrets = load_secrets(settings)
-    except (OSError, ValueError) as error:
-        failure = _bytes(
-            f"mlfleet: the script was not started, as its secrets cannot be read: {type(error).__name__}\n"
-        )
-    if failure:
-        output.write(failure)
-        output.leave({**record, "status": 1, "size": output.size, "ink": output.ink})
+    except NotStarted as why:
+        output.write(_bytes(f"mlfleet: {why}\n"))
+        output.leave({**record, "status": 1, "not_launched": not_launched, "size": output.size, "ink": output.ink})
         return 1
     silence = Silence(settings, record["host"]) if settings.get("silence_timeout") else None
     settings["variables"], stars = {**settings.get("variables", {}), **secrets}, Stars(secrets)

@@ -120,13 +120,12 @@ class NameSearch:
         beside = printed._replace(text=second["value"]) if second else None
         if text.isdecimal() and (total := _TOTAL.match(line, end)):
             beside = printed._replace(text=f"{text}/{total[1]}", column=end)
-        if series := self._series.get(spelling):
-            self._beside[spelling] = series.last if series.last.place == printed.place else beside
-            series.add(printed)
-        elif len(self._series) < _MAX_SPELLINGS or not spelling.label:
-            self._series[spelling], self._beside[spelling] = Series(self._metric, self._limits, printed), beside
-        else:
-            return
+        if not (series := self._series.get(spelling)):
+            if spelling.label and len(self._series) >= _MAX_SPELLINGS:
+                return
+            series = self._series[spelling] = Series(self._metric, self._limits)
+        self._beside[spelling] = series.last if series.count and series.last.place == printed.place else beside
+        series.add(printed)
         task = page.leading_numbers[index]
         if task is not None and task < _COMPARED_TASKS:
             self._by_task.setdefault(spelling, {})[task] = printed

@@ -61,10 +61,8 @@ class RegexSearch:
     """Searches one rank's lines."""
 
     def __init__(self, metric: str, limits: Threshold, pattern: BoundedRegex) -> None:
-        self._metric = metric
-        self._limits = limits
         self._pattern = pattern
-        self._series: Series | None = None
+        self._series = Series(metric, limits)
         self._example: regex.Match[str] | None = None
         self._label = ""
         #: The last lines with a nan from before its first match, by their places.
@@ -72,7 +70,7 @@ class RegexSearch:
 
     @property
     def series(self) -> Sequence[Series]:
-        return [self._series] if self._series else []
+        return [self._series] if self._series.count else []
 
     def read(self, page: Page) -> None:
         if self._pattern.wants_escapes:
@@ -125,16 +123,12 @@ class RegexSearch:
         return False
 
     def _add(self, text: str, line: str, place: int, start: int, end: int) -> None:
-        printed = Printed(*units.with_unit(text, line, end), line, place, start)
-        if self._series:
-            self._series.add(printed)
-        else:
-            self._series = Series(self._metric, self._limits, printed)
+        self._series.add(Printed(*units.with_unit(text, line, end), line, place, start))
 
     def result(self, quote: Quote) -> tuple[Measurement, Series, str] | None:
         if self._example is None and self._pattern.example:
             self._try_early_lines(self._pattern.example)
-        return (self._series.measure(quote), self._series, "") if self._series else None
+        return (self._series.measure(quote), self._series, "") if self._series.count else None
 
 
 def _whole_number(match: regex.Match[str]) -> tuple[str, int]:

@@ -28,14 +28,16 @@ class _Twice:
 
 
 def measure_file(
-    name: str, content: bytes, metrics: dict[str, Threshold], quote: Quote
+    name: str, content: bytes, problem: str, metrics: dict[str, Threshold], quote: Quote
 ) -> list[tuple[str, str, Measurement]]:
     """Read the metrics that one file holds. Each comes with its name, and its rank if the records name one."""
     text = content.decode(json.detect_encoding(content), "replace")
     is_table = name.lower().endswith((".csv", ".tsv"))
     try:
-        if not text.strip():
-            raise Unusable("it is empty")
+        if len(content) > MAX_FILE_BYTES:
+            raise Unusable(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        if problem or not text.strip():
+            raise Unusable(problem or "it is empty")
         documents = [] if is_table else _documents(text)
     except Unusable as why:
         return [(metric, "", Measurement(problem=f"{metric} cannot be read from {name}: {why}")) for metric in metrics]

@@ -10,7 +10,7 @@ from mlfleet.core.grouping import grouped
 from mlfleet.testjobs.judge.metrics import units
 from mlfleet.testjobs.judge.metrics.by_name import NameSearch
 from mlfleet.testjobs.judge.metrics.by_regex import BoundedRegex, RegexSearch
-from mlfleet.testjobs.judge.metrics.from_file import MAX_FILE_BYTES, measure_file
+from mlfleet.testjobs.judge.metrics.from_file import measure_file
 from mlfleet.testjobs.judge.metrics.nearest import SeenNames
 from mlfleet.testjobs.judge.metrics.printed import MAX_RANKS, Page, visible_lines
 from mlfleet.testjobs.judge.metrics.series import Measurement
@@ -103,19 +103,11 @@ class MetricReader:
             return RegexSearch(name, limits, self._regexes[name])
         return NameSearch(name, limits, self._in_log)
 
-    def read_file(self, name: str, where: str, content: bytes) -> None:
-        """Take a results file. ``where`` names the host that wrote it."""
-        if len(content) > MAX_FILE_BYTES:
-            return self.refuse_file(name, f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    def read_file(self, name: str, where: str, content: bytes, problem: str = "") -> None:
+        """Take a results file, or the ``problem`` that kept it from being fetched. ``where`` names its host."""
         wanted = {metric: each for metric, each in self._thresholds.items() if each.file == name}
-        for metric, rank, measured in measure_file(name, content, wanted, self._quote):
+        for metric, rank, measured in measure_file(name, content, problem, wanted, self._quote):
             self._from_files.setdefault(metric, []).append((" of ".join(filter(None, (rank, where))), measured))
-        return None
-
-    def refuse_file(self, name: str, why: str) -> None:
-        for metric in (metric for metric, each in self._thresholds.items() if each.file == name):
-            refusal = Measurement(problem=f"{metric} cannot be read from {name}: {why}")
-            self._from_files.setdefault(metric, []).append(("", refusal))
 
     def measurements(self) -> dict[str, Measurement]:
         """Return every metric of the test, whether or not it was found."""

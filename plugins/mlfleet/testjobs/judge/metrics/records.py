@@ -21,11 +21,11 @@ _MARKS = frozenset(_COUNTERS + _WRITERS)
 
 
 class Unusable(Exception):
-    pass
+    """Says why a file gives no value that can be trusted."""
 
 
 class Missing(Unusable):
-    pass
+    """The file does not have the metric. The message, if any, names what it has instead."""
 
 
 class Entry(NamedTuple):
@@ -55,14 +55,14 @@ def series_by_rank(
             if key in _WRITERS and key != metric.lower() and len(seen[key]) <= MAX_RANKS:
                 seen[key].add(value)
     keys = [key for key, values in seen.items() if _names_processes(key, values)]
-    if not keys or not whole.series:
+    if not keys or not whole.series.count:
         return {"": whole.finish()}
     ranks = defaultdict[str, _Records](lambda: _Records(file, metric, limits))
     for entry in entries():
         ranks[", ".join(f"{key} {entry.marks[key]}" for key in keys if key in entry.marks)].add(entry)
         if len(ranks) > MAX_RANKS:
             raise Unusable(f"it has records of more than {MAX_RANKS:,} ranks")
-    found = {rank: ranks[rank].finish() for rank in sorted(ranks) if ranks[rank].series}
+    found = {rank: ranks[rank].finish() for rank in sorted(ranks) if ranks[rank].series.count}
     silent = [rank for rank in ranks if rank and rank not in found]
     # Often the first rank alone evaluates, time and again.
     is_the_first_ranks = list(found) == [min(filter(None, ranks))] and whole.series.count > 1
@@ -99,8 +99,8 @@ class _Records:
     """Takes one rank's records in order."""
 
     def __init__(self, file: str, metric: str, limits: Threshold) -> None:
-        self._file, self._metric, self._limits = file, metric, limits
-        self.series: Series | None = None
+        self._file, self._metric = file, metric
+        self.series = Series(metric, limits, file)
         #: The last record that had the metric.
         self._own = Entry(None, {}, {})
         #: Records with nothing in the metric's place: pandas writes nan as an empty cell, and some loggers omit it.
@@ -112,21 +112,17 @@ class _Records:
 
     def add(self, entry: Entry) -> None:
         if (text := entry.text) is None:
-            self._holes.since_last += not self.series or entry.record.keys() < self._own.record.keys()
+            self._holes.since_last += not self.series.count or entry.record.keys() < self._own.record.keys()
             self._count_step(entry)
             return
         for gaps in (self._holes, self._steps):
-            gaps.close(self.series.count if self.series else 0)
+            gaps.close(self.series.count)
         self._own = self._latest = entry
         value = _VALUE.match(text)
         digits, unit = units.with_unit(value[0], text, value.end()) if value else (text, "")
         if not value or text[value.end() :].strip() != unit:
             digits, unit = text, ""
-        printed = Printed(digits, unit, f"{self._file}: {self._metric} = {text}", 0)
-        if self.series:
-            self.series.add(printed)
-        else:
-            self.series = Series(self._metric, self._limits, printed, self._file)
+        self.series.add(Printed(digits, unit, f"{self._file}: {self._metric} = {text}", 0))
 
     def _count_step(self, entry: Entry) -> None:
         if not self._latest:
@@ -135,17 +131,17 @@ class _Records:
         if counter:
             then, now = (number(each.marks[counter]) or 0 for each in (self._latest, entry))
             is_later = now > then
-            if now < then and self.series:
+            if now < then and self.series.count:
                 self._latest = None
         else:
             shared = entry.record.keys() & self._own.record.keys()
-            is_later = not self.series or len(shared) > max(len(entry.record), len(self._own.record)) / 2
+            is_later = not self.series.count or len(shared) > max(len(entry.record), len(self._own.record)) / 2
         if is_later:
             self._latest = entry
             self._steps.since_last += 1
 
     def finish(self) -> Series:
-        if not self.series:
+        if not self.series.count:
             raise Missing("")
         holes, steps = self._holes, self._steps
         # A value that only some records are meant to have, such as a validation's, is missing from half or more.

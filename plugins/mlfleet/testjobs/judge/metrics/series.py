@@ -57,13 +57,13 @@ class Printed(NamedTuple):
 class Series:
     """Takes a metric's values in the order that they were printed."""
 
-    def __init__(self, name: str, limits: Threshold, first: Printed, source: str = _LOG) -> None:
+    def __init__(self, name: str, limits: Threshold, source: str = _LOG) -> None:
         self._name = name
         self._source = source
         self._limits = limits
         self._unit, self._skip = limits.unit, limits.skip
         self._takes_last = limits.take == "last"
-        self.first = self.last = first
+        self.first = self.last = Printed("", "", "", 0)
         self.count = 0
         #: The most lines between two values.
         self.longest_gap = 1
@@ -76,11 +76,12 @@ class Series:
         self._spoiled: Printed | None = None
         named = units.in_name(name)
         self._implied_unit = named if limits.unit and convert(1, named, limits.unit) is not None else ""
-        self.add(first)
 
     def add(self, printed: Printed) -> None:
         value = self.value_of(printed) if self._unit else number(printed.text)
-        if (gap := printed.place - self.last.place) > self.longest_gap:
+        if not self.count:
+            self.first = printed
+        elif (gap := printed.place - self.last.place) > self.longest_gap:
             self.longest_gap = gap
         self.last = printed
         if self.count >= self._skip:
