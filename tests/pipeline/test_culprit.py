@@ -14,7 +14,8 @@ from mlfleet.core.clock import utcnow
 from mlfleet.sandbox.images import Contents
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.world import Sandbox
-from mlfleet.testjobs.cause.operators import AnswerOperator, PlanSearchOperator
+from mlfleet.testjobs.cause.operators import AnswerOperator, PlanQuestionOperator
+from mlfleet.testjobs.cause.questions import plan_search
 from mlfleet.testjobs.history.records import RunRecord
 from mlfleet.testjobs.history.store import History
 from mlfleet.testjobs.run.operators import RunTestOperator
@@ -97,7 +98,8 @@ def test_the_sandboxs_planted_culprit_is_found(sandbox, airflow, monkeypatch):
 
     hurry(monkeypatch)
     sandbox.simulate_history()
-    run(PlanSearchOperator, "plan", matrix="frameworks.yaml", test="matmul-py311-ml.g5.xlarge")
+    asked = {"test": "matmul-py311-ml.g5.xlarge"}
+    run(PlanQuestionOperator, "plan", planner=plan_search, matrix="frameworks.yaml", asked=asked)
     run(RunTestOperator, "test.train", 0)
     report = run(AnswerOperator, "report")
     assert (report.result["first_bad"], report.result["packages"]) == (

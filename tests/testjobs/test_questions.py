@@ -9,7 +9,8 @@ from mlfleet.pool.upkeep import set_limit
 from mlfleet.sandbox import images
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import SageMakerStandIn
-from mlfleet.testjobs.cause.operators import AnswerOperator, PlanComparisonOperator, PlanSearchOperator
+from mlfleet.testjobs.cause.operators import AnswerOperator, PlanQuestionOperator
+from mlfleet.testjobs.cause.questions import plan_comparison, plan_search
 from mlfleet.testjobs.history.store import History
 from mlfleet.testjobs.publish.notify import NotifyCulpritOperator, NotifyOperator
 from mlfleet.ui.suites.reader import SuiteReader
@@ -39,8 +40,8 @@ def ask(suite):
 
     def ask(job=None, matrix=None, **asked):
         suite.run_id = f"asked-{next(runs)}"
-        operator = PlanSearchOperator if "test" in asked else PlanComparisonOperator
-        plan = suite.finish(operator, "plan", matrix=matrix or document(), **asked)
+        planner = plan_search if "test" in asked else plan_comparison
+        plan = suite.finish(PlanQuestionOperator, "plan", planner=planner, matrix=matrix or document(), asked=asked)
         if not job:
             return plan
         assert plan.state == "success", plan.error

@@ -16,7 +16,8 @@ from mlfleet.sandbox.faults import Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase, SageMakerStandIn
 from mlfleet.sandbox.sagemaker.hosted import GONE
-from mlfleet.testjobs.cause.operators import PlanComparisonOperator
+from mlfleet.testjobs.cause.operators import PlanQuestionOperator
+from mlfleet.testjobs.cause.questions import plan_comparison
 from mlfleet.testjobs.cause.variants import Variants
 from mlfleet.testjobs.run.operators import PlanTestsOperator
 from mlfleet.testjobs.run.plan import make_plan
@@ -162,7 +163,8 @@ def test_a_comparison_serves_the_needed_tests_one_model_from_each_sides_image(su
     aws.faults.add(Rule("sagemaker.CreateEndpoint", times=math.inf, before=start_by_image))
     test = served(endpoint={"image": "server:${tag}"}, needs="train", metrics={"endpoint_startup": {"better": "lower"}})
     document = quick({"name": "train"}, test) | {"variables": {"tag": "a"}}
-    plan = suite.finish(PlanComparisonOperator, "plan", matrix=document, base={"tag": "a"}, new={"tag": "b"})
+    sides = {"base": {"tag": "a"}, "new": {"tag": "b"}}
+    plan = suite.finish(PlanQuestionOperator, "plan", planner=plan_comparison, matrix=document, asked=sides)
     assert plan.state == "success", plan.error
     model = suite.ended(suite.train(0).start()).result["model_uri"]
     suite.s3.put_object(**address(model), Body=b"x")

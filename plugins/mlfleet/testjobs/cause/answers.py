@@ -12,36 +12,37 @@ from mlfleet.testjobs.cause.difference import Standing
 from mlfleet.testjobs.cause.model import Blame, Compared, Found, Search, Sides
 from mlfleet.testjobs.history.records import Culprit, RunRecord
 from mlfleet.testjobs.history.store import History, Past
-from mlfleet.testjobs.model import Result, RunSettings
+from mlfleet.testjobs.model import Result
 from mlfleet.testjobs.publish import answer_page, report
-from mlfleet.testjobs.run.conclusion import plan_of, with_bill
+from mlfleet.testjobs.publish.answer_page import Answered
+from mlfleet.testjobs.publish.document import Report
+from mlfleet.testjobs.run.conclusion import plan_of, store_page, with_bill
 from mlfleet.testjobs.run.results import TRAIN, gather_results, sibling
 
 
-@dataclass
-class Answers:
-    settings: RunSettings
-    asked: list[tuple[Sides | Search, Result]]
-    cost: float | None
-    html_uri: str
-    html: str = ""
+@dataclass(kw_only=True)
+class Answers(Report):
+    asked: list[Answered]
+
+    @property
+    def failure(self) -> str:
+        return str(self.as_json()["summary"])
 
     def as_json(self) -> dict[str, Any]:
-        tests = [_brief(result) for _, result in self.asked]
+        tests = [_brief(result, answer) for _, result, answer in self.asked]
         said = [f"{test['name']}: {test['verdict']}" for test in tests]
-        inquiry, first = self.asked[0]
+        inquiry, first, found = self.asked[0]
         given = {
             "html_uri": self.html_uri,
             "passed": not any(test["fails_the_run"] for test in tests),
-            "summary": ", ".join(said) if len(said) > 1 else f"{first.test.name}: {tests[0]['sentence']}",
-            "cost": self.cost,
+            "summary": ", ".join(said) if len(said) > 1 else f"{first.test.name}: {found.sentence}",
+            "cost": report.Spending.of(self.results).cost,
             "jobs": sum(test["jobs"] for test in tests),
             "tests": tests,
         }
         if isinstance(inquiry, Sides):
             worse = any(test["verdict"] == Standing.WORSE for test in tests)
             return given | {"answer": "worse" if worse else "no worse" if given["passed"] else "undecided"}
-        found = first.answer or Found(answer=Blame.UNDECIDED, sentence=tests[0]["sentence"], jobs=tests[0]["jobs"])
         assert isinstance(found, Found)
         builds = {"builds": inquiry.builds, "broken": [inquiry.builds[build] for build in found.broken]}
         values = {"values": [[inquiry.builds[build], value] for build, value in found.values]}
@@ -59,18 +60,16 @@ async def write_answers(aws: Aws, run: Owner, base_url: str) -> Answers:
         for index, result in enumerate(gathered)
     ]
     asked = [
-        (each.inquiry, result)
+        (each.inquiry, result, result.answer or _unanswered(each.inquiry, result))
         for each, result in zip(planned, results, strict=True)
         if isinstance(each.inquiry, Sides | Search)
     ]
-    spending, history = report.Spending.of(results), History(aws, settings.artifacts)
-    answers = Answers(settings, asked, spending.cost, s3.join(settings.folder, "report.html"))
-    page = answer_page.render(run, settings, asked, spending).encode(errors="replace")
-    await s3.put(aws, answers.html_uri, page, "text/html; charset=utf-8")
-    answers.html = page.decode()
+    answers = Answers(settings, results, s3.join(settings.folder, "report.html"), asked=asked)
+    await store_page(aws, answers, answer_page.render(run, settings, asked, report.Spending.of(results)))
+    history = History(aws, settings.artifacts)
     # Among the runs that feed no baseline, so that the Tests view counts what it cost.
     await history.write(RunRecord.of(run, settings, results, answers.html_uri))
-    for inquiry, result in asked:
+    for inquiry, result, _ in asked:
         if isinstance(inquiry, Search) and inquiry.fall and isinstance(found := result.answer, Found):
             earlier = await history.culprit(inquiry.fall)
             if found.is_success or not (earlier and earlier.found.is_success):
@@ -79,12 +78,16 @@ async def write_answers(aws: Aws, run: Owner, base_url: str) -> Answers:
     return answers
 
 
-def _brief(result: Result) -> dict[str, Any]:
-    answer = result.answer
+def _unanswered(inquiry: Sides | Search, result: Result) -> Compared | Found:
+    """Stand in for the answer of a test that was stopped or blocked, or whose task broke."""
+    said = f"{result.verdict.capitalize()}: {result.reason}"
+    if isinstance(inquiry, Sides):
+        return Compared(standing=Standing.UNDECIDED, sentence=said, differences=[])
+    return Found(answer=Blame.UNDECIDED, sentence=said, jobs=len(result.steps))
+
+
+def _brief(result: Result, answer: Compared | Found) -> dict[str, Any]:
     brief = {"name": result.test.name, "jobs": len(result.steps), "cost": result.cost}
-    if answer is None:
-        said = f"{result.verdict.capitalize()}: {result.reason}"
-        return brief | {"verdict": "undecided", "sentence": said, "fails_the_run": True}
     brief |= {"sentence": answer.sentence, "packages": answer.packages, "fails_the_run": not answer.is_success}
     if isinstance(answer, Compared):
         metrics = {each.name: each.model_dump(mode="json", exclude={"name"}) for each in answer.differences}

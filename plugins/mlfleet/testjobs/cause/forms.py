@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from airflow.sdk import BaseOperator, Param
 
-from mlfleet.core import sealing
-from mlfleet.core.airflow import settings
-from mlfleet.testjobs.cause.operators import PlanComparisonOperator, PlanSearchOperator
+from mlfleet.testjobs.cause.operators import Planner
+from mlfleet.testjobs.cause.questions import plan_comparison, plan_search
 from mlfleet.testjobs.matrix.fields import MAX_JOBS, USUAL_MAX_JOBS
 from mlfleet.testjobs.publish.notify import NotifyCulpritOperator
-from mlfleet.testjobs.run.operators import PlanTestsOperator
 from mlfleet.testjobs.run.params import variables_param
 
 _TASKS = """
@@ -30,7 +27,7 @@ class Question:
     #: The fields of the suite's form that it has too, and then its own.
     shared_params: tuple[str, ...]
     params: Callable[[], dict[str, Param]]
-    plan: Callable[..., PlanTestsOperator]
+    planner: Planner
     notify: Callable[..., BaseOperator] | None = None
 
 
@@ -46,12 +43,7 @@ def _budget(usual: str) -> Param:
 
 
 def _comparison_params() -> dict[str, Param]:
-    fernet_key = settings.fernet_key()
-    key: dict[str, Any] = {sealing.KEY_IN_SCHEMA: sealing.public_key(fernet_key)} if fernet_key else {}
-
-    sides = {
-        name: variables_param(name.capitalize(), f"The variables of the {name} side", **key) for name in ("base", "new")
-    }
+    sides = {name: variables_param(name.capitalize(), f"The variables of the {name} side") for name in ("base", "new")}
     return sides | {"max_jobs": _budget(str(USUAL_MAX_JOBS))}
 
 
@@ -75,7 +67,7 @@ QUESTIONS = (
         f"`better` is settled. The run fails if the new side is worse, or if that is undecided.\n{_TASKS}",
         ("tests", "tags", "matrix"),
         _comparison_params,
-        PlanComparisonOperator,
+        plan_comparison,
     ),
     Question(
         "bisect",
@@ -84,7 +76,7 @@ QUESTIONS = (
         f"likely. The run fails if the budget is spent first.\n{_TASKS}",
         ("matrix",),
         _search_params,
-        PlanSearchOperator,
+        plan_search,
         NotifyCulpritOperator,
     ),
 )

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from mlfleet.core import secrets
+from mlfleet.core import sealing, secrets
+from mlfleet.core.airflow.settings import fernet_key
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import WrongRequest, prefixed
+from mlfleet.core.identity import Owner
+from mlfleet.core.inputs import config
 from mlfleet.core.text import first_few
 from mlfleet.testjobs.cause.difference import FEWEST_PAIRS
 from mlfleet.testjobs.cause.falls import latest_fall
@@ -17,21 +22,37 @@ from mlfleet.testjobs.cause.variants import Recipe, Variants
 from mlfleet.testjobs.history.store import History
 from mlfleet.testjobs.images.builds import between, likely_pattern
 from mlfleet.testjobs.images.reference import Reference, described
-from mlfleet.testjobs.matrix.fields import MAX_JOBS, USUAL_MAX_JOBS, Bisect
+from mlfleet.testjobs.matrix.fields import MAX_JOBS, USUAL_MAX_JOBS, Bisect, Variables
+from mlfleet.testjobs.matrix.model import Cell, Matrix, Names, as_variables, load_matrix
 from mlfleet.testjobs.model import Expectation, PlannedTest, total
 from mlfleet.testjobs.run.estimate import Machines, machines_of, most_jobs
-from mlfleet.testjobs.run.plan import RunPlan
+from mlfleet.testjobs.run.plan import RunPlan, make_plan
 
 MAX_BUILDS = 1000
 
 
 async def plan_comparison(
-    variants: Variants, names: Sequence[str], base: Mapping[str, str], new: Mapping[str, str], max_jobs: int | None
-) -> str:
-    """Ask each of these tests of the plan, which was made with the base side's variables. Return a line about it."""
+    source: config.Source,
+    aws: Aws,
+    run: Owner,
+    *,
+    tests: Names = None,
+    tags: Names = None,
+    base: Any = None,
+    new: Any = None,
+    max_jobs: int | None = None,
+) -> tuple[RunPlan, str]:
+    """Plan each test that has a metric with ``better`` as two sides. Return the plan, and a line about it."""
+    base, new = _variables("base", base), _variables("new", new)
     if not (base or new):
         raise WrongRequest("base and new are both empty; give a variable's value to at least one of them")
+    named = _named(load_matrix(source, base)[0], tests, tags)
+    names = [test.name for test in named if any(each.better for each in test.metrics.values())]
+    if not names or (tests and len(names) < len(named)):
+        idle = first_few([test.name for test in named if test.name not in names], 5)
+        raise WrongRequest(f"tests: there is nothing to compare in {idle}; add better: higher, or lower, to a metric")
     sides = Sides(base=_label(base), new=_label(new), max_jobs=_budget(max_jobs, USUAL_MAX_JOBS, 2 * FEWEST_PAIRS))
+    variants = Variants(make_plan(source, names, run, variables=base), source, aws)
     await pin_images(variants)
     machines = {}
     for index, planned in enumerate(variants.plan.tests):
@@ -43,14 +64,26 @@ async def plan_comparison(
                     raise WrongRequest(f"{side}: its registry has no image {recipe.image}")
             made, machines[planned.test.name] = _made(variants, recipes)
             variants.plan.tests[index] = planned.asking(sides, made)
-    return _announcement(variants.plan, machines)
+    return variants.plan, _announcement(variants.plan, machines)
 
 
 async def plan_search(
-    variants: Variants, name: str, over: str, values: Sequence[str], metric: str, tags: str, max_jobs: int | None
-) -> str:
-    """Ask one test of the plan, over a variable's values or the images of its latest fall. Return a line about it."""
-    plan, settings = variants.plan, variants.plan.matrix.bisect or Bisect()
+    source: config.Source,
+    aws: Aws,
+    run: Owner,
+    *,
+    test: str | None = None,
+    over: str | None = None,
+    values: Sequence[Any] | None = None,
+    metric: str | None = None,
+    image_tags: str | None = None,
+    max_jobs: int | None = None,
+) -> tuple[RunPlan, str]:
+    """Plan one test over a variable's values or its latest fall's images. Return the plan, and a line about it."""
+    name, over, metric, tags = ((each or "").strip() for each in (test, over, metric, image_tags))
+    name, values = _one_test(load_matrix(source)[0], name), [str(value).strip() for value in values or ()]
+    plan = make_plan(source, [name], run)
+    variants, settings = Variants(plan, source, aws), plan.matrix.bisect or Bisect()
     await pin_images(variants)
     index, planned = next(each for each in enumerate(plan.tests) if each[1].test.name == name)
     compared = [each for each, threshold in planned.test.thresholds.items() if threshold.better]
@@ -74,7 +107,26 @@ async def plan_search(
     if len(types := {each.test.instance_type for each in made.values()}) == 1:
         search.instance_type = search.instance_type or types.pop()
     plan.tests[index] = planned.asking(search, made)
-    return _announcement(plan, {name: machines})
+    return plan, _announcement(plan, {name: machines})
+
+
+def _named(matrix: Matrix, names: Names, tags: Names = None) -> Sequence[Cell]:
+    """Pick the tests, without those that they only need."""
+    return matrix.but(tests=tuple(test.but(needs=None) for test in matrix.tests)).pick(names, tags)
+
+
+def _one_test(matrix: Matrix, name: str) -> str:
+    if not name:
+        raise WrongRequest("test: name the test to search with")
+    named = [test.name for test in _named(matrix, [name])]
+    if len(named) > 1 and name not in named:
+        raise WrongRequest(f"test: {name!r} stands for {len(named)} tests; name one of {first_few(named, 10)}")
+    return name if name in named else named[0]
+
+
+def _variables(side: str, given: Any) -> dict[str, str]:
+    given = sealing.unseal(given, fernet_key(), sealing.FOR_A_RUN)
+    return config.validate(Variables, {"variables": as_variables(given, side)}, side).variables
 
 
 def _made(variants: Variants, recipes: Mapping[str, Recipe]) -> tuple[dict[str, PlannedTest], list[list[Machines]]]:

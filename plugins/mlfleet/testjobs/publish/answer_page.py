@@ -18,6 +18,9 @@ WIDTH, HEIGHT = 640, 230
 LEFT, RIGHT, TOP, BOTTOM = 70, 620, 26, 196
 _LONGEST_LABEL = 40
 
+#: What one test was asked, its result, and its answer.
+Answered = tuple[Sides | Search, Result, Compared | Found]
+
 
 @dataclass
 class Picture:
@@ -34,17 +37,17 @@ class Picture:
     step: tuple[float, str, str] | None = None
 
 
-def render(
-    run: Owner, settings: RunSettings, asked: Sequence[tuple[Sides | Search, Result]], spending: report.Spending
-) -> str:
-    sections = [(inquiry, result, *_heading(result), _pictures(inquiry, result)) for inquiry, result in asked]
-    tones = [tone for _, _, _, tone, _ in sections]
+def render(run: Owner, settings: RunSettings, asked: Sequence[Answered], spending: report.Spending) -> str:
+    sections = [
+        (inquiry, result, answer, *_heading(answer), _pictures(inquiry, answer)) for inquiry, result, answer in asked
+    ]
+    tones = [tone for *_, tone, _ in sections]
     tone = next(each for each in ("failed", "infrastructure-failed", "passed") if each in tones)
     frame = {"width": WIDTH, "height": HEIGHT, "left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
     return report.template("answer.html").render(
         run=run,
         settings=settings,
-        heading=sections[tones.index(tone)][2],
+        heading=sections[tones.index(tone)][3],
         tone=tone,
         sections=sections,
         spending=spending,
@@ -52,21 +55,20 @@ def render(
     )
 
 
-def _heading(result: Result) -> tuple[str, str]:
+def _heading(answer: Compared | Found) -> tuple[str, str]:
     """Return a few words, and the name of their colour."""
-    answer = result.answer
-    if answer is None or (not answer.is_success and getattr(answer, "standing", None) is not Standing.WORSE):
-        return "Undecided", "infrastructure-failed"
-    if isinstance(answer, Compared):
+    if isinstance(answer, Compared) and answer.standing is not Standing.UNDECIDED:
         return f"The new side is {answer.standing}", "passed" if answer.is_success else "failed"
-    return f"{answer.first_bad} did it" if answer.answer is Blame.CULPRIT else answer.answer.capitalize(), "failed"
+    if isinstance(answer, Found) and answer.is_success:
+        return f"{answer.first_bad} did it" if answer.answer is Blame.CULPRIT else answer.answer.capitalize(), "failed"
+    return "Undecided", "infrastructure-failed"
 
 
-def _pictures(inquiry: Sides | Search, result: Result) -> list[Picture]:
-    if isinstance(inquiry, Sides) and isinstance(result.answer, Compared):
-        return [_two_sides(inquiry, each) for each in result.answer.differences if each.base or each.new]
-    if isinstance(inquiry, Search) and isinstance(result.answer, Found) and result.answer.values:
-        return [_by_build(inquiry, result.answer)]
+def _pictures(inquiry: Sides | Search, answer: Compared | Found) -> list[Picture]:
+    if isinstance(inquiry, Sides) and isinstance(answer, Compared):
+        return [_two_sides(inquiry, each) for each in answer.differences if each.base or each.new]
+    if isinstance(inquiry, Search) and isinstance(answer, Found) and answer.values:
+        return [_by_build(inquiry, answer)]
     return []
 
 

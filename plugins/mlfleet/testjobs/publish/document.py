@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlfleet.core.text import first_few
 from mlfleet.testjobs.cause.model import Diagnosis
 from mlfleet.testjobs.judge.baseline import regressions
 from mlfleet.testjobs.model import Result, RunSettings, Verdict
 from mlfleet.testjobs.publish import report
+
+_NAMED_FAILURES = 10
 
 
 @dataclass
@@ -16,15 +19,19 @@ class Report:
     settings: RunSettings
     results: list[Result]
     html_uri: str
-    junit_uri: str
+    junit_uri: str = ""
     #: What went wrong with the history.
     problems: list[str] = field(default_factory=list)
     #: Whether its record is among those that feed the baselines.
     recorded: bool = False
-    html: str = ""
-    junit: str = ""
-    #: All of a JUnit file that is too large for ``junit``.
-    junit_parts: list[str] = field(default_factory=list)
+    #: The texts that its task publishes, by their XComs' keys.
+    files: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def failure(self) -> str:
+        """Why its task fails, if it does."""
+        failing = [f"{each.test.name} ({each.verdict})" for each in self.results if each.fails_the_run]
+        return f"The run fails on {first_few(failing, _NAMED_FAILURES)}"
 
     def as_json(self) -> dict[str, Any]:
         failing = [result for result in self.results if result.fails_the_run]

@@ -71,11 +71,15 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
         written.problems.append(f"The history could not be brought up to date with this run: {error}")
     for problem in written.problems:
         task_log.warning("%s", problem)
-    page = report.render(run, settings, results, series, written.problems, utcnow()).encode(errors="replace")
-    await s3.put(aws, written.html_uri, page, "text/html; charset=utf-8")
-    written.html = page.decode()
-    written.junit, written.junit_parts = await _write_junit(aws, run, results, written.junit_uri)
+    await store_page(aws, written, report.render(run, settings, results, series, written.problems, utcnow()))
+    written.files |= await _write_junit(aws, run, results, written.junit_uri)
     return written
+
+
+async def store_page(aws: Aws, written: Report, html: str) -> None:
+    page = html.encode(errors="replace")
+    await s3.put(aws, written.html_uri, page, "text/html; charset=utf-8")
+    written.files["html"] = page.decode()
 
 
 async def _insisting(call: Callable[[], Awaitable[T]]) -> T:
@@ -134,7 +138,7 @@ async def with_bill(aws: Aws, result: Result, settings: RunSettings, task: Owner
     return result.but(links=links, jobs=jobs, cost=_cost(jobs, settings.prices) if result.jobs_known else None)
 
 
-async def _write_junit(aws: Aws, run: Owner, results: list[Result], uri: str) -> tuple[str, list[str]]:
+async def _write_junit(aws: Aws, run: Owner, results: list[Result], uri: str) -> dict[str, str]:
     """Store the run's JUnit file. Return it at a size that an XCom can hold, and if that is not all, all in parts."""
     title = f"{run.dag_id} {run.run_id}"
     with tempfile.TemporaryFile() as scratch, tempfile.TemporaryFile() as file:
@@ -151,4 +155,4 @@ async def _write_junit(aws: Aws, run: Owner, results: list[Result], uri: str) ->
         await s3.put(aws, uri, file, "application/xml")
     if len(xml) > _MAX_JUNIT_IN_XCOM:
         xml = junit.in_memory(title, [(each, each.failed_cases) for each in results])
-    return xml.decode(), parts
+    return {"junit": xml.decode()} | {f"junit_part_{at}": part for at, part in enumerate(parts)}

@@ -10,14 +10,13 @@ from typing import Any
 
 from airflow.sdk import DAG, BaseOperator, CronTriggerTimetable, Param, TriggerRule, get_parsing_context, task_group
 
-from mlfleet.core import sealing
 from mlfleet.core.airflow import settings
 from mlfleet.core.aws.account import DEFAULT_CONN_ID
 from mlfleet.core.identity import fingerprint
 from mlfleet.dsort import DsortOperator
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.cause.forms import QUESTIONS, Question
-from mlfleet.testjobs.cause.operators import AnswerOperator
+from mlfleet.testjobs.cause.operators import AnswerOperator, PlanQuestionOperator
 from mlfleet.testjobs.matrix.catalogue import Timing, scheduled_matrices, timing_of
 from mlfleet.testjobs.publish.notify import NotifyOperator
 from mlfleet.testjobs.run.operators import AUTO, PlanTestsOperator, ReportOperator, RunTestOperator
@@ -128,7 +127,9 @@ def _question_dag(
     with DAG(f"{suite_id}_{question.name}", **fields) as dag:
         asked: dict[str, Any] = {name: dag.param(name) for name in params}
         SupersedeOperator(task_id=SUPERSEDE, key=None, time_limit=asked.pop("time_limit"))
-        plan = question.plan(task_id=PLAN, **asked, **account)
+        plan = PlanQuestionOperator(
+            task_id=PLAN, planner=question.planner, matrix=asked.pop("matrix"), asked=asked, **account
+        )
         _add_tasks(plan, AnswerOperator(task_id=REPORT, **account), question.notify, account)
 
 
@@ -164,8 +165,6 @@ def _params(matrix: str) -> dict[str, Param]:
     def names(title: str, description: str) -> Param:
         return Param([], type=["array", "null"], items={"type": "string"}, title=title, description=description)
 
-    fernet_key = settings.fernet_key()
-    key: dict[str, Any] = {sealing.KEY_IN_SCHEMA: sealing.public_key(fernet_key)} if fernet_key else {}
     return {
         "tests": names("Tests", "The names of the tests to run, one a line. Leave it empty for all."),
         "tags": names("Tags", "Run only the tests that have one of these tags."),
@@ -176,7 +175,7 @@ def _params(matrix: str) -> dict[str, Param]:
             title="Matrix",
             description="The file that lists the tests, from the include folder.",
         ),
-        "variables": variables_param("Variables", "Other values for the matrix's variables", **key),
+        "variables": variables_param("Variables", "Other values for the matrix's variables"),
         "supersede": Param(
             None,
             type=["string", "null"],

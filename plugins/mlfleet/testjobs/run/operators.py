@@ -25,7 +25,6 @@ from mlfleet.core.reconcile.goal import Terms, task_log
 from mlfleet.core.reconcile.operator import AWS_FIELDS, AwsTask, ReconcileOperator
 from mlfleet.core.reconcile.steps import Done
 from mlfleet.core.reconcile.tries import task_of
-from mlfleet.core.text import first_few
 from mlfleet.sagemaker.links import JobLink, LogsLink
 from mlfleet.testjobs import named_secrets, s3
 from mlfleet.testjobs.backends import backend_for
@@ -45,7 +44,6 @@ from mlfleet.testjobs.run.quick import QuickOperator
 from mlfleet.testjobs.run.results import PLAN, RESHARD, RESULT_KEY, SETTINGS_KEY, sibling
 from mlfleet.testjobs.run.upload import received
 
-_NAMED_FAILURES = 10
 #: The value of ``record`` that leaves the choice to the run.
 AUTO = "auto"
 
@@ -281,14 +279,6 @@ class ReportConsoleLink(ReportLink):
     key = "console"
 
 
-def publish_report(context: Context, result: Mapping[str, Any], **files: str) -> None:
-    """Publish the files, and make them and the task's result readable through the REST API."""
-    for key, text in files.items():
-        runtime.copy_for_rest_api(task_of(context), key, text)
-        context["ti"].xcom_push(key, text)
-    runtime.copy_for_rest_api(task_of(context), RESULT_KEY, result)
-
-
 class ReportOperator(QuickOperator):
     """Write the run's report and its record, and fail if a test outside quarantine did not pass or any was cut short.
 
@@ -319,11 +309,12 @@ class ReportOperator(QuickOperator):
         return Done(report.as_json()["summary"], report)
 
     def deliver(self, result: Report, context: Context) -> Any:
-        given, parts = result.as_json(), {f"junit_part_{at}": part for at, part in enumerate(result.junit_parts)}
-        publish_report(context, given, html=result.html, junit=result.junit, **parts)
+        given = result.as_json()
+        for key, text in result.files.items():
+            runtime.copy_for_rest_api(task_of(context), key, text)
+            context["ti"].xcom_push(key, text)
+        runtime.copy_for_rest_api(task_of(context), RESULT_KEY, given)
         if given["passed"]:
             return given
         context["ti"].xcom_push(RESULT_KEY, given)
-        failing = [f"{each.test.name} ({each.verdict})" for each in result.results if each.fails_the_run]
-        message = f"The run fails on {first_few(failing, _NAMED_FAILURES)}; see {result.html_uri}"
-        raise WorkFailed(message, retryable=False)
+        raise WorkFailed(f"{result.failure}; see {result.html_uri}", retryable=False)

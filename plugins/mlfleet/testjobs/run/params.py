@@ -6,6 +6,9 @@ from typing import Any
 
 from airflow.sdk import Param
 
+from mlfleet.core import sealing
+from mlfleet.core.airflow import settings
+
 
 def accepting(**schema: Any) -> dict[str, Any]:
     """Return a ``Param``'s keywords by which only this schema is checked. Its others then only draw the form."""
@@ -14,8 +17,10 @@ def accepting(**schema: Any) -> dict[str, Any]:
     return {"$schema": draft, "$ref": "#/definitions/accepted", "definitions": {"accepted": schema}}
 
 
-def variables_param(title: str, about: str, **more: Any) -> Param:
+def variables_param(title: str, about: str) -> Param:
     """The form sends text, since its editor of objects would turn 1.10 into 1.1."""
+    fernet_key = settings.fernet_key()
+    key: dict[str, Any] = {sealing.KEY_IN_SCHEMA: sealing.public_key(fernet_key)} if fernet_key else {}
     return Param(
         None,
         type=["string", "null"],
@@ -23,5 +28,5 @@ def variables_param(title: str, about: str, **more: Any) -> Param:
         title=title,
         description=f'{about}, such as {{"tag": "1.10"}}.',
         **accepting(type=["string", "object", "null"]),
-        **more,
+        **key,
     )
