@@ -17,10 +17,10 @@ from mlfleet.core.clients.http import NotSent
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import Throttled, TryAgain, WorkFailed, WrongRequest
 from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobNotes, JobState, Sighting
-from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Remember, Step
+from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Remember, Step, Wait
 from mlfleet.dsort.hook import DEFAULT_CONN_ID, AIStoreHook, Starting, Unanswered
 from mlfleet.dsort.model import Description, DsortJob, token
-from mlfleet.dsort.prefetch import Keep, Prefetch, PrefetchAction, PrefetchShare, decide_prefetch
+from mlfleet.dsort.prefetch import Prefetch, PrefetchShare
 from mlfleet.dsort.progress import ProgressNotes, log_progress, verdict
 from mlfleet.dsort.watch import watch
 
@@ -78,11 +78,6 @@ class Prefetching(Sighting[TokenJobs]):
     shares: list[PrefetchShare] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class AbortDuplicates:
-    job_ids: tuple[str, ...]
-
-
 class ReshardGoal(JobGoal[TokenJobs]):
     unique_names: ClassVar = False
     settle_time: ClassVar = timedelta(seconds=10)
@@ -121,26 +116,44 @@ class ReshardGoal(JobGoal[TokenJobs]):
         return Sighting(found.state, found.job.status, found, found.job.request_hash)
 
     def decide(self, snapshot: Sighting[TokenJobs], now: datetime) -> Step:
-        if isinstance(snapshot, Prefetching):
-            return self._decide_prefetch(snapshot.shares, now)
+        if isinstance(snapshot, Prefetching) and self.memory.prefetch:
+            return self._decide_prefetch(self.memory.prefetch, snapshot.shares, now)
         if found := snapshot.job:
             if found.job.id != self.memory.job_id:
                 started_at = self.memory.started_at or (now if self.memory.reserved else None)
                 memory = self.memory.but(job_id=found.job.id, started_at=started_at)
                 return Remember(f"Found dSort job {found.job.id} by its token", memory)
             if extra := tuple(job.id for job in found.duplicates if job.running):
-                return Act(f"Aborting {', '.join(extra)}: {self.label} does the same work", AbortDuplicates(extra))
+                return Act.calling(f"Aborting {', '.join(extra)}: {self.label} does the same work", self._abort, extra)
         step = super().decide(snapshot, now)
         if not (isinstance(step, Act) and step.action is JobAction.START and step.intent):
             return step
         return self._decide_start(step, step.intent, now)
 
-    def _decide_prefetch(self, shares: list[PrefetchShare], now: datetime) -> Step:
-        prefetch = self.memory.prefetch
-        assert prefetch
+    def _decide_prefetch(self, prefetch: Prefetch, shares: list[PrefetchShare], now: datetime) -> Step:
+        """Take an unfinished prefetch a step on."""
+        running, label = any(share.running for share in shares), f"prefetch {prefetch.id}"
+        terms, forgotten = self.terms, self.memory.but(prefetch=None)
+        if not prefetch.id:
+            if (running or now < prefetch.requested_at + self.settle_time) and not terms.overdue(now):
+                return Wait("Waiting out a prefetch whose start got no reply", seconds=None if running else 2)
+            return Remember("No longer waiting for the prefetch whose start got no reply", forgotten)
         wanted = self.prefetches and prefetch.request_hash == self.request_hash
-        step = decide_prefetch(prefetch, shares, wanted=wanted, terms=self.terms, settle_time=self.settle_time, now=now)
-        return Remember(step.reason, self.memory.but(prefetch=step.prefetch)) if isinstance(step, Keep) else step
+        if terms.overdue(now) or not wanted:
+            why = "the deadline has passed" if wanted else "the request has changed"
+            abort = Act.calling(f"Aborting {label}: {why}", self._abort_prefetch)
+            return abort if running else Remember(f"The {label} has ended", forgotten)
+        if prefetch.try_number != terms.try_number:
+            if running:
+                return Remember(f"Adopted {label}", self.memory.but(prefetch=prefetch.but(try_number=terms.try_number)))
+            return Remember(f"The earlier {label} has ended; a new one copies whatever it left", forgotten)
+        if running:
+            return Wait(f"The {label} is copying the input into the cluster")
+        failures = [share.failure for share in shares if share.failure] if shares else ["the cluster has forgotten it"]
+        if failures:
+            return Fail(WorkFailed(f"The {label} failed: {failures[0][:500]}"))
+        copied = sum(share.objects for share in shares)
+        return Remember(f"The {label} copied {copied} shards", self.memory.but(prefetch=prefetch.but(done=True)))
 
     def _decide_start(self, start: Act, intent: Memory, now: datetime) -> Step:
         prefetched = self.memory.prefetch and self.memory.prefetch.request_hash == self.request_hash
@@ -151,7 +164,8 @@ class ReshardGoal(JobGoal[TokenJobs]):
                 requested_at=now,
                 try_number=self.terms.try_number,
             )
-            return Act("Prefetching the input", PrefetchAction.START, self.memory.but(prefetch=prefetch))
+            intent = self.memory.but(prefetch=prefetch)
+            return Act.calling("Prefetching the input", self._start_prefetch, prefetch, intent=intent)
         if self.notes.dropped >= _MAX_DROPPED_STARTS:
             return Fail(
                 WrongRequest(
@@ -170,13 +184,6 @@ class ReshardGoal(JobGoal[TokenJobs]):
             problem = f"Its duplicate {intruder.id} also wrote the shards of {self.label}, so they may be mixed"
             return Fail(WorkFailed(f"{problem}; a retry writes them again", details=job.to_result()))
         return verdict(job, verbose=self.verbose, output=output)
-
-    async def act(self, action: Any) -> Any:
-        if isinstance(action, AbortDuplicates):
-            return await self._abort(action.job_ids)
-        if isinstance(action, PrefetchAction):
-            return await (self._start_prefetch() if action is PrefetchAction.START else self._abort_prefetch())
-        return await super().act(action)
 
     async def start(self) -> None:
         description = Description(self.request["description"], self.memory.name, self.owner_tags)
@@ -240,9 +247,7 @@ class ReshardGoal(JobGoal[TokenJobs]):
     async def _abort(self, job_ids: tuple[str, ...]) -> None:
         await asyncio.gather(*map(self._hook.abort_job, job_ids))
 
-    async def _start_prefetch(self) -> None:
-        prefetch = self.memory.prefetch
-        assert prefetch
+    async def _start_prefetch(self, prefetch: Prefetch) -> None:
         try:
             prefetch_id = await self._hook.start_prefetch(prefetch.bucket, self.input_names)
         except (NotSent, Throttled, WrongRequest):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from datetime import datetime, timedelta
-from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -22,7 +21,6 @@ from mlfleet.janitor import places, records, tickets
 from mlfleet.janitor.plan import Case, FirstSeen, Item, Use, judge, not_ours, plan
 from mlfleet.janitor.report import Outcome, SweepReport
 from mlfleet.janitor.survey import Survey, attempt, describe
-from mlfleet.janitor.tickets import Freeing
 
 _PROBLEMS_QUOTED = 5
 #: A lease is renewed this long before its end, which allows for two missed sweeps.
@@ -42,11 +40,6 @@ class Sweep(BaseModel):
     @property
     def pending(self) -> list[Case]:
         return [case for case in self.cases if case.outcome.pending]
-
-
-class SweepAction(Enum):
-    ADVANCE = auto()
-    FINISH = auto()
 
 
 Surveyed = tuple[Survey, dict[str, FirstSeen]]
@@ -80,32 +73,15 @@ class JanitorGoal(Goal[Surveyed | Sweep]):
             return self._plan(*snapshot, now)
         # A survey that used up the time must not mean that nothing is ever stopped.
         if snapshot.pending and not (snapshot.advanced and self.terms.overdue(now)):
-            return Act("Ending what is abandoned", SweepAction.ADVANCE)
+            return Act.calling("Ending what is abandoned", self._advance, snapshot)
         if not snapshot.finished:
-            return Act("Writing the report", SweepAction.FINISH)
+            return Act.calling("Writing the report", self._finish, snapshot)
         report = snapshot.report
         if report.problems:
             quoted = "\n".join(report.problems[:_PROBLEMS_QUOTED])
             message = f"The sweep is incomplete. {report.summary}\n{quoted}"
             return Fail(FleetError(message, details=report.model_dump(mode="json")))
         return Done(report.summary, report.model_dump(mode="json"))
-
-    async def act(self, action: Any) -> Wait | None:
-        if isinstance(action, SweepAction):
-            assert self.notes.sweep
-            sweep = self.notes.sweep.model_copy(deep=True)
-            await (self._advance(sweep) if action is SweepAction.ADVANCE else self._finish(sweep))
-        else:
-            sweep, sightings = action
-            for ticket in sweep.renewals:
-                await attempt(partial(tickets.renew, ticket), f"renew ticket {ticket.name}", sweep.report.problems)
-            if sightings is not None:
-                save = partial(records.save_sightings, self.terms.owner, sightings)
-                await attempt(save, "store the grace periods", sweep.report.problems)
-        self.notes.sweep = sweep
-        if action is SweepAction.ADVANCE and sweep.pending:
-            return Wait("Waiting for the abandoned work to end")
-        return None
 
     @property
     def _hands_off(self) -> bool:
@@ -130,14 +106,26 @@ class JanitorGoal(Goal[Surveyed | Sweep]):
                 sweep.renewals.append(item)
         for case in sweep.pending if self._hands_off else ():
             case.outcome = Outcome.WOULD_END
-        return Act("Planning the sweep", (sweep, None if self.dry_run or sightings == before else sightings))
+        changed = None if self.dry_run or sightings == before else sightings
+        return Act.calling("Planning the sweep", self._begin, sweep, changed)
 
-    async def _advance(self, sweep: Sweep) -> None:
-        sweep.advanced = True
+    async def _begin(self, sweep: Sweep, sightings: dict[str, FirstSeen] | None) -> None:
+        for ticket in sweep.renewals:
+            await attempt(partial(tickets.renew, ticket), f"renew ticket {ticket.name}", sweep.report.problems)
+        if sightings is not None:
+            save = partial(records.save_sightings, self.terms.owner, sightings)
+            await attempt(save, "store the grace periods", sweep.report.problems)
+        self.notes.sweep = sweep
+
+    async def _advance(self, sweep: Sweep) -> Wait | None:
+        sweep = sweep.model_copy(update={"advanced": True}, deep=True)
         await asyncio.gather(*(_try(case, _end_job, sweep) for case in sweep.pending if not case.item.is_ticket))
         await asyncio.gather(*(_try(case, _free_ticket, sweep) for case in sweep.pending if case.item.is_ticket))
+        self.notes.sweep = sweep
+        return Wait("Waiting for the abandoned work to end") if sweep.pending else None
 
     async def _finish(self, sweep: Sweep) -> None:
+        sweep = sweep.model_copy(update={"finished": True}, deep=True)
         report = sweep.report
         for case in sweep.pending:
             _fail(case, case.trouble or "it had not ended by the sweep's deadline", report)
@@ -150,7 +138,7 @@ class JanitorGoal(Goal[Surveyed | Sweep]):
         _log(report)
         if not self.dry_run:  # The page shows the stored report as the latest sweep.
             await attempt(partial(records.save_report, report), "store the report", report.problems)
-        sweep.finished = True
+        self.notes.sweep = sweep
 
 
 def _log(report: SweepReport) -> None:
@@ -203,11 +191,10 @@ async def _is_live(job: Item) -> bool:
 async def _free_ticket(case: Case, sweep: Sweep) -> None:
     if any(other.item.key == case.item.carries for other in sweep.pending):
         return
-    freeing = await tickets.free(case.item, partial(_has_cause, case))
-    if freeing is Freeing.DONE:
+    if await tickets.free(case.item, partial(_has_cause, case)):
         task_log.warning("Freed ticket %s in %s: %s", case.item.name, case.item.where, case.reason)
         case.outcome = Outcome.ENDED
-    elif freeing is Freeing.NOT_YET:
+    elif case.outcome is not Outcome.SPARED:
         case.outcome, case.reason = Outcome.HELD, f"{case.reason}, but it is in use"
 
 

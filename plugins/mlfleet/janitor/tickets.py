@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import datetime, timedelta
-from enum import Enum, auto
 
 from mlfleet.core.airflow import installation
 from mlfleet.core.registry import systems
@@ -16,13 +15,6 @@ from mlfleet.pool import inventory, upkeep
 from mlfleet.pool.model import Ending, Ledger, Reason, Tombstone, first_name
 from mlfleet.pool.store.pool import pool_at
 from mlfleet.pool.system import PoolBucket
-
-
-class Freeing(Enum):
-    DONE = auto()
-    #: Its job is live, or it changed while we looked.
-    NOT_YET = auto()
-    NO_CAUSE = auto()
 
 
 def buckets(places: Places) -> list[PoolBucket]:
@@ -82,8 +74,8 @@ async def with_its_job(ticket: Item) -> list[Item]:
     return [ticket.but(carries=job.key if job else holder.job.name), *([job] if job else [])]
 
 
-async def free(ticket: Item, has_cause: Callable[[Item, datetime], Awaitable[bool]]) -> Freeing:
-    """End a ticket that carries no live job.
+async def free(ticket: Item, has_cause: Callable[[Item, datetime], Awaitable[bool]]) -> bool:
+    """End a ticket, and say whether it has ended. It stays if its job is live, or it changed since the last look.
 
     :param has_cause: asked last of all, with the ticket as it is now and the store's time.
     """
@@ -94,9 +86,9 @@ async def free(ticket: Item, has_cause: Callable[[Item, datetime], Awaitable[boo
     entry = holder.entry if holder else next((each for each in view.waiting if each.name == ticket.name), None)
     if entry:
         if holder and await pool.job_is_live(holder, view.now):
-            return Freeing.NOT_YET
+            return False
         if not await has_cause(ticket.but(due_at=holder and holder.expires_at), view.now):
-            return Freeing.NO_CAUSE
+            return False
         ending = Ending(reason=Reason.LAPSED if holder and holder.expired(view.now) else Reason.CANCELLED)
 
         def edit(ledger: Ledger, now: datetime) -> Tombstone | None:
@@ -104,10 +96,10 @@ async def free(ticket: Item, has_cause: Callable[[Item, datetime], Awaitable[boo
             return ledger.end(entry, ending, now) if ledger.holders.get(entry.name) == holder else None
 
         if (tombstone := await pool.ledger.change(edit)) is None:
-            return Freeing.NOT_YET
+            return False
     if tombstone:
         await pool.tidy(tombstone)
-    return Freeing.DONE
+    return True
 
 
 async def expire(place: PoolBucket, report: SweepReport) -> None:

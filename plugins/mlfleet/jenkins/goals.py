@@ -63,12 +63,6 @@ class RoundNotes(Notes):
     errors: list[dict[str, Any]] = Field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Round:
-    plan: RoundPlan
-    names: list[str]
-
-
 class RoundGoal(_FleetGoal[FleetSnapshot | Owner | None]):
     """Plan once and carry it out. After a passing error, what is left is planned again from a fresh look."""
 
@@ -107,26 +101,26 @@ class RoundGoal(_FleetGoal[FleetSnapshot | Owner | None]):
         if self.notes.sees_no_jobs:
             plan.warnings.append(_NO_JOBS)
         if self.dry_run:
-            return Act("Planning a round, as a dry run", _Round(plan, []))
+            return Act.calling("Planning a round, as a dry run", self._show, plan)
         names = list(plan.new_placeholders) or name_nodes(plan, [self.terms.owner.key, now])
         # The intent keeps the round on a worker: two triggerers could each launch for the same builds.
         trial = [snapshot.fleet.trial_node] if plan.changes_something else []
         intent = self.memory.but(nodes=tuple(dict.fromkeys([*self.memory.nodes, *trial, *names]))[-600:])
         reason = "Adding placeholder nodes, as Jenkins hides a label" if plan.new_placeholders else "Running a round"
-        return Act(reason, _Round(plan, names), intent)
+        return Act.calling(reason, self._run, plan, names, intent=intent)
 
-    async def act(self, action: _Round) -> Wait | None:
-        plan, scaler = action.plan, await self._scaler()
-        if self.dry_run:
-            log_plan(plan, dry_run=True)
-            self.notes.result = RoundResult(**plan.result())
-            return None
+    async def _show(self, plan: RoundPlan) -> None:
+        log_plan(plan, dry_run=True)
+        self.notes.result = RoundResult(**plan.result())
+
+    async def _run(self, plan: RoundPlan, names: list[str]) -> None:
+        scaler = await self._scaler()
         if plan.changes_something and not self.notes.permitted:
             await scaler.try_permissions()
             self.notes.permitted = True
         if plan.new_placeholders:
             await scaler.add_placeholders(plan)
-            return None
+            return
         log_plan(plan, dry_run=False)
         for pool in plan.pools:
             metrics.gauge("jenkins.waiting", pool.waiting, pool=pool.name)
@@ -135,7 +129,7 @@ class RoundGoal(_FleetGoal[FleetSnapshot | Owner | None]):
         outcome = RoundChanges(Counter(self.memory.launched), list(self.memory.retired))
         deadline = self.terms.deadline.timestamp() if self.terms.deadline else None
         try:
-            finished = await scaler.carry_out(plan, action.names, outcome, deadline)
+            finished = await scaler.carry_out(plan, names, outcome, deadline)
         except FleetError as error:
             outcome.errors.append(error)
             raise
@@ -148,7 +142,6 @@ class RoundGoal(_FleetGoal[FleetSnapshot | Owner | None]):
             await scaler.save(plan.logbook)
         if finished or outcome.errors:
             self.notes.result, self.notes.errors = result, [error.to_json() for error in outcome.errors]
-        return None
 
     async def cancel(self) -> None:
         try:
@@ -203,13 +196,6 @@ class _Look:
     run_is_queued: bool
 
 
-@dataclass(frozen=True)
-class _Note:
-    read: Logbook
-    logbook: Logbook
-    then: Wait
-
-
 class DemandGoal(_FleetGoal[_Look]):
     """Watch until a round would do something. It keeps the agents' clocks, and changes nothing else."""
 
@@ -234,14 +220,15 @@ class DemandGoal(_FleetGoal[_Look]):
         wait = Wait(". ".join(["Nothing to launch, retire or clear up", *plan.warnings[:10]]))
         if plan.logbook == look.snapshot.logbook:
             return wait
-        return Act("Noting which agents are idle, busy or offline", _Note(look.snapshot.logbook, plan.logbook, wait))
+        reason = "Noting which agents are idle, busy or offline"
+        return Act.calling(reason, self._save_clocks, look.snapshot.logbook, plan.logbook, wait)
 
-    async def act(self, action: _Note) -> Wait:
+    async def _save_clocks(self, read: Logbook, logbook: Logbook, then: Wait) -> Wait:
         scaler = await self._scaler()
         # A round elsewhere may be recording launches. It does not wait for a sensor, so the sensor gives way.
-        if not await _turns(scaler).claimed() and await scaler.store.load() == action.read:
-            await scaler.store.save(action.logbook)
-        return action.then
+        if not await _turns(scaler).claimed() and await scaler.store.load() == read:
+            await scaler.store.save(logbook)
+        return then
 
     async def _run_is_queued(self) -> bool:
         with suppress(TryAgain):

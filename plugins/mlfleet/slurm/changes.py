@@ -24,6 +24,7 @@ HOST_FAULTS = {
     "XID": "UNRECOVERABLE_GPU_ERROR",
     "unspecified": "BEHAVIOR_UNSPECIFIED",
 }
+DRY_RUN = "Dry run: nothing will be changed"
 _CALLS_AT_ONCE = 16
 _ENTRY_KEYS = ("action", "kind", "names", "reason")
 

@@ -212,7 +212,8 @@ class Loop:
         if self.goal.notes.acted != step.reason:
             self.goal.notes.acted = step.reason
             task_log.info("%s", step.reason)
-        self._acting = asyncio.create_task(self.goal.act(step.action))
+        work = step.action(*step.arguments) if callable(step.action) else self.goal.act(step.action)
+        self._acting = asyncio.create_task(work)
         with self._waiting_out_refusals(acting=True):
             pause = await asyncio.shield(self._acting)
         self._acting, self._last_act = None, step

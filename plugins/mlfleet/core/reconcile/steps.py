@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVarTuple
 
 from pydantic import BaseModel
 
 from mlfleet.core.errors import FleetError
 from mlfleet.core.frozen import Frozen
+
+Ts = TypeVarTuple("Ts")
 
 
 class Memory(Frozen):
@@ -57,6 +59,15 @@ class Act:
     reason: str
     action: Any
     intent: Memory | None = None
+    #: Kept apart from the method, as a ``partial`` equals no other and the loop must notice a repeated action.
+    arguments: tuple[Any, ...] = ()
+
+    @classmethod
+    def calling(
+        cls, reason: str, method: Callable[[*Ts], Awaitable[Wait | None]], *arguments: *Ts, intent: Memory | None = None
+    ) -> Act:
+        """Have one of the goal's own methods called in place of ``act``."""
+        return cls(reason, method, intent, arguments)
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ token in its comment. Its id is stored, only that id is released, and any twin w
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -62,16 +62,6 @@ class FoundJob:
     twins: tuple[int, ...] = ()
     #: The controller's own record, unless it has forgotten the job.
     seen: JobRecord | None = None
-
-
-@dataclass(frozen=True)
-class Release:
-    job_id: int
-
-
-@dataclass(frozen=True)
-class CancelTwins:
-    job_ids: tuple[int, ...]
 
 
 class SlurmJobGoal(JobGoal[FoundJob]):
@@ -138,7 +128,7 @@ class SlurmJobGoal(JobGoal[FoundJob]):
             return self._stop(f"it {memory.given_up.text}", now)
         if not memory.released:
             if status.record.held:
-                return Act(f"Releasing {self.label}", Release(status.record.job_id))
+                return Act.calling(f"Releasing {self.label}", self._release, status.record.job_id)
             return Remember(f"{self.label} is in the queue", memory.but(released=True))
         return self._judge_live(status, now)
 
@@ -162,15 +152,6 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         status = sighting.job.status
         cause = Cause.CAPACITY if status.stocked_out and not self.memory.began else Cause.TIMEOUT
         return TimedOut(f"{super().timed_out(sighting)}{status.remark}", details=status.details(cause))
-
-    async def act(self, action: Any) -> Wait | None:
-        if isinstance(action, Release):
-            await self._release(action.job_id)
-        elif isinstance(action, CancelTwins):
-            await (await connect_queue(self.place_conn_id)).cancel(action.job_ids)
-        else:
-            return await super().act(action)
-        return None
 
     async def start(self) -> Wait | None:
         queue = await connect_queue(self.place_conn_id)
@@ -199,7 +180,7 @@ class SlurmJobGoal(JobGoal[FoundJob]):
             return
         records = self._ours(await QueueReader(self.place_conn_id).read(self._sought()))
         if live := {record.job_id for record in records if record.live}:
-            await (await connect_queue(self.place_conn_id)).cancel(sorted(live))
+            await self._cancel(sorted(live))
         if not records and not memory.job and memory.requested_at and utcnow() < memory.requested_at + self.settle_time:
             raise TryAgain(f"{self.label} may have been submitted, but is not visible yet")
 
@@ -217,8 +198,8 @@ class SlurmJobGoal(JobGoal[FoundJob]):
             started_at = memory.started_at or (now if memory.reserved else None)
             return Remember(f"Found {status.label} by its token", memory.but(job=found.seen, started_at=started_at))
         if found.twins:
-            twins = ", ".join(map(str, found.twins))
-            return Act(f"Cancelling Slurm job {twins}: {self.label} does the same work", CancelTwins(found.twins))
+            reason = f"Cancelling Slurm job {', '.join(map(str, found.twins))}: {self.label} does the same work"
+            return Act.calling(reason, self._cancel, found.twins)
         if not status.record.live and memory.ending is None:
             return Remember(f"{self.label} has ended: {status.record.state}", memory.but(ending=status))
         # A retry replaces only work that failed. Running this again takes a person's clear.
@@ -257,6 +238,9 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         if self.detached and not status.fits_no_nodes:
             return Done(f"{self.label} is {status.progress}; not waiting for it", status.result())
         return Wait(f"{self.label} is {status.progress}")
+
+    async def _cancel(self, job_ids: Collection[int]) -> None:
+        await (await connect_queue(self.place_conn_id)).cancel(job_ids)
 
     async def _release(self, job_id: int) -> None:
         queue = await connect_queue(self.place_conn_id)

@@ -49,13 +49,6 @@ class Accept:
 
 
 @dataclass(frozen=True)
-class TellSlurm:
-    """Pass on the failures that Slurm has not heard of yet."""
-
-    count: int
-
-
-@dataclass(frozen=True)
 class Send:
     request: Request
     step: int

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
-from typing import Any
 
 from pydantic import Field, PrivateAttr
 
@@ -24,7 +23,7 @@ from mlfleet.slurm.google import GoogleCause, Group, InUse, Tpu, Vm
 from mlfleet.slurm.ownership import stamp_of
 from mlfleet.slurm.resume.bodies import Bodies
 from mlfleet.slurm.resume.calls import Sender, raise_first, withdraw_all, withdraw_group
-from mlfleet.slurm.resume.decide import Accept, Decision, Send, TellSlurm, Work, brief
+from mlfleet.slurm.resume.decide import Accept, Decision, Send, Work, brief
 from mlfleet.slurm.resume.handback import fail_nodes, hand_back
 from mlfleet.slurm.resume.reader import ResumeReader
 from mlfleet.slurm.resume.standing import Inspection
@@ -32,18 +31,6 @@ from mlfleet.slurm.resume.state import Failure, ResumeMemory, ResumeNotes, Resum
 from mlfleet.slurm.resume.verdicts import TIMED_OUT, Judge
 
 _CANCELLED = GoogleCause(code="CANCELLED", message="the resume task was stopped while the node was queued")
-
-
-@dataclass(frozen=True)
-class WithdrawOutdated:
-    scope: ResumeScope
-
-
-@dataclass(frozen=True)
-class PowerUp:
-    nodes: tuple[str, ...]
-    #: No other node is still on its way down.
-    last: bool
 
 
 class ResumeRequest(ClusterGoal[ResumeSnapshot | None]):
@@ -102,7 +89,7 @@ class ResumeGoal(ResumeRequest):
             states = [state for node in ours if (state := snapshot.slurm.get(node)) and not state.wanted]
             going = {each.name for each in states if each.going_down}
             if off := tuple(each.name for each in states if each.has("POWERED_DOWN") and not each.going_down):
-                return Act(f"Asking Slurm to power up {brief(off)}", PowerUp(off, last=not going))
+                return Act.calling(f"Asking Slurm to power up {brief(off)}", self._power_up, off, going)
             snapshot = replace(snapshot, going_down=going)
         bodies, overdue = self.reader.sender.bodies, self.terms.overdue(now)
         inspection = Inspection(self.cluster, snapshot.stamps, bodies.resume, memory.begun_at or now, self.requested_at)
@@ -110,23 +97,12 @@ class ResumeGoal(ResumeRequest):
         judge = Judge(snapshot, machines, bodies, self.terms, now, by_hand=not (self.requested_at or self.power_up))
         return Decision(memory, snapshot, machines, judge.verdicts(), bodies, overdue).step()
 
-    async def act(self, action: Any) -> None:
-        match action:
-            case WithdrawOutdated(scope):
-                await withdraw_all(scope, self.terms.owner.key)
-                await node_claims(scope.cluster).release(self.terms)
-                self.memory = self.memory.but(outdated=None)
-            case PowerUp():
-                await (await connect(self.slurm_conn_id)).update_nodes(action.nodes, NodeChange.POWER_UP)
-                asked = with_names(self.memory.asked_up, action.nodes)
-                self.memory = self.memory.but(powered_up=action.last, asked_up=asked)
-            case TellSlurm():
-                await self._tell_slurm()
-            case Accept():
-                await self._accept(action)
-            case Work():
-                jobs = (*map(self._send, action.send), *map(self._delete, action.delete))
-                raise_first(await asyncio.gather(*jobs, *map(self._withdraw, action.withdraw), return_exceptions=True))
+    async def act(self, action: Accept | Work) -> None:
+        if isinstance(action, Accept):
+            await self._accept(action)
+        else:
+            jobs = (*map(self._send, action.send), *map(self._delete, action.delete))
+            raise_first(await asyncio.gather(*jobs, *map(self._withdraw, action.withdraw), return_exceptions=True))
 
     async def cancel(self) -> None:
         """Withdraw what is queued. Machines that exist, or are being created, stay: they are Slurm's."""
@@ -169,11 +145,20 @@ class ResumeGoal(ResumeRequest):
 
     def _chore(self) -> Act | None:
         """Return a step that is due whatever the world looks like."""
-        if self.memory.outdated:
-            return Act("The request has changed; withdrawing the earlier one", WithdrawOutdated(self.memory.outdated))
+        if scope := self.memory.outdated:
+            return Act.calling("The request has changed; withdrawing the earlier one", self._withdraw_outdated, scope)
         if not all(failure.quiet for failure in self.memory.failures[self.memory.told :]):
-            return Act("Handing the failed nodes back to Slurm", TellSlurm(len(self.memory.failures)))
+            return Act.calling("Handing the failed nodes back to Slurm", self._tell_slurm, self.memory)
         return None
+
+    async def _withdraw_outdated(self, scope: ResumeScope) -> None:
+        await withdraw_all(scope, self.terms.owner.key)
+        await node_claims(scope.cluster).release(self.terms)
+        self.memory = self.memory.but(outdated=None)
+
+    async def _power_up(self, nodes: tuple[str, ...], going_down: set[str]) -> None:
+        await (await connect(self.slurm_conn_id)).update_nodes(nodes, NodeChange.POWER_UP)
+        self.memory = self.memory.but(powered_up=not going_down, asked_up=with_names(self.memory.asked_up, nodes))
 
     async def _send(self, send: Send) -> None:
         known = self.notes.known
@@ -216,8 +201,7 @@ class ResumeGoal(ResumeRequest):
         task_log.warning("%s", error)
         self.notes.known.findings.stuck |= dict.fromkeys(nodes, GoogleCause.of(error))
 
-    async def _tell_slurm(self) -> None:
-        memory = self.memory
+    async def _tell_slurm(self, memory: ResumeMemory) -> None:
         # ``next_wave`` tells a cleared task's failures from its earlier ones.
         event = fingerprint([self.terms.owner.key, str(memory.begun_at), memory.next_wave])
         numbered = enumerate(memory.failures[memory.told :], memory.told)

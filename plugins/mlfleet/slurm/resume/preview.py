@@ -15,6 +15,7 @@ from mlfleet.core.reconcile.goal import task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Step
 from mlfleet.core.text import log_table
 from mlfleet.slurm import hostlist
+from mlfleet.slurm.changes import DRY_RUN
 from mlfleet.slurm.cluster import TpuNodeset
 from mlfleet.slurm.controller import Node, SlurmJob, connect
 from mlfleet.slurm.controller.model import POWER_FLAGS
@@ -52,7 +53,7 @@ class PreviewGoal(ResumeRequest):
 
     def decide(self, snapshot: ResumeSnapshot | None, now: datetime) -> Step:
         if snapshot:
-            return Act("Dry run: nothing will be changed", self._foresee(snapshot, now))
+            return Act(DRY_RUN, self._foresee(snapshot, now))
         assert self._verdict
         return self._verdict
 

@@ -15,6 +15,7 @@ from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Step, W
 from mlfleet.slurm import controller, hostlist
 from mlfleet.slurm.arguments import ClusterGoal, unknown_nodes
 from mlfleet.slurm.changes import (
+    DRY_RUN,
     Change,
     Sent,
     Update,
@@ -111,15 +112,14 @@ class SuspendGoal(ClusterGoal[SuspendSnapshot]):
             message = f"The deadline passed, and the machines of {hostlist.compress(left)} may still be there"
             return Fail(TimedOut(message, details=self._result(plan, progress)))
         if plan.changes or plan.power_down:
-            return Act(in_words(summary(plan.changes, plan.updates)), (plan, snapshot.nodes))
+            return Act.calling(in_words(summary(plan.changes, plan.updates)), self._apply, plan, snapshot.nodes)
         return Wait("Waiting for the machines to go") if left else self._verdict(plan, progress)
 
-    async def act(self, action: tuple[SuspendPlan, dict[str, Node]]) -> Wait | None:
-        plan, seen = action
-        if self.dry_run:
-            log_plan(plan.entries())
-            self.notes.plan_shown = True
-            return None
+    async def _show(self, plan: SuspendPlan) -> None:
+        log_plan(plan.entries())
+        self.notes.plan_shown = True
+
+    async def _apply(self, plan: SuspendPlan, seen: dict[str, Node]) -> Wait:
         progress = self.notes.progress
         for update in plan.updates:
             await send_update(await controller.connect(self.slurm_conn_id), update, seen)
@@ -185,7 +185,7 @@ class SuspendGoal(ClusterGoal[SuspendSnapshot]):
         if passing := [error for error in snapshot.machines.unread.values() if isinstance(error, TryAgain)]:
             return Fail(TimedOut(str(passing[0]))) if self.terms.overdue(now) else Wait(str(passing[0]))
         if not self.notes.plan_shown:
-            return Act("Dry run: nothing will be changed", (plan, snapshot.nodes))
+            return Act.calling(DRY_RUN, self._show, plan)
         _note(progress := SuspendProgress(), [Sent(change, Operation("", done=False)) for change in plan.changes])
         return self._verdict(plan, progress)
 

@@ -17,6 +17,7 @@ from mlfleet.core.reconcile.steps import Act, Done, Fail, Notes, Step, Wait
 from mlfleet.slurm import controller, hostlist
 from mlfleet.slurm.arguments import ClusterGoal
 from mlfleet.slurm.changes import (
+    DRY_RUN,
     Sent,
     Update,
     Verb,
@@ -87,13 +88,6 @@ class SyncSnapshot:
     ended: dict[str, GoogleCause | None] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Apply:
-    plan: SyncPlan
-    parts: list[str]
-    census: Census
-
-
 class SyncGoal(ClusterGoal[SyncSnapshot]):
     notes: SyncNotes = Field(default_factory=SyncNotes)
     grace: float = 60
@@ -114,7 +108,7 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
     def decide(self, snapshot: SyncSnapshot, now: datetime) -> Step:
         census, progress = snapshot.census, self.notes.progress
         if snapshot.ended:
-            return Act("Reading how the changes ended", snapshot.ended)
+            return Act.calling("Reading how the changes ended", self._note_endings, snapshot.ended)
         stranded: set[str] = set()
         if census and (step := self._next_plan(census, progress, now)):
             return step
@@ -129,12 +123,9 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
             stranded = set()
         return self._verdict(progress, stranded, census.jobs.values() if census else ())
 
-    async def act(self, action: Apply | dict[str, GoogleCause | None]) -> None:
+    async def _note_endings(self, causes: dict[str, GoogleCause | None]) -> None:
         progress = self.notes.progress
-        if isinstance(action, Apply):
-            await self._apply(action, progress)
-            return
-        ended = [(cause, hostlist.expand(progress.operations.pop(path))) for path, cause in action.items()]
+        ended = [(cause, hostlist.expand(progress.operations.pop(path))) for path, cause in causes.items()]
         progress.note_failures([(cause, names) for cause, names in ended if cause and not is_busy(cause)])
 
     def _parts_left(self, progress: SyncProgress) -> list[str]:
@@ -149,13 +140,13 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
         if parts := [part for part in left if not isinstance(unread.get(part), TryAgain)]:
             plan = plan_sync(self.cluster, census, [part for part in parts if part not in unread], now)
             words = f"Plan: {in_words(_summary(plan)) or 'no changes'}"
-            return Act("Dry run: nothing will be changed" if self.dry_run else words, Apply(plan, parts, census))
+            return Act.calling(DRY_RUN if self.dry_run else words, self._apply, plan, parts, census)
         if not left:
             return None
         return Fail(TimedOut(str(unread[left[0]]))) if self.terms.overdue(now) else Wait(str(unread[left[0]]))
 
-    async def _apply(self, action: Apply, progress: SyncProgress) -> None:
-        plan = action.plan
+    async def _apply(self, plan: SyncPlan, parts: list[str], census: Census) -> None:
+        progress = self.notes.progress
         if self.dry_run:
             log_plan(_summary(plan) + entries_of([("return_for_resume", "node", plan.resume, _LOST_RESUME)]))
             progress.note_plan(plan)
@@ -168,13 +159,13 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
                 )
             await self._keep_records(plan)
             # Slurm first, while what we read of it is fresh, and so that a job is requeued before its VM restarts.
-            await self._tell_slurm(slurm, plan, action.census, progress)
+            await self._tell_slurm(slurm, plan, census, progress)
             sent: list[Sent] = []
             try:
                 await send_changes(self._google, plan.changes, f"{self.terms.owner.key}/{self.terms.try_number}", sent)
             finally:
                 progress.note_sent(sent)
-            await self._tell_slurm(slurm, SyncPlan(_reported(sent)), action.census, progress)
+            await self._tell_slurm(slurm, SyncPlan(_reported(sent)), census, progress)
             await node_claims(self.cluster.name).sweep()
         progress.suspects = with_names(progress.suspects, plan.resume)
         progress.twins = with_names(progress.twins, plan.twins)
@@ -182,11 +173,11 @@ class SyncGoal(ClusterGoal[SyncSnapshot]):
             task_log.warning(
                 "%s have twin VMs, which stay until Slurm shows which it uses or the node is idle", progress.twins
             )
-        machines = action.census.machines
-        progress.unknown = hostlist.compress(machines.strays | action.census.foreign)
-        unread = [(GoogleCause.of(error), [part]) for part, error in machines.unread.items() if part in action.parts]
+        machines = census.machines
+        progress.unknown = hostlist.compress(machines.strays | census.foreign)
+        unread = [(GoogleCause.of(error), [part]) for part, error in machines.unread.items() if part in parts]
         blame(progress.failed, unread)
-        progress.parts += action.parts
+        progress.parts += parts
         progress.applied_at = utcnow()
 
     async def _keep_records(self, plan: SyncPlan) -> None:
