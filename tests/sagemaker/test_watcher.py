@@ -74,7 +74,7 @@ def test_early_looks_leave_out_the_time_that_the_last_one_cost(sagemaker, clock,
     async def seconds_to_the_next():
         clock.stop_at(utcnow())
         await asyncio.gather(*(watcher.look(Aws(), *key) for key in keys))
-        return watcher.budget(Aws(), TRAINING).next_look()
+        return watcher.budget(Aws(), TRAINING.system).next_look()
 
     assert run_sync(seconds_to_the_next()) == pytest.approx(rest)
 

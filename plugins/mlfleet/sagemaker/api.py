@@ -35,8 +35,12 @@ class Api:
         return f"{self.name.lower()} job"
 
     @property
+    def kind(self) -> str:
+        return f"{self.name}Job"
+
+    @property
     def name_key(self) -> str:
-        return f"{self.name}JobName"
+        return f"{self.kind}Name"
 
     @property
     def log_group(self) -> str:

@@ -13,7 +13,6 @@ from mlfleet.core.aws.account import DEFAULT_CONN_ID, Aws
 from mlfleet.core.aws.cloudwatch import LogGroup
 from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import WorkFailed, WrongRequest
-from mlfleet.core.identity import OwnerTags
 from mlfleet.core.inputs.archive import pack_source
 from mlfleet.core.registry.conformance import ConformanceSuite, Verification, refusal_of
 from mlfleet.core.registry.systems import LoadedFiles
@@ -55,13 +54,13 @@ class SageMakerSuite(ConformanceSuite):
         aws, name = self._aws, f"mlfleet-verify-{run.token}"
         self._name = name
         run.expect("A job that does not exist reads as absent", await hook.describe(aws, name) is None)
-        request = await self._request(run)
+        request, tags = await self._request(run), run.owner_tags.to_tags()
         run.undo(f"the training job {name}", lambda: hook.stop(aws, name))
-        await hook.create(aws, request, TRAINING)
+        await hook.create(aws, TRAINING.kind, request, tags)
         job = await run.until("the job to show", lambda: hook.describe(aws, name))
-        taken = await refusal_of(hook.create(aws, request, TRAINING), NameTaken)
+        taken = await refusal_of(hook.create(aws, TRAINING.kind, request, tags), NameTaken)
         run.expect("A second job of the same name is refused", taken)
-        owner_tags = OwnerTags.from_tags(await hook.tags(aws, job.arn))
+        owner_tags = await hook.owner_tags(aws, job)
         run.expect(
             "A job's owner tags are read back, so it can be adopted",
             owner_tags and owner_tags.owner == run.owner_tags.owner,
@@ -80,7 +79,9 @@ class SageMakerSuite(ConformanceSuite):
         async def is_listed() -> bool:
             margin = timedelta(seconds=2)
             times = {"CreationTimeAfter": job.created_at - margin, "CreationTimeBefore": job.created_at + margin}
-            return job.name in [each.name async for page in hook.pages(self._aws, TRAINING, **times) for each in page]
+            return job.name in [
+                each.name async for page in hook.pages(self._aws, TRAINING.kind, **times) for each in page
+            ]
 
         await run.expect_soon("A listing by creation time has the job", is_listed)
         await run.expect_soon("Search finds the job by its tags", lambda: self._is_searched(True))
@@ -119,7 +120,6 @@ class SageMakerSuite(ConformanceSuite):
             "HyperParameters": {key: json.dumps(value) for key, value in script.items()},
             "ResourceConfig": {"InstanceType": _INSTANCE_TYPE, "InstanceCount": 1, "VolumeSizeInGB": 1},
             "StoppingCondition": {"MaxRuntimeInSeconds": 1800},
-            "Tags": [{"Key": key, "Value": value} for key, value in run.owner_tags.to_tags().items()],
         }
 
     async def _ended(self) -> SageMakerJob | None:

@@ -11,14 +11,16 @@ from pydantic import Field, PrivateAttr
 from mlfleet.core.aws.account import Aws, AwsRefusal
 from mlfleet.core.clock import monotonic
 from mlfleet.core.errors import TryAgain, WorkFailed, WrongRequest
-from mlfleet.core.identity import Owner, OwnerTags
+from mlfleet.core.identity import Owner
 from mlfleet.core.jobs.existing import AwaitJob, ExistingJob, ExistingMemory, StopJob
 from mlfleet.core.jobs.state import JobState, Sighting
 from mlfleet.core.reconcile.steps import Done, Fail, Step, Wait
 from mlfleet.sagemaker import hook, watcher
+from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.model import ENDED_STATUSES, Cause, SageMakerJob, secrets_in
 from mlfleet.sagemaker.progress import LogTail, ProgressNotes, repeat, report_changes
 from mlfleet.sagemaker.request import job_name
+from mlfleet.sagemaker.resource import Resource
 
 _POLLS_PER_SEARCH = 4
 
@@ -87,16 +89,14 @@ class _ExistingTrainingJob(ExistingJob[SageMakerJob]):
         return None
 
 
-async def _named_after(aws: Aws, prefix: str, deployment: str) -> list[tuple[SageMakerJob, Owner]]:
+async def _named_after(aws: Aws, prefix: str, deployment: str) -> list[tuple[Resource, Owner]]:
     """Return the deployment's latest jobs whose config had this name."""
     found, looked_at = [], 0
-    async with aclosing(
-        hook.search(aws, {"Name": "TrainingJobName", "Operator": "Contains", "Value": prefix[:40].rstrip("-")})
-    ) as jobs:
-        async for job, tags in jobs:
-            owned = OwnerTags.from_tags(tags)
+    named = {"Name": "TrainingJobName", "Operator": "Contains", "Value": prefix[:40].rstrip("-")}
+    async with aclosing(hook.search(aws, TRAINING.kind, named)) as jobs:
+        async for job, owned in jobs:
             generation = job.name.rpartition("-")[2]
-            if owned and owned.owner.deployment == deployment and job.name == job_name(prefix, owned.owner, generation):
+            if owned.owner.deployment == deployment and job.name == job_name(prefix, owned.owner, generation):
                 found.append((job, owned.owner))
             if (looked_at := looked_at + 1) >= hook.PAGE_SIZE:
                 break

@@ -6,51 +6,42 @@ import asyncio
 import json
 from collections.abc import Awaitable
 from dataclasses import replace
-from datetime import datetime, timedelta
-from enum import Enum, auto
+from datetime import datetime
 from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr
 
-from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.retry import patiently
-from mlfleet.core.clients.shared import shared, spawn
+from mlfleet.core.clients.shared import spawn
 from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import FleetError, NoCapacity, TimedOut, TryAgain, WorkFailed
+from mlfleet.core.errors import FleetError, NoCapacity, TimedOut, TryAgain
 from mlfleet.core.identity import OwnerTags, fingerprint
-from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobState, Sighting
+from mlfleet.core.jobs.goal import JobAction, JobMemory, JobState, Sighting
 from mlfleet.core.jobs.lease import JobRef, LeaseLost
 from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.core.registry import systems
 from mlfleet.sagemaker import hook, inventory, watcher
 from mlfleet.sagemaker.api import Api
-from mlfleet.sagemaker.model import Cause, SageMakerJob, instances_of, resources_of, secrets_in
+from mlfleet.sagemaker.creating import Action, CreatingGoal
+from mlfleet.sagemaker.model import Cause, SageMakerJob, instances_of, secrets_in
 from mlfleet.sagemaker.progress import LogTail, repeat, report_changes
-from mlfleet.sagemaker.request import S3Operations, job_name, longest_life
+from mlfleet.sagemaker.request import S3Operations, job_name, longest_life, set_instance_type
 from mlfleet.sagemaker.staging import stage
 from mlfleet.sagemaker.state import SageMakerMemory, SageMakerNotes
 
 Seen = Sighting[SageMakerJob]
 
-_KEPT_ATTEMPTS = 30
 _LAST_CHECK_SECONDS = 1.0
 _KEEP_STOPPING_SECONDS = 1800
 _OWN_FAULT = (Cause.WORKLOAD, Cause.REQUEST, Cause.MAX_RUNTIME, Cause.RULE)
 
 
-class Action(Enum):
-    STAGE = auto()
-
-
-class SageMakerGoal(JobGoal[SageMakerJob]):
+class SageMakerGoal(CreatingGoal[SageMakerJob]):
     api: ClassVar[Api]
-    unique_names: ClassVar[bool] = True
-    settle_time: ClassVar[timedelta] = timedelta(seconds=60)
 
     memory: SageMakerMemory = SageMakerMemory()
     notes: SageMakerNotes = Field(default_factory=SageMakerNotes)
-    aws: Aws = Aws()
     #: As JSON text, which costs a waiting trigger nothing to load.
     request: str = Field(default="{}", repr=False)
     #: The hash of the request with the time of the parse left in, which jobs of the first release carry.
@@ -58,11 +49,9 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
     prefix: str = ""
     origin: str = "config"
     s3_operations: S3Operations | None = None
-    fallback_types: tuple[str, ...] = ()
     #: When a detached job is due. Without it, the job's own stopping condition decides.
     due_at: datetime | None = None
     print_log: bool = False
-    retry_failed_workload: bool = True
 
     #: A sighting that need not be repeated, with the name and place that it was for.
     _settled: tuple[tuple[str, dict[str, Any]], Seen] | None = PrivateAttr(default=None)
@@ -99,17 +88,6 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
         life = longest_life(json.loads(self.request), self.api)
         return max(began, self.memory.plan_ends_at or began) + life + self.stop_grace
 
-    @property
-    def place(self) -> Aws:
-        """The connection and region of the present generation, which a clear may have left behind."""
-        place = self.memory.place
-        moved = any(getattr(self.aws, key) != value for key, value in place.items())
-        return self.aws.but(**place) if moved else self.aws
-
-    @property
-    def untried_types(self) -> tuple[str, ...]:
-        return self.fallback_types[self.memory.choice :]
-
     def size(self) -> tuple[str, int]:
         instance_type, instances = instances_of(self._request())
         return instance_type or "", instances
@@ -136,6 +114,9 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
             return Sighting(JobState.ABSENT)
         if not await self._is_ours(job):
             return Sighting(JobState.FOREIGN)
+        if (instance_type := instances_of(job.description)[0]) in self.fallback_types:
+            # A retry begins at the first type, but a worker that died just after a Create may have got further.
+            self.memory = self.memory.but(choice=self.fallback_types.index(instance_type) + 1)
         report_changes(job, self.notes)
         found = self.memory.request_hash
         seen = Sighting(job.state, job.progress, job, self.request_hash if found == self.exact_hash else found)
@@ -144,7 +125,7 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
         # The instances idle from the job's end until that end is seen, so look sooner while someone queues for them.
         demand = (await asyncio.to_thread(systems.tickets)).demand(ticket)
         if demand.is_set():
-            return replace(seen, sooner=watcher.budget(self.place, self.api).next_look())
+            return replace(seen, sooner=watcher.budget(self.place, self.api.system).next_look())
         return replace(seen, news=demand)
 
     def next_step(self, sighting: Seen, now: datetime) -> Step:
@@ -162,8 +143,7 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
             cause = Cause.TICKET if isinstance(step.error, LeaseLost) else Cause.LOST
             return Fail(self.failure(cause, str(step.error), job))
         if isinstance(step, Remember) and memory.created_at and not getattr(step.memory, "created_at", None):
-            earlier = (*memory.earlier, self._attempt(job))[-_KEPT_ATTEMPTS:]
-            return Remember(step.reason, step.memory.but(earlier=earlier))
+            return Remember(step.reason, step.memory.but(earlier=memory.after(self._attempt(job)).earlier))
         return step
 
     def judge(self, sighting: Seen, now: datetime) -> Step:
@@ -207,8 +187,7 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
         retryable = cause.is_retried(self.retry_failed_workload and not (job and job.would_overrun_again))
         details = job.report() if job else {"job_name": self.memory.name}
         details |= {"cause": cause.value, "earlier_attempts": list(self.memory.earlier)}
-        error = error or (NoCapacity if cause in (Cause.CAPACITY, Cause.QUOTA, Cause.TICKET) else WorkFailed)
-        return error(message, retryable=retryable, details=details)
+        return (error or cause.error)(message, retryable=retryable, details=details)
 
     async def act(self, action: Any) -> Wait | None:
         if action is Action.STAGE:
@@ -225,35 +204,11 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
             if action is JobAction.START or (action is JobAction.QUEUE and not self._own_ticket):
                 self._settled = None
 
-    def turn_to_start(self) -> asyncio.Lock:
-        # A burst queues here, not at the pacer, so that a Create goes out just after its job is put on the ticket.
-        return shared(("sagemaker creates", self.place.key), asyncio.Lock)
-
-    async def start(self) -> Wait | None:
-        if self.terms.overdue(utcnow()):
-            return Wait(f"The deadline passed while {self.label} waited for its turn", seconds=0)
-        request = self._request()
-        tags = [{"Key": key, "Value": value} for key, value in self.owner_tags.to_tags().items()]
-        try:
-            await hook.create(self.place, request | {"Tags": request.get("Tags", []) + tags}, self.api)
-        except hook.NameTaken:
-            return Wait(f"Waiting for {self.label} to become visible", seconds=2)
-        except hook.QuotaFull as full:
-            return self._pass_over_type(full) if full.for_ever else self._wait_for_quota(full)
-        except hook.Invalid as invalid:
-            # On a fallback only the instance type has changed, so it is the type that SageMaker refuses.
-            if self.fallback_types and (self.memory.choice or self.size()[0] in str(invalid)):
-                return self._pass_over_type(invalid)
-            raise
-        self.memory = self.memory.but(request_hash=self.request_hash)
-        return None
-
     async def stop(self) -> None:
         if await self._name_is_anothers():
             return
-        sent_at = None if self.memory.created_at else self.memory.started_at or self._unsure_since
         reply = await hook.stop(self.place, self.memory.name, self.api)
-        if reply is hook.StopReply.NO_SUCH_JOB and sent_at and utcnow() < sent_at + self.settle_time:
+        if reply is hook.StopReply.NO_SUCH_JOB and self._may_yet_appear():
             raise TryAgain(f"Cannot stop {self.label} until it is visible")
 
     async def cancel(self) -> None:
@@ -281,31 +236,6 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
             return await hook.describe_aside(self.place, memory.name, self.api, budget="queued")
         return await watcher.look(self.place, memory.name, None if self.detached else memory.created_at, self.api)
 
-    async def _is_ours(self, job: SageMakerJob) -> bool:
-        """Say whether a job is this task's. The first time that it is, remember it."""
-        memory = self.memory
-        if memory.created_at:
-            return job.is_from(memory.created_at)
-        request_hash = memory.request_hash
-        if not request_hash or memory.inherited:  # Otherwise SageMaker has just accepted it from us.
-            tags = await hook.tags(self.place, job.arn)
-            if not tags and memory.reserved and utcnow() < job.created_at + self.settle_time:
-                raise TryAgain(f"The tags of {self.label} are not visible yet")
-            owner_tags = OwnerTags.from_tags(tags)
-            if owner_tags is None or owner_tags.owner != self.terms.owner:
-                return False
-            request_hash = owner_tags.request_hash
-        # A retry begins at the first type, but a worker that died just after a Create may have got further.
-        found = instances_of(job.description)[0]
-        self.memory = memory.but(
-            started_at=memory.started_at or utcnow(),
-            created_at=job.created_at,
-            arn=job.arn,
-            request_hash=request_hash,
-            choice=self.fallback_types.index(found) + 1 if found in self.fallback_types else memory.choice,
-        )
-        return True
-
     async def _name_is_anothers(self) -> bool:
         known = bool(self.memory.request_hash)
         try:
@@ -319,9 +249,8 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
 
     def _request(self) -> dict[str, Any]:
         request: dict[str, Any] = json.loads(self.request)
-        if tried := self.fallback_types[: self.memory.choice]:
-            resources_of(request)["InstanceType"] = tried[-1]
-            resources_of(request).pop("TrainingPlanArn", None)  # A plan holds instances of one type.
+        if self.fallback_type:
+            set_instance_type(request, self.fallback_type)
         role = {"RoleArn": self.memory.role_arn} if "RoleArn" in request else {}
         return request | role | {self.api.name_key: self.memory.name}
 
@@ -333,6 +262,17 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
         request, owner = json.loads(self.request), self.terms.owner
         role_arn = await stage(self.place, request, self.api.role, inputs, operations, self.origin, owner)
         self.memory = self.memory.but(role_arn=role_arn, region=await hook.region(self.place))
+
+    async def _create(self) -> None:
+        await hook.create(self.place, self.api.kind, self._request(), self.owner_tags.to_tags())
+        self.memory = self.memory.but(request_hash=self.request_hash)
+
+    def _refused(self, refusal: hook.QuotaFull | hook.Invalid) -> Wait:
+        if isinstance(refusal, hook.QuotaFull) and not refusal.for_ever:
+            return self._wait_for_quota(refusal)
+        if isinstance(refusal, hook.Invalid) and not self._is_about_the_type(refusal):
+            raise refusal
+        return self._pass_over_type(refusal)
 
     def _wait_for_quota(self, full: hook.QuotaFull) -> Wait:
         blocked = f"Waiting for room in the account's quota of {self.size()[0] or 'instances'}"
@@ -365,12 +305,10 @@ class SageMakerGoal(JobGoal[SageMakerJob]):
         return job.result() | {"earlier_attempts": list(self.memory.earlier)}
 
     def _attempt(self, job: SageMakerJob | None) -> dict[str, Any]:
-        if job is None:
-            assert self.memory.created_at
-            job = SageMakerJob(self.memory.name, self.memory.arn, self.memory.created_at, "Deleting", api=self.api)
-        # Cut short, because the task state store holds only 64 kB.
-        attempt = job.attempt() | {"failure_reason": job.failure_reason and job.failure_reason[:200]}
-        return attempt | {"cause": self._ending(job)[0].value} if job.cause else attempt
+        memory = self.memory
+        assert memory.created_at
+        job = job or SageMakerJob(memory.name, memory.arn, memory.created_at, "Deleting", kind=self.api.kind)
+        return job.attempt() | ({"cause": self._ending(job)[0].value} if job.cause else {})
 
     async def _follow_log(self) -> None:
         if self.memory.created_at:

@@ -1,12 +1,16 @@
-"""Every call to SageMaker, with its refusals translated."""
+"""Every call to SageMaker, with its refusals translated.
+
+Nearly every refusal is a ValidationException, so only its text tells absence from "not now" from a wrong request.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
-from datetime import datetime
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from datetime import datetime, timedelta
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -14,32 +18,45 @@ from typing import Any
 from mlfleet.core.aws.account import Aws, AwsRefusal
 from mlfleet.core.clients.pacing import Pacer
 from mlfleet.core.clients.shared import shared
-from mlfleet.core.errors import NoCapacity, WrongRequest
-from mlfleet.core.identity import TAG_PREFIX
+from mlfleet.core.clock import utcnow
+from mlfleet.core.errors import NoCapacity, TryAgain, WrongRequest
+from mlfleet.core.identity import TAG_PREFIX, OwnerTags
 from mlfleet.sagemaker.api import APIS, TRAINING, Api
 from mlfleet.sagemaker.model import SageMakerJob, without_variables
+from mlfleet.sagemaker.request import OUR_NAME
+from mlfleet.sagemaker.resource import Kind, Resource
+
+log = logging.getLogger(__name__)
 
 #: Calls a second for an account and region. ``[mlfleet] rate_limits`` overrides them.
 RATES = {"ListTags": 5.0, "Search": 5.0, "DescribeTrainingPlan": 5.0} | {
     f"{verb}{noun}{'s' * (verb == 'List')}": rate
-    for noun in (*(f"{api.name}Job" for api in APIS), "Model", "EndpointConfig", "Endpoint")
+    for noun in (*(api.kind for api in APIS), *Kind)
     for verb, rate in {"Create": 1.0, "Describe": 5.0, "List": 2.0, "Stop" if "Job" in noun else "Delete": 1.0}.items()
 }
 #: Turns a second for side work. A turn of a job that is queued for quota ends in a Create, so it gets half of those.
 SIDE_RATES = {"logs": 5.0, "queued": 0.5, "rules": 1.0}
 PAGE_SIZE = 100
+#: How long something new, or its tags, may stay out of sight.
+SETTLE_TIME = timedelta(seconds=60)
 
-_ABSENT = re.compile(r"Requested resource not found|Could not find (\w+ )?job", re.I)
+#: No job lives longer. An account keeps its ended jobs and its models for years, and each hundred costs a call.
+_OLDEST_LISTED = timedelta(days=30)
+_ABSENT = re.compile(r"Requested resource not found|Could not find (\w+ )?(job|endpoint|model)", re.I)
 _QUOTA = re.compile(r" is (\d+) .*request delta of (\d+)", re.S)
 _NOT_OFFERED = re.compile(r"not (available|supported)", re.I)
 
 
 class NameTaken(WrongRequest):
-    """A job of this name exists, perhaps from our own Create whose reply was lost."""
+    """Something of this name exists, perhaps from our own Create whose reply was lost."""
 
 
 class Invalid(WrongRequest):
     """SageMaker does not accept the request, perhaps only with this instance type."""
+
+
+class ConfigNotFound(Invalid):
+    """CreateEndpoint does not see its config, which may only be too new."""
 
 
 class QuotaFull(NoCapacity):
@@ -60,10 +77,14 @@ class StopReply(Enum):
     NO_SUCH_JOB = auto()
 
 
-async def describe(aws: Aws, name: str, api: Api = TRAINING) -> SageMakerJob | None:
+async def read(aws: Aws, kind: str, name: str) -> Resource | None:
     with _excusing_absence():
-        return SageMakerJob.of(api, await call(aws, f"Describe{api.name}Job", **{api.name_key: name}), described=True)
+        return Resource.read(kind, await call(aws, f"Describe{kind}", **{f"{kind}Name": name}), described=True)
     return None
+
+
+async def describe(aws: Aws, name: str, api: Api = TRAINING) -> SageMakerJob | None:
+    return SageMakerJob.of(await read(aws, api.kind, name))
 
 
 async def describe_aside(aws: Aws, name: str, api: Api = TRAINING, *, budget: str = "rules") -> SageMakerJob | None:
@@ -84,47 +105,51 @@ async def side_turn(aws: Aws, budget: str) -> AsyncIterator[None]:
         yield
 
 
-async def tags(aws: Aws, arn: str) -> dict[str, str]:
+async def tags(aws: Aws, found: Resource) -> dict[str, str]:
     with _excusing_absence():
-        listing = replies(aws, "ListTags", ResourceArn=arn)
+        listing = replies(aws, "ListTags", ResourceArn=found.arn)
         return {tag["Key"]: tag["Value"] async for reply in listing for tag in reply.get("Tags", [])}
-    return {}
+    raise TryAgain(f"{found.kind} {found.name} went while it was being read")
 
 
-async def create(aws: Aws, request: Mapping[str, Any], api: Api) -> None:
+async def owner_tags(aws: Aws, found: Resource, lag: timedelta | None = None) -> OwnerTags | None:
+    """Give ``lag`` for what is probably ours. Until it is that old, having no tags means that they do not show yet."""
+    if not (shown := await tags(aws, found)) and lag and utcnow() < found.created_at + lag:
+        raise TryAgain(f"The tags of {found.kind} {found.name} are not visible yet")
+    return OwnerTags.from_tags(shown)
+
+
+async def create(aws: Aws, kind: str, request: Mapping[str, Any], our_tags: Mapping[str, str]) -> None:
+    all_tags = [*request.get("Tags", ()), *({"Key": key, "Value": value} for key, value in our_tags.items())]
     try:
-        await call(aws, f"Create{api.name}Job", **request)
+        await call(aws, f"Create{kind}", **{**request, "Tags": all_tags})
     except AwsRefusal as refusal:
-        if refusal.code == "ResourceInUse":
+        if refusal.code == "ResourceInUse" or refusal.text.startswith("Cannot create already existing"):
             raise NameTaken(refusal.text) from None
         if refusal.code == "ResourceLimitExceeded":
             raise QuotaFull(refusal.text) from None
+        if refusal.text.startswith("Could not find endpoint configuration"):
+            raise ConfigNotFound(str(refusal)) from None
         # A validation error repeats the values that it did not like.
         error = Invalid if refusal.code == "ValidationException" else WrongRequest
         raise error(without_variables(str(refusal), request)) from None
 
 
-async def create_model(aws: Aws, model: Mapping[str, Any]) -> None:
+async def delete(aws: Aws, kind: Kind, name: str) -> None:
+    """Ask for a deletion. That it is absent, or cannot be deleted just now, is no error: look again afterwards."""
     try:
-        await call(aws, "CreateModel", **model)
+        with _excusing_absence():
+            await call(aws, f"Delete{kind}", **{kind.name_key: name})
     except AwsRefusal as refusal:
-        if "already existing model" not in refusal.text:
-            raise WrongRequest(without_variables(str(refusal), model)) from None
-
-
-async def describe_model(aws: Aws, name: str) -> dict[str, Any]:
-    """Return a model's description, or only its name if it has been deleted or may not be read."""
-    try:
-        reply = await call(aws, "DescribeModel", ModelName=name)
-    except AwsRefusal:
-        return {"ModelName": name}
-    return {key: value for key, value in reply.items() if key != "ResponseMetadata"}
+        # A policy that asks for our tags denies what another deleter has just removed.
+        if "in-progress" not in refusal.text and (found := await read(aws, kind, name)) and not found.in_progress:
+            raise
 
 
 async def stop(aws: Aws, name: str, api: Api = TRAINING) -> StopReply:
     try:
         with _excusing_absence():
-            await call(aws, f"Stop{api.name}Job", **{api.name_key: name})
+            await call(aws, f"Stop{api.kind}", **{api.name_key: name})
             return StopReply.ACCEPTED
     except AwsRefusal as refusal:
         # The kinds word this refusal differently, so the job's status decides.
@@ -136,19 +161,37 @@ async def stop(aws: Aws, name: str, api: Api = TRAINING) -> StopReply:
     return StopReply.NO_SUCH_JOB
 
 
-async def pages(aws: Aws, api: Api, **filters: datetime) -> AsyncGenerator[list[SageMakerJob]]:
-    """List jobs, newest first, one call a page. The service filters a page after cutting it, so it can be empty."""
-    async for reply in replies(aws, f"List{api.name}Jobs", SortBy="CreationTime", SortOrder="Descending", **filters):
-        yield [SageMakerJob.of(api, summary, described=False) for summary in reply[f"{api.name}JobSummaries"]]
+async def pages(aws: Aws, kind: str, **filters: str | datetime) -> AsyncGenerator[list[Resource]]:
+    """List them, newest first, one call a page. The service filters a page after cutting it, so it can be empty."""
+    key = f"{kind}Summaries" if kind.endswith("Job") else f"{kind}s"
+    async for reply in replies(aws, f"List{kind}s", SortBy="CreationTime", SortOrder="Descending", **filters):
+        yield [Resource.read(kind, summary, described=False) for summary in reply[key]]
 
 
-async def search(aws: Aws, condition: Mapping[str, str]) -> AsyncGenerator[tuple[SageMakerJob, dict[str, str]]]:
-    """Yield the training jobs that have owner tags and meet a condition, with their tags. The index lags."""
-    filters = [{"Name": f"Tags.{TAG_PREFIX}format", "Operator": "Exists"}, condition]
-    async for reply in replies(aws, "Search", Resource="TrainingJob", SearchExpression={"Filters": filters}):
-        for found in (result["TrainingJob"] for result in reply.get("Results", [])):
-            job = SageMakerJob.of(TRAINING, found, described=True)
-            yield job, {tag["Key"]: tag["Value"] for tag in found.get("Tags", [])}
+async def named_like_ours(aws: Aws, kind: str, noun: str = "") -> list[Resource]:
+    """List what may be ours, as a listing shows no tags. Only an endpoint is looked for whatever its age."""
+    found: list[Resource] = []
+    try:
+        async with aclosing(pages(aws, kind)) as listing:
+            async for page in listing:
+                found += (each for each in page if OUR_NAME.fullmatch(each.name))
+                if kind != Kind.ENDPOINT and page and page[-1].created_at < utcnow() - _OLDEST_LISTED:
+                    break
+    except AwsRefusal as refusal:
+        # An IAM policy may allow listing only some kinds. Those must still be swept.
+        if refusal.code != "AccessDeniedException" or f"List{kind}s" not in str(refusal):
+            raise
+        log.warning("No %s is looked for by its name, since the connection may not list them", noun or kind)
+    return found
+
+
+async def search(aws: Aws, kind: str, *conditions: Mapping[str, str]) -> AsyncGenerator[tuple[Resource, OwnerTags]]:
+    """Yield the training jobs or the endpoints that have owner tags and meet the conditions. The index lags."""
+    filters = [{"Name": f"Tags.{TAG_PREFIX}format", "Operator": "Exists"}, *conditions]
+    async for reply in replies(aws, "Search", Resource=kind, SearchExpression={"Filters": filters}):
+        for found in (result[kind] for result in reply.get("Results", [])):
+            if owned := OwnerTags.from_tags({tag["Key"]: tag["Value"] for tag in found.get("Tags", [])}):
+                yield Resource.read(kind, found, described=True), owned
 
 
 async def plan_end(aws: Aws, arn: str) -> datetime | None:

@@ -6,28 +6,20 @@ the job's region and account, and nothing is believed or stopped through a conne
 
 from __future__ import annotations
 
-import logging
-from collections.abc import AsyncIterator
-from contextlib import aclosing
-from datetime import timedelta
 from typing import Literal
 
 from mlfleet.core import secrets
-from mlfleet.core.aws.account import Aws, AwsRefusal
+from mlfleet.core.aws.account import Aws
 from mlfleet.core.aws.cloudwatch import LogGroup
-from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import OwnerTags
 from mlfleet.core.jobs.lease import JobRef
 from mlfleet.core.registry.systems import AwsPlace, JobKind, LiveJob
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import PROCESSING, TRAINING, TRANSFORM, Api
-from mlfleet.sagemaker.model import ENDED_STATUSES, LIVE_STATUSES, SageMakerJob, instances_of, secrets_in
-from mlfleet.sagemaker.request import OUR_NAME
+from mlfleet.sagemaker.model import ENDED_STATUSES, SageMakerJob, instances_of, secrets_in
+from mlfleet.sagemaker.resource import LIVE_STATUSES, Resource
 
-log = logging.getLogger(__name__)
-
-_OLDEST_LIVE = timedelta(days=30)
 _STAGES: dict[str, Literal["busy", "ending"]] = {
     "InProgress": "busy",
     "Training": "busy",
@@ -44,15 +36,15 @@ class SageMakerJobs(JobKind):
         self.noun = api.noun
 
     async def live_jobs(self, place: AwsPlace) -> list[LiveJob]:
-        tagged = _search(place.aws) if self.api is TRAINING else _list(place.aws, self.api)
-        return [_live_job(place.aws, job, owned) async for job, tags in tagged if (owned := OwnerTags.from_tags(tags))]
+        aws, kind = place.aws, self.api.kind
+        if self.api is TRAINING:  # Search knows no other kind of job.
+            live = {"Name": "TrainingJobStatus", "Operator": "In", "Value": ",".join(LIVE_STATUSES)}
+            return [self._live_job(aws, *found) async for found in hook.search(aws, kind, live)]
+        names = [each.name for each in await hook.named_like_ours(aws, kind, self.noun) if each.in_progress]
+        return [job for name in names if (job := await self._if_live(aws, await hook.read(aws, kind, name)))]
 
     async def read(self, job: JobRef) -> LiveJob | None:
-        found = await self._find(job)
-        if found is None or found.status not in LIVE_STATUSES:
-            return None
-        owner_tags = OwnerTags.from_tags(await hook.tags(aws_of(job), found.arn))
-        return _live_job(aws_of(job), found, owner_tags) if owner_tags else None
+        return await self._if_live(aws_of(job), await self._find(job))
 
     async def is_live(self, job: JobRef) -> bool | None:
         found = await self._find(job)
@@ -75,6 +67,26 @@ class SageMakerJobs(JobKind):
         found = await hook.describe(aws_of(job), job.name, self.api)
         await check_account(job, found.arn if found else None)
         return found
+
+    async def _if_live(self, aws: Aws, job: Resource | None) -> LiveJob | None:
+        if job and job.in_progress and (owner_tags := await hook.owner_tags(aws, job)):
+            return self._live_job(aws, job, owner_tags)
+        return None
+
+    def _live_job(self, aws: Aws, job: Resource, owner_tags: OwnerTags) -> LiveJob:
+        instance_type, instances = instances_of(job.description)
+        phase = job.status if job.status == "Stopping" else job.secondary or job.status
+        return LiveJob(
+            ref=reference_in(job.arn, aws, self.api.system, job.name),
+            key=job.arn,
+            owner_tags=owner_tags,
+            work_name=job.name,
+            phase=phase.replace("InProgress", "running").lower(),
+            stage=_STAGES.get(phase, "starting"),
+            detail=f"{instances} \N{MULTIPLICATION SIGN} {instance_type or 'instance'}",
+            started_at=job.created_at,
+            instances=instances,
+        )
 
 
 TRAINING_JOBS, PROCESSING_JOBS, TRANSFORM_JOBS = map(SageMakerJobs, (TRAINING, PROCESSING, TRANSFORM))
@@ -107,41 +119,3 @@ async def check_account(job: JobRef, arn: str | None = None) -> None:
             f"Cannot ask about {job.name}: it is in account {job.place['account']}, and here the connection "
             f"{aws.conn_id!r} leads to account {account}"
         )
-
-
-def _search(aws: Aws) -> AsyncIterator[tuple[SageMakerJob, dict[str, str]]]:
-    """Search's index lags: a new job can be missing, and one that has ended can linger."""
-    return hook.search(aws, {"Name": "TrainingJobStatus", "Operator": "In", "Value": ",".join(LIVE_STATUSES)})
-
-
-async def _list(aws: Aws, api: Api) -> AsyncIterator[tuple[SageMakerJob, dict[str, str]]]:
-    """Search knows only training jobs, and a listing shows no tags. So those that are named like ours are read."""
-    try:
-        async with aclosing(hook.pages(aws, api)) as pages:
-            async for page in pages:
-                for each in page:
-                    if each.status in LIVE_STATUSES and OUR_NAME.fullmatch(each.name):
-                        yield await hook.describe(aws, each.name, api) or each, await hook.tags(aws, each.arn)
-                if page and page[-1].created_at < utcnow() - _OLDEST_LIVE:
-                    return
-    except AwsRefusal as refusal:
-        # An IAM policy may allow listing only training jobs. Those must still be swept.
-        if refusal.code != "AccessDeniedException" or f"List{api.name}Jobs" not in str(refusal):
-            raise
-        log.warning("No %s is looked for, since the connection may not list them", api.noun)
-
-
-def _live_job(aws: Aws, job: SageMakerJob, owner_tags: OwnerTags) -> LiveJob:
-    instance_type, instances = instances_of(job.description)
-    phase = job.status if job.status == "Stopping" else job.secondary or job.status
-    return LiveJob(
-        ref=reference_in(job.arn, aws, job.api.system, job.name),
-        key=job.arn,
-        owner_tags=owner_tags,
-        work_name=job.name,
-        phase=phase.replace("InProgress", "running").lower(),
-        stage=_STAGES.get(phase, "starting"),
-        detail=f"{instances} \N{MULTIPLICATION SIGN} {instance_type or 'instance'}",
-        started_at=job.created_at,
-        instances=instances,
-    )

@@ -5,19 +5,18 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum, auto
 from itertools import pairwise
 from typing import Any
 
 from mlfleet.core import secrets
-from mlfleet.core.errors import WorkFailed
+from mlfleet.core.errors import FleetError, NoCapacity, WorkFailed
 from mlfleet.core.jobs.goal import JobState
 from mlfleet.core.secrets import HIDDEN, hide
 from mlfleet.sagemaker.api import APIS, PROCESSING, TRAINING, Api, find, first
+from mlfleet.sagemaker.resource import Resource
 
-LIVE_STATUSES = ("InProgress", "Stopping")
 STARTING_STATUSES = ("Starting", "Pending")
 ENDED_STATUSES = ("Completed", "Failed", "Stopped", "Deleting")
 
@@ -47,6 +46,10 @@ class Cause(StrEnum):
     QUOTA = auto()
     TICKET = auto()
 
+    @property
+    def error(self) -> type[FleetError]:
+        return NoCapacity if self in (Cause.CAPACITY, Cause.QUOTA, Cause.TICKET) else WorkFailed
+
     def is_retried(self, retry_failed_workload: bool) -> bool:
         if self in (Cause.QUOTA, Cause.TICKET):
             return False
@@ -56,33 +59,14 @@ class Cause(StrEnum):
 _BY_REASON = {"AlgorithmError": Cause.WORKLOAD, "ClientError": Cause.REQUEST, "CapacityError": Cause.CAPACITY}
 
 
-@dataclass(frozen=True, slots=True)
-class SageMakerJob:
-    """One look at a job. A listing carries no ``description``, so an ending is never taken from one."""
-
-    name: str
-    arn: str
-    created_at: datetime
-    status: str
-    secondary: str = ""
-    description: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    api: Api = field(default=TRAINING, repr=False)
-
+class SageMakerJob(Resource):
     @classmethod
-    def of(cls, api: Api, reply: Mapping[str, Any], *, described: bool) -> SageMakerJob:
-        return cls(
-            reply[api.name_key],
-            reply[f"{api.name}JobArn"],
-            reply["CreationTime"].astimezone(UTC),
-            reply[f"{api.name}JobStatus"],
-            reply.get("SecondaryStatus", ""),
-            {key: value for key, value in reply.items() if key != "ResponseMetadata"} if described else {},
-            api,
-        )
+    def of(cls, found: Resource | None) -> SageMakerJob | None:
+        return cls(**vars(found)) if found else None
 
-    def is_from(self, created_at: datetime) -> bool:
-        """Tell the job from a later one of the same name. List and Describe may round the time differently."""
-        return abs((self.created_at - created_at).total_seconds()) < 1
+    @property
+    def api(self) -> Api:
+        return next(api for api in APIS if api.kind == self.kind)
 
     @property
     def title(self) -> str:

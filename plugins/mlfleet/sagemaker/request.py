@@ -17,7 +17,7 @@ from mlfleet.core.identity import TAG_PREFIX, Owner, OwnerTags
 from mlfleet.core.inputs import config
 from mlfleet.core.inputs.arguments import is_unset
 from mlfleet.sagemaker.api import DAY, TRAINING, TRANSFORM, Api
-from mlfleet.sagemaker.model import instances_of
+from mlfleet.sagemaker.model import instances_of, resources_of
 from mlfleet.sagemaker.schema import fit_request, is_instance_type
 
 MAX_TAGS = 50
@@ -87,6 +87,13 @@ def fallback_types(value: Sequence[str] | str | None, first: str | None) -> tupl
     if names and not first:
         raise WrongRequest("fallback_instance_types: these replace the config's InstanceType, so set that")
     return tuple(name for name in dict.fromkeys(names) if name != first)
+
+
+def set_instance_type(request: Mapping[str, Any], instance_type: str) -> None:
+    resources = resources_of(request)
+    if instance_type != resources.get("InstanceType"):
+        resources["InstanceType"] = instance_type
+        resources.pop("TrainingPlanArn", None)  # A plan holds instances of one type.
 
 
 def without_parse_time(job: JobConfig) -> list[Any]:

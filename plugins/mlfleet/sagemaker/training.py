@@ -17,8 +17,9 @@ from mlfleet.core.reconcile.steps import Fail, Step, Wait
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING, first
 from mlfleet.sagemaker.goal import SageMakerGoal, Seen
-from mlfleet.sagemaker.model import LIVE_STATUSES, STARTING_STATUSES, Cause, SageMakerJob
+from mlfleet.sagemaker.model import STARTING_STATUSES, Cause, SageMakerJob
 from mlfleet.sagemaker.progress import repeat, report_changes
+from mlfleet.sagemaker.resource import LIVE_STATUSES
 
 _PENDING_SECONDS = 1800.0
 _LONGEST_PLAN = timedelta(days=365)

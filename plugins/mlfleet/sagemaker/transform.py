@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from pydantic import PrivateAttr
 
+from mlfleet.core.aws.account import AwsRefusal
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.jobs.goal import JobState
 from mlfleet.sagemaker import hook, transform_models
@@ -14,18 +17,22 @@ from mlfleet.sagemaker.api import TRANSFORM
 from mlfleet.sagemaker.goal import SageMakerGoal, Seen
 from mlfleet.sagemaker.model import SageMakerJob, redacted
 from mlfleet.sagemaker.request import job_name
+from mlfleet.sagemaker.resource import Kind
 
 
 class TransformGoal(SageMakerGoal):
     api: ClassVar = TRANSFORM
     noun: ClassVar = TRANSFORM.noun
 
-    _described_model: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _described_model: Mapping[str, Any] = PrivateAttr(default_factory=dict)
 
     async def observe(self) -> Seen:
         seen = await super().observe()
         if seen.job and (seen.state is JobState.SUCCEEDED or self.detached):
-            self._described_model = await hook.describe_model(self.place, seen.job.description["ModelName"])
+            name, model = seen.job.description["ModelName"], None
+            with suppress(AwsRefusal):
+                model = await hook.read(self.place, Kind.MODEL, name)
+            self._described_model = model.description if model else {"ModelName": name}
         return seen
 
     async def _stage(self) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -16,8 +17,7 @@ from mlfleet.core.errors import FleetError
 from mlfleet.core.identity import TAG_PREFIX, Owner
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.sagemaker import hook
-from mlfleet.sagemaker.endpoints import hook as hosting
-from mlfleet.sagemaker.endpoints.model import Kind
+from mlfleet.sagemaker.resource import Kind
 
 #: Its value is the Airflow that made the model.
 MODEL_TAG = f"{TAG_PREFIX}transform-model"
@@ -30,16 +30,16 @@ _OUR_NAME = re.compile(r"(.+-)[0-9a-f]{16}-[0-9a-f]{8}")
 
 
 async def create(aws: Aws, model: Mapping[str, Any], owner: Owner) -> None:
-    tags = [*model.get("Tags", ()), {"Key": MODEL_TAG, "Value": _maker(owner)}]
-    await hook.create_model(aws, {**model, "Tags": tags})
+    with suppress(hook.NameTaken):
+        await hook.create(aws, Kind.MODEL, model, {MODEL_TAG: _maker(owner)})
 
 
 async def delete(aws: Aws, name: str, owner: Owner) -> None:
     """Delete a model if this Airflow made it. A failure fails no task, since ``delete_old`` will find it."""
     try:
-        found = await hosting.describe(aws, Kind.MODEL, name)
-        if found and (await hook.tags(aws, found.arn)).get(MODEL_TAG) == _maker(owner):
-            await hosting.delete(aws, Kind.MODEL, name)
+        found = await hook.read(aws, Kind.MODEL, name)
+        if found and (await hook.tags(aws, found)).get(MODEL_TAG) == _maker(owner):
+            await hook.delete(aws, Kind.MODEL, name)
             task_log.info("Deleted the model %s, which was made for a transform job", name)
     except FleetError as error:
         task_log.warning("The model %s stays for now: %s", name, error)
@@ -47,13 +47,14 @@ async def delete(aws: Aws, name: str, owner: Owner) -> None:
 
 async def delete_old(aws: Aws, like: str, owner: Owner) -> None:
     """Delete some old models with the same prefix as ``like``: their tasks died, or did not wait for their jobs."""
-    wanted = {"NameContains": _OUR_NAME.sub(r"\1", like), "CreationTimeBefore": utcnow() - KEEP_AT_MOST}
-    replies = hook.replies(aws, "ListModels", SortBy="CreationTime", SortOrder="Descending", **wanted)
+    pages = hook.pages(
+        aws, Kind.MODEL, NameContains=_OUR_NAME.sub(r"\1", like), CreationTimeBefore=utcnow() - KEEP_AT_MOST
+    )
     names: list[str] = []
-    for _ in range(_PAGES_PER_SWEEP):  # A page can be empty, as the service filters it after cutting it.
-        if len(names) >= _LOOKS_PER_SWEEP or (reply := await anext(replies, None)) is None:
+    for _ in range(_PAGES_PER_SWEEP):
+        if len(names) >= _LOOKS_PER_SWEEP or (page := await anext(pages, None)) is None:
             break
-        names += filter(_OUR_NAME.fullmatch, (each["ModelName"] for each in reply["Models"]))
+        names += filter(_OUR_NAME.fullmatch, (each.name for each in page))
     for name in names[:_LOOKS_PER_SWEEP]:
         await delete(aws, name, owner)
 

@@ -1,4 +1,4 @@
-"""One listing for every job that a process waits on, where that is cheaper than describing each."""
+"""One listing for every job or endpoint that a process waits on, where that is cheaper than describing each."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from mlfleet.core.clients.watch import shared_read
 from mlfleet.core.clock import monotonic
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.api import TRAINING, Api
-from mlfleet.sagemaker.model import LIVE_STATUSES, SageMakerJob
+from mlfleet.sagemaker.model import SageMakerJob
+from mlfleet.sagemaker.resource import Resource
 
 #: A job's name and its ``CreationTime``, which says where in the listing it lies.
 Key = tuple[str, datetime]
@@ -41,15 +42,19 @@ class Budget:
         return max(self._rested_at - monotonic(), _LEAST_REST)
 
 
-def budget(aws: Aws, api: Api) -> Budget:
-    return shared(("sagemaker budget", api.system, aws.key), Budget)
+def budget(aws: Aws, system: str) -> Budget:
+    return shared(("sagemaker budget", system, aws.key), Budget)
 
 
 async def look(aws: Aws, name: str, created_at: datetime | None, api: Api = TRAINING) -> SageMakerJob | None:
-    """Return a job's present state. An ending or an absence always comes from Describe."""
+    return SageMakerJob.of(await read(aws, api.system, api.kind, name, created_at))
+
+
+async def read(aws: Aws, system: str, kind: str, name: str, created_at: datetime | None) -> Resource | None:
+    """Return its present state. An ending or an absence always comes from Describe."""
     if created_at is None:
-        return await hook.describe(aws, name, api)
-    return await shared_read(api.system, aws.key, lambda: SageMakerReader(aws, api), (name, created_at))
+        return await hook.read(aws, kind, name)
+    return await shared_read(system, aws.key, lambda: SageMakerReader(aws, system, kind), (name, created_at))
 
 
 class SageMakerReader:
@@ -59,19 +64,20 @@ class SageMakerReader:
     jobs that proved too far down are left out of later listings.
     """
 
-    def __init__(self, aws: Aws, api: Api) -> None:
+    def __init__(self, aws: Aws, system: str, kind: str) -> None:
         self._aws = aws
-        self._api = api
+        self._kind = kind
+        self._budget = budget(aws, system)
         self._too_far: set[Key] = set()
         #: The most jobs that have failed together to repay the pages down to them.
         self._too_few = 0
         self._remeasure_at = 0.0
 
-    async def read(self, key: Key) -> SageMakerJob | None:
-        budget(self._aws, self._api).spend(_REST_PER_DESCRIBE)
-        return await hook.describe(self._aws, key[0], self._api)
+    async def read(self, key: Key) -> Resource | None:
+        self._budget.spend(_REST_PER_DESCRIBE)
+        return await hook.read(self._aws, self._kind, key[0])
 
-    async def listing(self, keys: Sequence[Key]) -> Mapping[Key, SageMakerJob | None]:
+    async def listing(self, keys: Sequence[Key]) -> Mapping[Key, Resource | None]:
         # A triggerer takes on its waits in small batches, each too small to be worth paging down to. Once twice as
         # many jobs are read directly as the largest such batch had, a listing may save calls, so try it again.
         outgrown = sum(key in self._too_far for key in keys) >= 2 * self._too_few > 0
@@ -86,18 +92,18 @@ class SageMakerReader:
         too_far = [key for key in wanted.values() if reach is None or key[1] < reach]
         self._too_far.update(too_far)
         self._too_few = max(self._too_few, len(too_far))
-        return {key: job for key, job in found.items() if job.status in LIVE_STATUSES}
+        return {key: job for key, job in found.items() if job.in_progress}
 
-    async def _page_through(self, wanted: Mapping[str, Key]) -> tuple[dict[Key, SageMakerJob], int]:
+    async def _page_through(self, wanted: Mapping[str, Key]) -> tuple[dict[Key, Resource], int]:
         """Return the jobs found, newest first, and how many of them came on pages that paid for themselves."""
-        found: dict[Key, SageMakerJob] = {}
+        found: dict[Key, Resource] = {}
         spent = best_saving = worth_listing = 0
         times = [created_at for _, created_at in wanted.values()]
         between = {"CreationTimeAfter": min(times) - _MARGIN, "CreationTimeBefore": max(times) + _MARGIN}
-        async with aclosing(hook.pages(self._aws, self._api, **between)) as pages:
+        async with aclosing(hook.pages(self._aws, self._kind, **between)) as pages:
             async for page in pages:
                 spent += _PAGE_COST
-                budget(self._aws, self._api).spend(_REST_PER_PAGE)
+                self._budget.spend(_REST_PER_PAGE)
                 found |= {key: job for job in page if (key := wanted.get(job.name)) and job.is_from(key[1])}
                 if len(found) - spent >= best_saving:
                     best_saving, worth_listing = len(found) - spent, len(found)

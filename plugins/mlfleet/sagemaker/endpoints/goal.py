@@ -5,37 +5,30 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from enum import Enum, auto
 from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr
 
-from mlfleet.core.aws.account import Aws
-from mlfleet.core.clients.shared import shared, spawn
+from mlfleet.core.clients.shared import spawn
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TimedOut, TryAgain
 from mlfleet.core.identity import OwnerTags, fingerprint
-from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobState, Sighting
+from mlfleet.core.jobs.goal import JobAction, JobMemory, JobState, Sighting
 from mlfleet.core.jobs.lease import JobRef
 from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
-from mlfleet.sagemaker import inventory
-from mlfleet.sagemaker.endpoints import hook, removal, staging, watcher
-from mlfleet.sagemaker.endpoints.model import SYSTEM, Kind, Resource, size_of
+from mlfleet.sagemaker import hook, inventory, watcher
+from mlfleet.sagemaker.creating import Action, CreatingGoal
+from mlfleet.sagemaker.endpoints import removal, staging
+from mlfleet.sagemaker.endpoints.inventory import log_tail
+from mlfleet.sagemaker.endpoints.model import SYSTEM, cause_of, progress_of, serves, size_of
 from mlfleet.sagemaker.endpoints.request import EndpointRequest
 from mlfleet.sagemaker.endpoints.state import Doom, EndpointMemory, EndpointNotes
-from mlfleet.sagemaker.hook import Invalid, NameTaken, QuotaFull, side_turn
 from mlfleet.sagemaker.model import Cause, plain, without_variables
 from mlfleet.sagemaker.request import job_name
+from mlfleet.sagemaker.resource import Kind, Resource
 
 DEFAULT_LIFETIME = 4 * 3600
-
-_KEPT_ATTEMPTS = 30
-
-
-class Action(Enum):
-    STAGE = auto()
-    REMOVE = auto()
 
 
 @dataclass(frozen=True)
@@ -49,24 +42,19 @@ class Found:
 Seen = Sighting[Found]
 
 
-class EndpointGoal(JobGoal[Found]):
+class EndpointGoal(CreatingGoal[Found]):
     """It is done while the endpoint runs, so the endpoint and its ticket pass to a ``DeleteEndpointGoal``."""
 
     noun: ClassVar[str] = "endpoint"
-    unique_names: ClassVar[bool] = True
-    settle_time: ClassVar[timedelta] = hook.SETTLE_TIME
     #: A task that was marked has no output, so its teardown reads this.
     publishes_memory: ClassVar[bool] = True
 
     memory: EndpointMemory = EndpointMemory()
     notes: EndpointNotes = Field(default_factory=EndpointNotes)
-    aws: Aws = Aws()
     request: EndpointRequest = EndpointRequest()
-    fallback_types: tuple[str, ...] = ()
     #: Seconds from its Create after which the janitor deletes it.
     lifetime: float = DEFAULT_LIFETIME
     awaits_service: bool = True
-    retry_failed_workload: bool = True
 
     #: The name that this process has seen free. It is not read again while the task queues, since Create checks it.
     _free: str = PrivateAttr(default="")
@@ -90,14 +78,9 @@ class EndpointGoal(JobGoal[Found]):
     def stop_grace(self) -> timedelta:
         return removal.LONGEST_CREATION
 
-    @property
-    def place(self) -> Aws:
-        """The connection and region of the present generation, which a clear may have left behind."""
-        return self.aws.but(**self.memory.place)
-
     def size(self) -> tuple[str, int]:
         instance_type, instances = self.request.size
-        return self._fallback or instance_type or "", instances
+        return self.fallback_type or instance_type or "", instances
 
     async def job_ref(self) -> JobRef:
         return await inventory.reference(self.place, self.memory.name, SYSTEM)
@@ -111,12 +94,12 @@ class EndpointGoal(JobGoal[Found]):
         if not await self._is_ours(endpoint):
             return Sighting(JobState.FOREIGN)
         found = Found(endpoint)
-        if not memory.doom and endpoint.cause:
+        if not memory.doom and cause_of(endpoint):
             found = Found(endpoint, log=await self._log())
-        elif not memory.doom and (endpoint.serves or not self.awaits_service):
-            config = await hook.describe(self.place, Kind.CONFIG, endpoint.description["EndpointConfigName"])
+        elif not memory.doom and (serves(endpoint) or not self.awaits_service):
+            config = await hook.read(self.place, Kind.CONFIG, endpoint.description["EndpointConfigName"])
             found = Found(endpoint, dict(config.description) if config else {})
-        return Sighting(JobState.RUNNING, endpoint.progress, found, self.memory.request_hash)
+        return Sighting(JobState.RUNNING, progress_of(endpoint), found, self.memory.request_hash)
 
     def next_step(self, sighting: Seen, now: datetime) -> Step:
         """Follow the job rules, but delete where they would stop, fail or move on: an endpoint never ends by itself."""
@@ -144,7 +127,7 @@ class EndpointGoal(JobGoal[Found]):
     def judge(self, sighting: Seen, now: datetime) -> Step:
         assert sighting.job
         endpoint, config = sighting.job.endpoint, sighting.job.config
-        if self.awaits_service and not endpoint.serves:
+        if self.awaits_service and not serves(endpoint):
             return Wait(sighting.status)
         changed_at = endpoint.description["LastModifiedTime"]
         ready_at = changed_at if changed_at > endpoint.created_at else now
@@ -152,7 +135,7 @@ class EndpointGoal(JobGoal[Found]):
         result |= {
             "endpoint_arn": endpoint.arn,
             "place": {key: value for key, value in self.memory.place.items() if value is not None},
-            "startup_seconds": (ready_at - endpoint.created_at).total_seconds() if endpoint.serves else None,
+            "startup_seconds": (ready_at - endpoint.created_at).total_seconds() if serves(endpoint) else None,
             "due_at": self.memory.due_at,
             "earlier_attempts": self.memory.earlier,
             "Endpoint": endpoint.description,
@@ -169,29 +152,10 @@ class EndpointGoal(JobGoal[Found]):
             return Wait(waiting) if waiting else None
         return await super().act(action)
 
-    def turn_to_start(self) -> asyncio.Lock:
-        return shared(("sagemaker endpoint creates", self.place.key), asyncio.Lock)
-
-    async def start(self) -> Wait | None:
-        if self.terms.overdue(utcnow()):
-            return Wait(f"The deadline passed while {self.label} waited for its turn", seconds=0)
-        try:
-            await hook.create(self.place, Kind.ENDPOINT, self._requests()[Kind.ENDPOINT], self.owner_tags)
-        except NameTaken:
-            return Wait(f"Waiting for {self.label} to become visible", seconds=2)
-        except hook.ConfigNotFound:
-            if Kind.CONFIG not in self.request.parts:
-                raise
-            self.memory = self.memory.but(staged="")
-            return Wait(f"Waiting for the config of {self.label} to become visible", seconds=2)
-        except (QuotaFull, Invalid) as refusal:
-            return self._refused(refusal)
-        return None
-
     async def stop(self) -> None:
         """Raise ``TryAgain`` until nothing is left."""
-        if self._may_yet_appear(utcnow()):
-            if (endpoint := await hook.describe(self.place, Kind.ENDPOINT, self.memory.name)) is None:
+        if self._may_yet_appear():
+            if (endpoint := await hook.read(self.place, Kind.ENDPOINT, self.memory.name)) is None:
                 raise TryAgain(f"Cannot delete {self.label} until it is visible")
             await self._is_ours(endpoint)
         if waiting := await removal.remove(self.place, self.memory.name, self.terms.owner):
@@ -207,19 +171,14 @@ class EndpointGoal(JobGoal[Found]):
         """Whether the generation is an earlier try's, which this one has neither adopted nor started."""
         return self.memory.inherited is not None and not self.memory.found_free
 
-    @property
-    def _fallback(self) -> str:
-        return "".join(self.fallback_types[: self.memory.choice][-1:])
+    def _endpoint_request(self) -> dict[str, Any]:
+        return self.request.named(self.memory.name)[Kind.ENDPOINT]
 
-    def _requests(self) -> dict[str, dict[str, Any]]:
-        return self.request.named(self.memory.name, instance_type=self._fallback)
-
-    def _may_yet_appear(self, now: datetime) -> bool:
-        sent_at = None if self.memory.created_at else self.memory.started_at or self._unsure_since
-        return sent_at is not None and now < sent_at + self.settle_time
+    async def _create(self) -> None:
+        await hook.create(self.place, Kind.ENDPOINT, self._endpoint_request(), self.owner_tags.to_tags())
 
     async def _watch(self) -> Resource | None:
-        return await watcher.look(self.place, self.memory.name, self.memory.created_at)
+        return await watcher.read(self.place, SYSTEM, Kind.ENDPOINT, self.memory.name, self.memory.created_at)
 
     async def _look(self) -> Resource | None:
         memory = self.memory
@@ -227,32 +186,15 @@ class EndpointGoal(JobGoal[Found]):
         if untouched and self._free == fingerprint([memory.name, memory.place]):
             return None
         if self.notes.blocked and not (memory.started_at or memory.doom):
-            async with side_turn(self.place, "queued"):
+            async with hook.side_turn(self.place, "queued"):
                 pass
         endpoint = await self._watch()
         self._free = "" if endpoint else fingerprint([memory.name, memory.place])
         return endpoint
 
-    async def _is_ours(self, endpoint: Resource) -> bool:
-        """Say whether an endpoint is this task's. The first time that it is, remember it."""
-        memory = self.memory
-        if memory.created_at:
-            return endpoint.is_from(memory.created_at)
-        tags = await hook.owner_tags(self.place, endpoint, expected=memory.reserved)
-        if tags is None or tags.owner != self.terms.owner:
-            return False
-        self.memory = memory.but(
-            started_at=memory.started_at or utcnow(),
-            created_at=endpoint.created_at,
-            arn=endpoint.arn,
-            request_hash=tags.request_hash,
-            due_at=tags.deadline,
-        )
-        return True
-
     async def _log(self) -> str:
         try:
-            return without_variables(await hook.log_tail(self.place, self.memory.name), self.request.parts)[-4000:]
+            return without_variables(await log_tail(self.place, self.memory.name), self.request.parts)[-4000:]
         except TryAgain:
             raise
         except FleetError as error:
@@ -260,25 +202,28 @@ class EndpointGoal(JobGoal[Found]):
 
     async def _stage(self) -> Wait | None:
         try:
-            await staging.stage(self.place, self.request, self.memory.name, self._fallback, self.owner_tags)
-        except NameTaken as taken:
+            await staging.stage(self.place, self.request.on_type(self.fallback_type), self.memory.name, self.owner_tags)
+        except hook.NameTaken as taken:
             self.memory = self.memory.condemned(Doom(reason=f"Passing over {self.label}: {taken}"))
             return None
-        except Invalid as refusal:
+        except hook.Invalid as refusal:
             return self._refused(refusal)
         self.memory = self.memory.but(staged=fingerprint(self.request), size=self.size())
         return None
 
-    def _refused(self, refusal: QuotaFull | Invalid) -> Wait:
+    def _refused(self, refusal: hook.QuotaFull | hook.Invalid) -> Wait:
+        if isinstance(refusal, hook.ConfigNotFound):
+            if Kind.CONFIG not in self.request.parts:
+                raise refusal
+            self.memory = self.memory.but(staged="")
+            return Wait(f"Waiting for the config of {self.label} to become visible", seconds=2)
         instance_type = self.size()[0] or "instances"
-        if isinstance(refusal, QuotaFull) and not refusal.for_ever:
+        if isinstance(refusal, hook.QuotaFull) and not refusal.for_ever:
             if not self.notes.blocked:
                 task_log.info("%s", refusal)
             self.notes.blocked = f"Waiting for room in the account's quota of {instance_type}"
             return Wait(self.notes.blocked)
-        # The rest of the request was good enough for the first type.
-        about_type = self.fallback_types and (self.memory.choice or instance_type in str(refusal))
-        if isinstance(refusal, Invalid) and not about_type:
+        if isinstance(refusal, hook.Invalid) and not self._is_about_the_type(refusal):
             raise refusal
         lacked = any(each["cause"] == Cause.CAPACITY for each in self.memory.earlier[-self.memory.choice :])
         cause = Cause.CAPACITY if self.memory.choice and lacked else Cause.QUOTA
@@ -289,19 +234,19 @@ class EndpointGoal(JobGoal[Found]):
     def _fault_in(self, found: Found, now: datetime) -> Doom | None:
         memory, endpoint = self.memory, found.endpoint
         title, due = f"Endpoint {memory.name}", memory.due_at is not None and now >= memory.due_at
-        spent = due or memory.inherited is Restart.CLEAR_AFTER_SUCCESS or endpoint.cause is Cause.STOPPED
+        spent = due or memory.inherited is Restart.CLEAR_AFTER_SUCCESS or cause_of(endpoint) is Cause.STOPPED
         if not memory.reserved or (self._is_earlier and spent):
             return Doom(reason=f"A new endpoint takes the place of the earlier {memory.name}")
-        if endpoint.cause is Cause.STOPPED:
+        if cause_of(endpoint) is Cause.STOPPED:
             return self._deletion(now)
-        if endpoint.cause:
+        if cause_of(endpoint):
             said = without_variables(endpoint.description.get("FailureReason", "no reason given"), self.request.parts)
-            return Doom(reason=f"{title} is {endpoint.status}: {said}", cause=endpoint.cause, log=found.log)
+            return Doom(reason=f"{title} is {endpoint.status}: {said}", cause=cause_of(endpoint), log=found.log)
         if due:
             return Doom(reason=f"{title} did not serve within its lifetime", cause=Cause.TIMEOUT, timed_out=True)
         live = found.config.get(Kind.CONFIG.name_key)
         same_request = live and not self._is_earlier and memory.request_hash == self.request_hash
-        if same_request and live != self._requests()[Kind.ENDPOINT][Kind.CONFIG.name_key]:
+        if same_request and live != self._endpoint_request()[Kind.CONFIG.name_key]:
             return Doom(reason=f"{title} was updated to the config {live} by someone else", cause=Cause.STOPPED)
         return None
 
@@ -313,7 +258,7 @@ class EndpointGoal(JobGoal[Found]):
             return Doom(reason=f"Endpoint {self.memory.name} lost its ticket. {lost}", cause=Cause.TICKET)
         if isinstance(step, Fail) and not isinstance(step.error, TimedOut):
             return Doom(reason=str(step.error), cause=Cause.LOST)
-        return None if found and found.endpoint.serves else self._lateness()
+        return None if found and serves(found.endpoint) else self._lateness()
 
     def _deletion(self, now: datetime) -> Doom:
         if self.terms.overdue(now):
@@ -338,14 +283,17 @@ class EndpointGoal(JobGoal[Found]):
             return Act(f"Deleting {'' if sighting.job else 'the config and model of '}{self.label}", Action.REMOVE)
         attempt = self._attempt() | doom.record(memory.created_at, now, memory.size[1])
         fresh = self.fresh_memory(memory.generation + 1)
-        fresh = fresh.but(earlier=(*memory.earlier, attempt)[-_KEPT_ATTEMPTS:]) if doom.cause else fresh
+        fresh = fresh.after(attempt) if doom.cause else fresh
         error = doom.error(retry_failed_workload=self.retry_failed_workload)
         # Had the last try lived to see its container fail, there would be no retry. Another endpoint could hide that.
         final = memory.inherited is Restart.RETRY and doom.cause is Cause.WORKLOAD and not error.retryable
         if doom.cause is None or (self._is_earlier and not final):
             return Remember(f"Nothing is left of {self.label}", fresh)
-        untried = self.fallback_types[memory.choice :]
-        if untried and doom.cause in (Cause.CAPACITY, Cause.QUOTA) and not self.terms.overdue(now):
+        if (
+            (untried := self.untried_types)
+            and doom.cause in (Cause.CAPACITY, Cause.QUOTA)
+            and not self.terms.overdue(now)
+        ):
             return Remember(f"Trying {untried[0]} in place of {self.size()[0]}", fresh.but(choice=memory.choice + 1))
         return Fail(error.with_details(**attempt, earlier_attempts=list(memory.earlier)))
 

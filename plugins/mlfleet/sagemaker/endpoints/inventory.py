@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import logging
-from contextlib import aclosing
-from datetime import timedelta
 
-from mlfleet.core.aws.account import Aws, AwsRefusal
-from mlfleet.core.clock import utcnow
+from mlfleet.core.aws.account import Aws
+from mlfleet.core.aws.cloudwatch import LogGroup
 from mlfleet.core.errors import TryAgain
 from mlfleet.core.identity import OwnerTags
 from mlfleet.core.jobs.lease import JobRef
 from mlfleet.core.registry.systems import AwsPlace, JobKind, LiveJob
-from mlfleet.sagemaker.endpoints import hook, removal
-from mlfleet.sagemaker.endpoints.model import SYSTEM, Kind, Resource
+from mlfleet.sagemaker import hook
+from mlfleet.sagemaker.endpoints import removal
+from mlfleet.sagemaker.endpoints.model import LOG_GROUPS, SYSTEM, cause_of, serves
 from mlfleet.sagemaker.inventory import aws_of, check_account, reference_in
 from mlfleet.sagemaker.model import without_variables
-from mlfleet.sagemaker.request import OUR_NAME
+from mlfleet.sagemaker.resource import Kind, Resource
 
-log = logging.getLogger(__name__)
-
-#: An account keeps its models for years, and each hundred costs a call.
-_OLDEST_LEFTOVER = timedelta(days=30)
+_QUOTED_LINES = 25
 
 
 class Endpoints(JobKind):
@@ -33,8 +28,8 @@ class Endpoints(JobKind):
     async def live_jobs(self, place: AwsPlace) -> list[LiveJob]:
         """A listing shows no tags, and Search knows no configs. So what is named like ours and not found is read."""
         aws = place.aws
-        found = {each.name: (each, tags) async for each, tags in hook.search(aws)}
-        named = {name for kind in Kind for name in await _named_like_ours(aws, kind)}
+        found = {each.name: (each, tags) async for each, tags in hook.search(aws, Kind.ENDPOINT)}
+        named = {each.name for kind in Kind for each in await hook.named_like_ours(aws, kind)}
         rest = await asyncio.gather(*(removal.remains(aws, name) for name in sorted(named - found.keys())))
         return [_live(aws, each, tags) for each, tags in (*found.values(), *filter(None, rest)) if tags]
 
@@ -45,10 +40,10 @@ class Endpoints(JobKind):
 
     async def is_live(self, job: JobRef) -> bool | None:
         aws = await self._reach(job)
-        if await hook.describe(aws, Kind.ENDPOINT, job.name):
+        if await hook.read(aws, Kind.ENDPOINT, job.name):
             return True
         # Its config was there before it was recorded on its ticket, and no Create can succeed without that.
-        return None if await hook.describe(aws, Kind.CONFIG, job.name) else False
+        return None if await hook.read(aws, Kind.CONFIG, job.name) else False
 
     async def stop(self, job: JobRef) -> None:
         """Raise ``TryAgain`` until nothing is left, since each step of the deletion needs a call."""
@@ -57,9 +52,9 @@ class Endpoints(JobKind):
             raise TryAgain(waiting)
 
     async def log_tail(self, job: JobRef) -> str:
-        model = await hook.describe(aws_of(job), Kind.MODEL, job.name)
+        model = await hook.read(aws_of(job), Kind.MODEL, job.name)
         # Its model may have gone before its ticket, and then only its own task knows what to hide.
-        return without_variables(await hook.log_tail(aws_of(job), job.name), model.description if model else {})
+        return without_variables(await log_tail(aws_of(job), job.name), model.description if model else {})
 
     async def _reach(self, job: JobRef) -> Aws:
         await check_account(job)
@@ -69,26 +64,17 @@ class Endpoints(JobKind):
 ENDPOINTS = Endpoints()
 
 
-async def _named_like_ours(aws: Aws, kind: Kind) -> list[str]:
-    names = []
-    try:
-        async with aclosing(hook.pages(aws, kind)) as pages:
-            async for page in pages:
-                names += [each.name for each in page if OUR_NAME.fullmatch(each.name)]
-                if kind is not Kind.ENDPOINT and page and page[-1].created_at < utcnow() - _OLDEST_LEFTOVER:
-                    break
-    except AwsRefusal as refusal:
-        # A policy that was written for jobs alone must not end the sweep of those.
-        if refusal.code != "AccessDeniedException" or f"List{kind}s" not in str(refusal):
-            raise
-        log.warning("No %s is looked for by its name, since the connection may not list them", kind)
-    return names
+async def log_tail(aws: Aws, name: str) -> str:
+    """Return the last lines of one of an endpoint's containers. There is no log until a container has started."""
+    group = LogGroup(aws, LOG_GROUPS + name)
+    streams = [each for each in await group.streams("") if not each.endswith("/data-log")]
+    return "\n".join((await group.tail(streams[0])).splitlines()[-_QUOTED_LINES:]) if streams else ""
 
 
 def _live(aws: Aws, found: Resource, owner_tags: OwnerTags) -> LiveJob:
-    if found.kind is not Kind.ENDPOINT and not owner_tags.detached:
+    if found.kind != Kind.ENDPOINT and not owner_tags.detached:
         owner_tags = owner_tags.but(deadline=None)  # Its task may be queueing, and the lifetime has not begun.
-    variants = found.description.get("ProductionVariants", ()) if found.kind is Kind.ENDPOINT else ()
+    variants = found.description.get("ProductionVariants", ()) if found.kind == Kind.ENDPOINT else ()
     instances = sum(each.get("CurrentInstanceCount", 0) for each in variants)
     until = f"until {owner_tags.deadline:%Y-%m-%d %H:%M} UTC at most" if owner_tags.deadline else ""
     size = f"{instances} \N{MULTIPLICATION SIGN} instance, " * bool(instances)
@@ -98,7 +84,7 @@ def _live(aws: Aws, found: Resource, owner_tags: OwnerTags) -> LiveJob:
         owner_tags=owner_tags,
         work_name=found.name,
         phase=found.status.replace("InService", "in service").lower() or "no endpoint",
-        stage="busy" if found.serves else "ending" if found.cause else "starting",
+        stage="busy" if serves(found) else "ending" if cause_of(found) else "starting",
         detail=size + until if found.status else "only its config or model",
         started_at=found.created_at,
         instances=instances,

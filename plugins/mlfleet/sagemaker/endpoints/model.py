@@ -1,23 +1,19 @@
-"""A model, an endpoint config or an endpoint as SageMaker reports it, and what an endpoint's statuses mean."""
+"""What an endpoint's description and its config mean."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from enum import StrEnum
 from typing import Any
 
 from mlfleet.sagemaker.api import console_page
 from mlfleet.sagemaker.model import Cause
+from mlfleet.sagemaker.resource import Resource
 
 #: The ``JobRef.system`` of endpoints, and the ``job_type`` of the pool in which they queue by default.
 SYSTEM, JOB_TYPE = "sagemaker_endpoint", "inference"
 LOG_GROUPS = "/aws/sagemaker/Endpoints/"
 
-#: SageMaker refuses to delete an endpoint in these.
-_IN_PROGRESS = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 _CAUSES = {
     Cause.CAPACITY: re.compile(r"InsufficientInstanceCapacity|Unable to provision", re.I),
     Cause.WORKLOAD: re.compile(r"health check|model process exited|CannotStartContainer", re.I),
@@ -25,71 +21,26 @@ _CAUSES = {
 }
 
 
-class Kind(StrEnum):
-    """As in ``Create<kind>``, and in the order in which they are deleted."""
-
-    ENDPOINT = "Endpoint"
-    CONFIG = "EndpointConfig"
-    MODEL = "Model"
-
-    @property
-    def name_key(self) -> str:
-        return f"{self}Name"
+def serves(endpoint: Resource) -> bool:
+    """An endpoint can be InService with no instance."""
+    variants = endpoint.description.get("ProductionVariants", ())
+    starved = any(each.get("DesiredInstanceCount") and each.get("CurrentInstanceCount") == 0 for each in variants)
+    return endpoint.status == "InService" and not starved
 
 
-@dataclass(frozen=True, slots=True)
-class Resource:
-    """One look at a model, a config or an endpoint. From a listing, ``description`` is only a summary."""
+def cause_of(endpoint: Resource) -> Cause | None:
+    """Say why the endpoint will never serve, if it will not."""
+    if endpoint.status == "Deleting":
+        return Cause.STOPPED
+    if endpoint.in_progress or endpoint.status == "InService":
+        return None
+    reason = endpoint.description.get("FailureReason", "")
+    return next((cause for cause, words in _CAUSES.items() if words.search(reason)), Cause.INFRASTRUCTURE)
 
-    kind: Kind
-    description: Mapping[str, Any] = field(repr=False)
 
-    @property
-    def name(self) -> str:
-        return str(self.description[self.kind.name_key])
-
-    @property
-    def arn(self) -> str:
-        return str(self.description[f"{self.kind}Arn"])
-
-    @property
-    def created_at(self) -> datetime:
-        created: datetime = self.description["CreationTime"]
-        return created.astimezone(UTC)
-
-    def is_from(self, created_at: datetime) -> bool:
-        """Tell it from a later one of the same name. List and Describe may round the time differently."""
-        return abs((self.created_at - created_at).total_seconds()) < 1
-
-    @property
-    def status(self) -> str:
-        return str(self.description.get("EndpointStatus", ""))
-
-    @property
-    def in_progress(self) -> bool:
-        return self.status in _IN_PROGRESS
-
-    @property
-    def serves(self) -> bool:
-        """An endpoint can be InService with no instance."""
-        variants = self.description.get("ProductionVariants", ())
-        starved = any(each.get("DesiredInstanceCount") and each.get("CurrentInstanceCount") == 0 for each in variants)
-        return self.status == "InService" and not starved
-
-    @property
-    def cause(self) -> Cause | None:
-        """Why the endpoint will never serve, if it will not."""
-        if self.status == "Deleting":
-            return Cause.STOPPED
-        if self.in_progress or self.status == "InService":
-            return None
-        reason = self.description.get("FailureReason", "")
-        return next((cause for cause, words in _CAUSES.items() if words.search(reason)), Cause.INFRASTRUCTURE)
-
-    @property
-    def progress(self) -> str:
-        lacking = ", with no instance yet" if self.status == "InService" and not self.serves else ""
-        return f"Endpoint {self.name} is {self.status}{lacking}"
+def progress_of(endpoint: Resource) -> str:
+    lacking = ", with no instance yet" if endpoint.status == "InService" and not serves(endpoint) else ""
+    return f"Endpoint {endpoint.name} is {endpoint.status}{lacking}"
 
 
 def pages_of(region: str, name: str) -> dict[str, str]:

@@ -12,9 +12,9 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TryAgain
 from mlfleet.core.identity import Owner, OwnerTags
 from mlfleet.core.reconcile.goal import Terms
-from mlfleet.sagemaker.endpoints import hook
-from mlfleet.sagemaker.endpoints.model import Kind, Resource
+from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.request import OUR_NAME
+from mlfleet.sagemaker.resource import Kind, Resource
 
 #: A creation cannot be cancelled, and one that fails can take an hour to say so.
 LONGEST_CREATION = timedelta(minutes=90)
@@ -25,8 +25,8 @@ _POLL_SECONDS = 5.0
 async def remains(aws: Aws, name: str) -> tuple[Resource, OwnerTags | None] | None:
     """Return the first thing of this name that is still to be deleted, with its owner tags."""
     for kind in Kind:
-        if found := await hook.describe(aws, kind, name):
-            return found, await hook.owner_tags(aws, found, expected=bool(OUR_NAME.fullmatch(name)))
+        if found := await hook.read(aws, kind, name):
+            return found, await hook.owner_tags(aws, found, hook.SETTLE_TIME if OUR_NAME.fullmatch(name) else None)
     return None
 
 
@@ -36,9 +36,9 @@ async def remove(aws: Aws, name: str, owner: Owner) -> str:
     The config goes only after the endpoint has gone. Otherwise SageMaker may go on billing for it.
     """
     for kind in Kind:
-        if (found := await hook.describe(aws, kind, name)) is None:
+        if (found := await hook.read(aws, kind, name)) is None:
             continue
-        tags = await hook.owner_tags(aws, found, expected=True)
+        tags = await hook.owner_tags(aws, found, hook.SETTLE_TIME)
         if tags is None or tags.owner != owner:
             if kind is Kind.ENDPOINT and found.description.get("EndpointConfigName") == name:
                 return ""

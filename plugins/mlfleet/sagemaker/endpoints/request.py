@@ -11,8 +11,9 @@ from pydantic import Field
 
 from mlfleet.core.frozen import Frozen
 from mlfleet.core.inputs import config
-from mlfleet.sagemaker.endpoints.model import Kind, size_of, variants_of
+from mlfleet.sagemaker.endpoints.model import size_of, variants_of
 from mlfleet.sagemaker.request import S3Operations, fit_named, tag_conflicts
+from mlfleet.sagemaker.resource import Kind
 
 ROLE = "Model.ExecutionRoleArn"
 MODEL_DATA = tuple(
@@ -43,15 +44,21 @@ class EndpointRequest(Frozen):
     def size(self) -> tuple[str | None, int]:
         return size_of(self.parts.get(Kind.CONFIG, {}))
 
-    def named(self, name: str, *, instance_type: str = "", role_arn: str = "") -> dict[str, dict[str, Any]]:
-        """Return the requests as they are sent."""
+    def on_type(self, instance_type: str | None) -> EndpointRequest:
+        """Return the request for another instance type, if one is given."""
+        if not instance_type or instance_type == self.size[0]:
+            return self
         parts = self.parts
-        variants = variants_of(parts.get(Kind.CONFIG, {}))
-        for each in (*parts.values(), *variants):
-            each |= {kind.name_key: name for kind in Kind if each.get(kind.name_key) == _OURS}
-        for variant in variants if instance_type else ():
+        for variant in variants_of(parts.get(Kind.CONFIG, {})):
             variant["InstanceType"] = instance_type
             variant.pop("CapacityReservationConfig", None)  # A reservation holds instances of one type.
+        return self.but(text=json.dumps(parts))
+
+    def named(self, name: str, role_arn: str = "") -> dict[str, dict[str, Any]]:
+        """Return the requests as they are sent."""
+        parts = self.parts
+        for each in (*parts.values(), *variants_of(parts.get(Kind.CONFIG, {}))):
+            each |= {kind.name_key: name for kind in Kind if each.get(kind.name_key) == _OURS}
         if role_arn:
             parts[Kind.MODEL]["ExecutionRoleArn"] = role_arn
         return parts

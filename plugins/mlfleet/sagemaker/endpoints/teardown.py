@@ -15,9 +15,10 @@ from mlfleet.core.identity import Owner
 from mlfleet.core.reconcile.goal import Goal
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Notes, Step, Wait
 from mlfleet.core.registry import systems
-from mlfleet.sagemaker.endpoints import removal, watcher
-from mlfleet.sagemaker.endpoints.model import Kind, Resource
-from mlfleet.sagemaker.hook import account
+from mlfleet.sagemaker import hook, watcher
+from mlfleet.sagemaker.endpoints import removal
+from mlfleet.sagemaker.endpoints.model import SYSTEM, progress_of
+from mlfleet.sagemaker.resource import Kind, Resource
 
 
 class TeardownNotes(Notes):
@@ -49,8 +50,8 @@ class DeleteEndpointGoal(Goal[Resource | None]):
         return timedelta(minutes=1)
 
     async def observe(self) -> Resource | None:
-        notes = self.notes
-        return await watcher.look(self.aws, self.name, notes.created_at) if notes.created_at else None
+        created_at = self.notes.created_at
+        return await watcher.read(self.aws, SYSTEM, Kind.ENDPOINT, self.name, created_at) if created_at else None
 
     def decide(self, snapshot: Resource | None, now: datetime) -> Step:
         if not self.name:
@@ -63,7 +64,7 @@ class DeleteEndpointGoal(Goal[Resource | None]):
         if snapshot is None or not snapshot.in_progress:
             return Act(f"Deleting endpoint {self.name}, its config and its model", snapshot is None)
         if self.terms.overdue(now):
-            return Fail(TimedOut(f"The deadline passed. {snapshot.progress}, and the janitor will finish deleting it"))
+            return Fail(TimedOut(f"The deadline passed. {progress_of(snapshot)}; the janitor will finish deleting it"))
         return Wait(removal.waiting_for(snapshot))
 
     async def act(self, action: Any) -> Wait | None:
@@ -88,12 +89,12 @@ class DeleteEndpointGoal(Goal[Resource | None]):
     async def _identify(self) -> None:
         from mlfleet.core.airflow import installation  # Late: a matrix is planned without Airflow.
 
-        if self.arn and (reached := await account(self.aws)) != self.arn.split(":")[4]:
+        if self.arn and (reached := await hook.account(self.aws)) != self.arn.split(":")[4]:
             self.notes.refusal = f"it is {self.arn}, and the connection leads to account {reached}"
             return
         found, tags = await removal.remains(self.aws, self.name) or (None, None)
         if found and tags and await installation.owns(await installation.current(), tags.owner, self.name):
             self.notes.owner = tags.owner
-            self.notes.created_at = found.created_at if found.kind is Kind.ENDPOINT else None
+            self.notes.created_at = found.created_at if found.kind == Kind.ENDPOINT else None
         elif found:
             self.notes.refusal = f"this Airflow's EndpointOperator did not make {self.name}, so it stays"

@@ -61,12 +61,3 @@ def serving(request: Mapping[str, Any], model: str) -> dict[str, Any]:
     changed = deepcopy(dict(request))
     changed["Model"]["PrimaryContainer"] |= source
     return changed
-
-
-def on_type(request: Mapping[str, Any], instance_type: str) -> dict[str, Any]:
-    changed = deepcopy(dict(request))
-    variant = changed["EndpointConfig"]["ProductionVariants"][0]
-    if variant["InstanceType"] != instance_type:
-        variant.pop("CapacityReservationConfig", None)  # A reservation holds instances of one type.
-    variant["InstanceType"] = instance_type
-    return changed

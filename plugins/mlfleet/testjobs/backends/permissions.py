@@ -8,8 +8,7 @@ from mlfleet.core.aws.account import Aws
 from mlfleet.core.registry.permissions import Grant, bucket_arn, objects_arn, use_key
 from mlfleet.core.registry.systems import LoadedFiles
 from mlfleet.sagemaker.api import TRAINING, find
-from mlfleet.sagemaker.endpoints.permissions import endpoint_grants
-from mlfleet.sagemaker.permissions import job_grants
+from mlfleet.sagemaker.permissions import endpoint_grants, job_grants
 from mlfleet.sagemaker.request import load_config
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import SECRETS_FOLDER, JobFiles, backend_for

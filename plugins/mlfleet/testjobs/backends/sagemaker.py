@@ -23,7 +23,7 @@ from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.endpoints import request as endpoint_config
 from mlfleet.sagemaker.endpoints.goal import EndpointGoal
 from mlfleet.sagemaker.endpoints.model import JOB_TYPE, pages_of, size_of
-from mlfleet.sagemaker.request import fallback_types, load_config
+from mlfleet.sagemaker.request import fallback_types, load_config, set_instance_type
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.testjobs import runner, s3
 from mlfleet.testjobs.backends import SECRETS_FOLDER, Backend, BackendRequest, JobFiles, cloudwatch, endpoint, extended
@@ -111,9 +111,7 @@ class SageMakerBackend(Backend):
         if not planned.endpoint:
             config = _repeated(planned.config, order.instance_type) if order.instance_type else planned.config
             return self._training(planned, config, fallbacks, terms)
-        wanted = endpoint_config.load_config(
-            endpoint.on_type(planned.endpoint, order.instance_type) if order.instance_type else planned.endpoint
-        )
+        wanted = endpoint_config.load_config(planned.endpoint).on_type(order.instance_type)
         served = EndpointGoal(
             terms=terms,
             aws=self.aws,
@@ -246,13 +244,12 @@ class SageMakerBackend(Backend):
 
 
 def _repeated(config: Mapping[str, Any], instance_type: str) -> dict[str, Any]:
-    resources = config["ResourceConfig"] | {"InstanceType": instance_type}
-    if instance_type != config["ResourceConfig"]["InstanceType"]:
-        resources.pop("TrainingPlanArn", None)  # A plan holds instances of one type.
+    resources = dict(config["ResourceConfig"])
+    set_instance_type(repeated := {**config, "ResourceConfig": resources}, instance_type)
     if resources.pop("KeepAlivePeriodInSeconds", None):
         # A warm pool would give it the same, perhaps slow, hosts. It serves only jobs with the same volume.
         resources["VolumeSizeInGB"] += 1
-    return {**config, "ResourceConfig": resources}
+    return repeated
 
 
 def _prefix(name: str) -> str:

@@ -22,11 +22,12 @@ from mlfleet.core.jobs.lease import hold
 from mlfleet.core.reconcile.goal import Goal
 from mlfleet.core.reconcile.steps import Done, Fail, Memory, Notes, Part, Remember, RunParts, Step
 from mlfleet.core.registry import systems
-from mlfleet.sagemaker.endpoints import hook
+from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.endpoints.goal import EndpointGoal
-from mlfleet.sagemaker.endpoints.model import Kind
+from mlfleet.sagemaker.endpoints.model import cause_of
 from mlfleet.sagemaker.endpoints.state import EndpointMemory
 from mlfleet.sagemaker.endpoints.teardown import DeleteEndpointGoal
+from mlfleet.sagemaker.resource import Kind
 from mlfleet.sagemaker.state import SageMakerMemory
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.testjobs.matrix.endpoint import ENDPOINT_VARIABLE, STARTUP_METRIC
@@ -106,8 +107,8 @@ class ServedJobGoal(Goal[bool | None]):
     async def observe(self) -> bool | None:
         if self.memory.stage is not Stage.CHECK:
             return None
-        found = await hook.describe(self._part(Stage.SERVE).place, Kind.ENDPOINT, self.memory.endpoint.name)
-        return found is not None and found.cause is None
+        found = await hook.read(self._part(Stage.SERVE).place, Kind.ENDPOINT, self.memory.endpoint.name)
+        return found is not None and cause_of(found) is None
 
     def decide(self, snapshot: bool | None, now: datetime) -> Step:
         memory = self.memory
