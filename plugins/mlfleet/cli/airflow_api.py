@@ -6,7 +6,7 @@ import re
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import quote
 
@@ -87,7 +87,7 @@ class AirflowApi:
         if self._token_command and (refused or (response and response.is_redirect)):
             try:
                 self._token = _printed_token(self._token_command)
-            except WrongRequest as error:  # It has worked before, so its own service may be away.
+            except WrongRequest as error:  # The command has worked before, so the login service may be away.
                 raise TryAgain(str(error)) from None
             response = self._send(method, path, self._token, **options)
         elif response is None or (refused and all(self._login.values())):
@@ -155,13 +155,20 @@ class DagRun:
         body = {"dag_run_id": self.run_id, "logical_date": None, "conf": conf}
         self.api.call("POST", self.path.rpartition("/")[0], body, excused=httpx.codes.CONFLICT)
 
+    @cached_property
     def params(self) -> dict[str, Any]:
-        """Return the DAG's params, each with its default ``value`` and its ``schema``."""
-        return dict(self.api.call("GET", f"/dags/{quote(self.dag_id, safe='')}/details")["params"] or {})
+        """The DAG's params, each with its default ``value`` and its ``schema``. A DAG that cannot run is refused."""
+        dag = self.api.call("GET", f"/dags/{quote(self.dag_id, safe='')}/details", excused=httpx.codes.NOT_FOUND)
+        if dag is None:
+            raise WrongRequest(
+                f"{self.api.url} has no DAG {self.dag_id!r}; check --url and --dag, and Airflow's import errors"
+            )
+        if dag["is_paused"]:
+            raise WrongRequest(f"The DAG {self.dag_id} is paused, so a run would never start; unpause it in Airflow")
+        return dict(dag["params"] or {})
 
     def public_key(self) -> str:
-        params = self.params()
-        for param in params.values():
+        for param in self.params.values():
             if key := param.get("schema", {}).get(sealing.KEY_IN_SCHEMA):
                 return str(key)
         raise WrongRequest(
@@ -173,7 +180,7 @@ class DagRun:
         return str(self.api.call("GET", self.path)["state"])
 
     def stop(self, why: str) -> None:
-        """Mark it failed, unless it has ended or never began. Its teardowns still run."""
+        """Mark the run failed, unless it has ended or never began. Its teardowns still run."""
         run = self.api.call("GET", self.path, excused=httpx.codes.NOT_FOUND)
         if run and run["state"] in ("queued", "running"):
             self.api.call("PATCH", self.path, {"state": "failed", "note": why})
@@ -196,7 +203,7 @@ class DagRun:
 
 
 def _printed_token(command: str) -> str:
-    """Its output is never quoted, since it may be a token."""
+    """Run ``--token-command``. No error quotes its standard output, which may be a token."""
     try:
         # In a session of its own, so that the Ctrl-C which ends a run does not end the login that is needed for that.
         done = subprocess.run(  # noqa: S602

@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 from mlfleet.cli.answers import LOGIN, add_answer_options, ask
-from mlfleet.cli.following import Exit, assignments
+from mlfleet.cli.selection import assignments
 from mlfleet.core import secrets
 from mlfleet.core.errors import WrongRequest
 
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return ask(args, _conf, {"culprit": Exit.PASSED, "not the image": Exit.FAILED, "a slope": Exit.FAILED})
+    return ask(args, _conf)
 
 
 def _conf(args: argparse.Namespace) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from mlfleet.cli import selection, slurm_demo
 from mlfleet.cli.airflow_api import AirflowApi, DagRun
+from mlfleet.cli.following import DAG_ID
 from mlfleet.cli.progress import Progress
 from mlfleet.cli.up import login_variables
 from mlfleet.core.errors import WrongRequest
@@ -17,7 +18,6 @@ from mlfleet.sandbox.live import LiveAirflow
 from mlfleet.sandbox.workspace import Workspace
 from mlfleet.testjobs.run.plan import RunPlan, make_plan
 
-DAG_ID = "training_tests"
 _SETTINGS = {
     # Unpausing the DAG must not start the nightly run as well.
     "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "false",

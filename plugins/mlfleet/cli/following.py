@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import base64
+import gzip
 import os
 import secrets
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from functools import partial
-from itertools import combinations
+from itertools import combinations, count, takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self
-from urllib.parse import quote
 from xml.etree import ElementTree
 
+from mlfleet.cli import markdown
 from mlfleet.cli.airflow_api import URL_VARIABLE, AirflowApi, DagRun
 from mlfleet.cli.progress import Progress, one_line
-from mlfleet.cli.selection import assignments as assignments
 from mlfleet.core.clock import monotonic, utcnow
 from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
 from mlfleet.core.inputs.arguments import seconds
@@ -42,11 +45,12 @@ class Exit(IntEnum):
     NO_VERDICT = 3
 
 
-#: Shows and saves the report of a run that has ended, given why the command stopped it, if it did. It returns the
-#: exit code, and what the report alone does not explain.
-Conclude = Callable[[DagRun, Progress, Mapping[str, Path], str], tuple[Exit, str]]
-#: Starts a run with this conf, in a command's own way.
-Start = Callable[[argparse.Namespace, DagRun, Mapping[str, Any], Progress], None]
+#: The files that a command is to write, by the name of their option: ``junit``, ``html`` or ``markdown``.
+Files = Mapping[str, Path]
+#: Prints a run's report and returns its page for ``--markdown``. It is also given why the run was stopped, if it was.
+Show = Callable[[DagRun, Progress, Mapping[str, Any], str], str]
+#: Starts a run with this conf.
+Start = Callable[[DagRun, Mapping[str, Any], Progress], None]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +58,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--url", help=f"the address of Airflow's UI; by default {URL_VARIABLE}")
     add("--matrix", metavar="PATH", help="the matrix, from the include folder on Airflow's side")
     add("--html", type=Path, metavar="FILE", help="write the HTML report here")
+    add("--markdown", type=Path, metavar="FILE", help="write a summary for a pull request here")
     add("--dag", default=DAG_ID, metavar="ID", help=f"another suite's DAG; by default {DAG_ID}")
     add("--timeout", metavar="SECONDS", help="end the run if it takes longer")
     add("--token-command", metavar="CMD", help="a shell command that prints a token; it runs again when that expires")
@@ -61,53 +66,22 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def exit_code(report: Mapping[str, Any]) -> Exit:
-    return {"passed": Exit.PASSED, "failed": Exit.FAILED}.get(report.get("status", ""), Exit.NO_VERDICT)
+    """Go by a suite's ``status``, or by the ``answer`` of a comparison or a search."""
+    word = report.get("status") or report.get("answer")
+    if word in ("passed", "no worse", "culprit"):
+        return Exit.PASSED
+    return Exit.FAILED if word in ("failed", "worse", "not the image", "a slope") else Exit.NO_VERDICT
 
 
-def leave_junit(files: Mapping[str, Path], why: str) -> None:
-    """Write a report of one error, so that CI shows the cause where it would show the tests."""
-    if not (file := files.get("junit")) or file.exists():
-        return
-    suites = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(suites, "testsuite", name="mlfleet test", tests="1", errors="1")
-    case = ElementTree.SubElement(suite, "testcase", classname="mlfleet test", name="run")
-    error = ElementTree.SubElement(case, "error", message=printable(" ".join(why.split())))
-    error.text = "\n".join(map(printable, why.splitlines()))
-    ElementTree.ElementTree(suites).write(file, encoding="utf-8", xml_declaration=True)
+def guarded(args: argparse.Namespace, work: Callable[[Files, Interruption], tuple[Exit, str]]) -> int:
+    """Do a command's work, and turn whatever ends it into an exit code.
 
-
-def follow_run(
-    args: argparse.Namespace,
-    dag_id: str,
-    conf: Callable[[argparse.Namespace], dict[str, Any]],
-    conclude: Conclude,
-    outputs: Sequence[str],
-    on_trouble: Callable[[Mapping[str, Path], str], None] = lambda files, why: None,
-    start: Start = lambda args, run, conf, progress: run.start(conf),
-) -> int:
-    """Start a run, show it until it ends, and return the command's exit code.
-
-    :param outputs: the options that name a file to write.
-    :param on_trouble: is given those files, and what the command is about to say went wrong.
+    :param work: returns the exit code, and what went wrong that the report alone does not explain.
     """
-
-    def work(files: Mapping[str, Path], interruption: Interruption) -> tuple[Exit, str]:
-        return _run(args, dag_id, conf(args), start, conclude, files, interruption)
-
-    return guarded(args, work, outputs, on_trouble)
-
-
-def guarded(
-    args: argparse.Namespace,
-    work: Callable[[Mapping[str, Path], Interruption], tuple[Exit, str]],
-    outputs: Sequence[str],
-    on_trouble: Callable[[Mapping[str, Path], str], None],
-) -> int:
-    """Do a command's work, and turn whatever ends it into an exit code."""
-    files: dict[str, Path] = {}
+    files: Files = {}
     with Interruption() as interruption:
         try:
-            files = _emptied({kind: file for kind in outputs if (file := getattr(args, kind))})
+            files = _emptied({kind: file for kind in ("junit", "html", "markdown") if (file := vars(args).get(kind))})
             code, why = work(files, interruption)
         except FleetError as error:
             code, why = Exit.WRONG_REQUEST if isinstance(error, WrongRequest) else Exit.NO_VERDICT, str(error)
@@ -115,7 +89,7 @@ def guarded(
             traceback.print_exc()
             code, why = Exit.NO_VERDICT, f"The command broke: {error!r}"
         if why:
-            on_trouble(files, why)
+            _leave_cause(files, why)
             for line in why.splitlines():
                 print(f"mlfleet {args.command}: {one_line(line)}", file=sys.stderr)
     return 128 + interruption.number if interruption.number else code
@@ -144,15 +118,17 @@ class Interruption:
             self.api.patience = 0 if self.insists else min(self.api.patience, _STOP_PATIENCE_SECONDS)
 
 
-def _run(
+def follow_run(
     args: argparse.Namespace,
     dag_id: str,
-    conf: Mapping[str, Any],
-    start: Start,
-    conclude: Conclude,
-    files: Mapping[str, Path],
+    conf_of: Callable[[argparse.Namespace], dict[str, Any]],
+    show: Show,
+    files: Files,
     interruption: Interruption,
+    start: Start = lambda run, conf, progress: run.start(conf),
 ) -> tuple[Exit, str]:
+    """Start a run, show it until it ends, and save its report. This is ``guarded``'s work."""
+    conf = conf_of(args)
     progress = Progress(to_stderr=getattr(args, "json", False))
     timeout = float("inf") if args.timeout is None else seconds("--timeout", args.timeout)
     if not (url := args.url or os.environ.get(URL_VARIABLE)):
@@ -161,21 +137,24 @@ def _run(
     warn = partial(progress.say, "airflow", style="yellow")
     api = AirflowApi(url, os.environ, patience=patience, warn=warn, token_command=args.token_command)
     interruption.api = api
+    dag_run = DagRun(api, dag_id, f"ci__{utcnow():%Y-%m-%dT%H:%M:%S}_{secrets.token_hex(4)}")
+    # Airflow accepts any conf. An older copy of the DAG would test the wrong image, and pass.
+    if unknown := sorted(conf.keys() - dag_run.params.keys()):
+        raise WrongRequest(f"The DAG {dag_id} has no param {unknown[0]!r}; update it from the one in 'mlfleet init'")
     # With its own time limit the run also ends if this command is killed. An older copy of the DAG has none.
-    if "time_limit" in _checked_params(api, dag_id, conf) and args.timeout is not None:
-        conf = {**conf, "time_limit": timeout}
+    if "time_limit" in dag_run.params and args.timeout is not None:
+        conf["time_limit"] = timeout
     if interruption.number:
         return Exit.NO_VERDICT, "Interrupted before anything was started"
-    dag_run = DagRun(api, dag_id, f"ci__{utcnow():%Y-%m-%dT%H:%M:%S}_{secrets.token_hex(4)}")
     accepted = False
     try:
-        start(args, dag_run, conf, progress)
+        start(dag_run, conf, progress)
         accepted = True
         progress.say("run", dag_run.link)
         stopped = _follow(dag_run, progress, interruption, timeout, args.command)
         if progress.refusal and not stopped:
             return Exit.WRONG_REQUEST, progress.refusal
-        return conclude(dag_run, progress, files, stopped)
+        return _conclude(dag_run, progress, show, files, stopped)
     except FleetError as error:
         if isinstance(error, WrongRequest) and not accepted:
             raise
@@ -198,16 +177,17 @@ def _emptied(files: dict[str, Path]) -> dict[str, Path]:
     return files
 
 
-def _checked_params(api: AirflowApi, dag_id: str, conf: Mapping[str, Any]) -> Mapping[str, Any]:
-    dag = api.call("GET", f"/dags/{quote(dag_id, safe='')}/details", excused=404)
-    if dag is None:
-        raise WrongRequest(f"{api.url} has no DAG {dag_id!r}; check --url and --dag, and Airflow's import errors")
-    if dag["is_paused"]:
-        raise WrongRequest(f"The DAG {dag_id} is paused, so a run would never start; unpause it in Airflow")
-    # Airflow accepts any conf. An older copy of the DAG would test the wrong image, and pass.
-    if unknown := sorted(conf.keys() - (dag["params"] or {}).keys()):
-        raise WrongRequest(f"The DAG {dag_id} has no param {unknown[0]!r}; update it from the one in 'mlfleet init'")
-    return dict(dag["params"] or {})
+def _leave_cause(files: Files, why: str) -> None:
+    """Put the cause in each file that got no report, so that CI shows it where it would show the tests."""
+    if (page := files.get("markdown")) and not page.exists():
+        page.write_text(markdown.without_report(why), encoding="utf-8")
+    if (file := files.get("junit")) and not file.exists():
+        suites = ElementTree.Element("testsuites")
+        suite = ElementTree.SubElement(suites, "testsuite", name="mlfleet test", tests="1", errors="1")
+        case = ElementTree.SubElement(suite, "testcase", classname="mlfleet test", name="run")
+        error = ElementTree.SubElement(case, "error", message=printable(" ".join(why.split())))
+        error.text = "\n".join(map(printable, why.splitlines()))
+        ElementTree.ElementTree(suites).write(file, encoding="utf-8", xml_declaration=True)
 
 
 def _follow(run: DagRun, progress: Progress, interruption: Interruption, timeout: float, command: str) -> str:
@@ -230,3 +210,41 @@ def _pause(until: Callable[[], bool]) -> None:
     wake_at = monotonic() + POLL_SECONDS
     while not until() and monotonic() < wake_at:
         time.sleep(0.05)
+
+
+def _conclude(run: DagRun, progress: Progress, show: Show, files: Files, stopped: str) -> tuple[Exit, str]:
+    """Show and save the report of a run that has ended. ``stopped`` is why this command stopped it, if it did."""
+    if newer := run.xcom("supersede", "superseded_by"):
+        stopped = stopped or f"Superseded by the newer run {newer}"
+    elif limit := run.xcom("supersede", "overdue_after"):
+        stopped = stopped or f"The run was stopped after {limit:g} s"
+    if not (result := run.xcom("report")):
+        failures = (run.xcom(task_id, "outcome") or {} for task_id in ("plan", "supersede", "report"))
+        failure = next((each["message"] for each in failures if "message" in each), "The run left no report")
+        return Exit.NO_VERDICT, f"{stopped or failure}: {run.link}"
+    if not isinstance(result, Mapping):
+        return Exit.NO_VERDICT, "An XCom backend hides the report from the REST API; upgrade mlfleet in Airflow"
+    why = "" if exit_code(result) is Exit.PASSED else stopped
+    page = show(run, progress, result, why)
+    for kind, file in files.items():
+        text = page if kind == "markdown" else str(run.xcom("report", kind))
+        # An earlier release gives an XCom backend's address in place of the file.
+        if kind != "markdown" and not text.lstrip().startswith("<"):
+            return Exit.NO_VERDICT, f"The report task published no {kind} that can be read; upgrade mlfleet in Airflow"
+        if kind != "junit" or not _save_junit_from_parts(run, file):
+            file.write_text(text, encoding="utf-8", errors="replace")
+    progress.console.print(f"Report: {files.get('html', result['html_uri'])}", soft_wrap=True)
+    return Exit.NO_VERDICT if why else exit_code(result), why
+
+
+def _save_junit_from_parts(run: DagRun, file: Path) -> bool:
+    """A file with too many cases for one XCom is also published whole: gzipped, cut, and in base64."""
+    with tempfile.TemporaryFile() as packed:
+        for part in takewhile(bool, (run.xcom("report", f"junit_part_{number}") for number in count())):
+            packed.write(base64.b64decode(part))
+        if not packed.tell():
+            return False
+        packed.seek(0)
+        with gzip.GzipFile(fileobj=packed, mode="rb") as whole, file.open("wb") as saved:
+            shutil.copyfileobj(whole, saved)
+    return True

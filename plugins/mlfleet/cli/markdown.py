@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from mlfleet.cli.progress import metrics_of
 from mlfleet.core.text import printable
 
 #: GitHub refuses a comment of more than 65,536 characters.
 _MAX_LENGTH = 60_000
 _MAX_TEXT = 1000
-_TITLES = {"passed": "passed", "failed": "failed"}
 
 
 def summary(result: Mapping[str, Any], link: str, notices: Sequence[str]) -> str:
@@ -20,7 +20,7 @@ def summary(result: Mapping[str, Any], link: str, notices: Sequence[str]) -> str
     cost = [] if result.get("cost") is None else [f"cost {result['cost']:,.2f}"]
     variables = [_code(f"{name}={value}", 200) for name, value in result.get("variables", {}).items()]
     facts = " · ".join([result["summary"], *cost, *variables[:20], f"[The run]({quote(link, safe=':/%')})"])
-    head = [f"### Training tests: {_TITLES.get(result['status'], 'no verdict')}", facts, *map(_notice, notices)]
+    head = [f"### Training tests: {result['status']}", facts, *map(_notice, notices)]
     tests = sorted(result["tests"], key=lambda test: (not test["fails_the_run"], test["verdict"] == "passed"))
     troubled, passed, room = list[str](), list[str](), _MAX_LENGTH - sum(map(len, head))
     for test in tests:
@@ -45,18 +45,14 @@ def without_report(why: str) -> str:
 
 def _trouble(test: Mapping[str, Any]) -> Iterator[str]:
     yield f"**{test['verdict'].capitalize()}**{' (in quarantine)' * test['quarantine']}: {_code(test['name'])}"
-    for text in filter(None, [test["reason"], *test.get("notes", ()), _metrics(test)]):
+    for text in filter(None, [test["reason"], *test.get("notes", ()), metrics_of(test)]):
         yield f"- {_code(text)}"
 
 
 def _row(test: Mapping[str, Any]) -> str:
-    cells = (test["name"], _metrics(test), " ".join(test.get("notes", ())))
+    cells = (test["name"], metrics_of(test), " ".join(test.get("notes", ())))
     # A table is cut into cells before its code spans are read.
     return "| " + " | ".join(_code(cell).replace("|", "\N{BROKEN BAR}") for cell in cells) + " |"
-
-
-def _metrics(test: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {'none' if value is None else f'{value:.6g}'}" for name, value in test["metrics"].items())
 
 
 def _notice(text: str) -> str:

@@ -72,9 +72,8 @@ class Progress:
             colour = "green" if passed else "red" if test["fails_the_run"] else "yellow"
             verdict = test["verdict"] + " on retry" * bool(test.get("passed_on_retry"))
             queued = "" if test["queue_seconds"] is None else str(timedelta(seconds=round(test["queue_seconds"])))
-            metrics = (f"{key} {'none' if value is None else f'{value:.6g}'}" for key, value in test["metrics"].items())
             cells = (Text(name), Text(verdict + " (quarantine)" * test["quarantine"], colour), Text(queued))
-            table.add_row(*cells, Text(", ".join(map(one_line, metrics))))
+            table.add_row(*cells, Text(one_line(metrics_of(test))))
             said = [test["reason"]] * (not passed) + test.get("notes", [])
             remarks += [Text.assemble((f"{name}: ", colour), one_line(each)) for each in said]
         self.console.print("", table, "", sep="\n")
@@ -93,6 +92,10 @@ class Progress:
         if index >= len(self._names):
             self._names = run.xcom("plan", "names") or ()
         return self._names[index] if 0 <= index < len(self._names) else task_id
+
+
+def metrics_of(test: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {'none' if value is None else f'{value:.6g}'}" for name, value in test["metrics"].items())
 
 
 def one_line(text: str) -> str:

@@ -8,13 +8,14 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from mlfleet import project
 from mlfleet.cli import selection
-from mlfleet.cli.following import Exit, Interruption, exit_code, guarded, leave_junit
+from mlfleet.cli.following import Exit, Files, Interruption, exit_code, guarded
 from mlfleet.cli.progress import Progress
 from mlfleet.core import secrets
 from mlfleet.core.clock import utcnow
@@ -45,10 +46,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return guarded(args, lambda files, interruption: _run(args, files, interruption), ("junit", "html"), leave_junit)
+    return guarded(args, partial(_run, args))
 
 
-def _run(args: argparse.Namespace, files: Mapping[str, Path], interruption: Interruption) -> tuple[Exit, str]:
+def _run(args: argparse.Namespace, files: Files, interruption: Interruption) -> tuple[Exit, str]:
     matrix, origin = load_matrix(args.matrix, selection.variables(args), local=True)
     secrets.learn(matrix.hidden)
     picked, sources, progress = matrix.pick(args.tests, args.tag), Sources(), Progress()

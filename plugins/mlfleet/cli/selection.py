@@ -1,4 +1,4 @@
-"""The options by which ``plan``, ``run`` and ``demo`` choose tests from the project in the working folder."""
+"""The options by which ``test``, ``plan``, ``run`` and ``demo`` choose a matrix's tests."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.project import MATRIX_FILE
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser, *, local: bool = True) -> None:
+    """:param local: the matrix is in the working folder, and not on Airflow's side."""
     add = parser.add_argument
     add("tests", nargs="*", metavar="TEST", help="the tests to choose; all by default")
-    add("--matrix", default=MATRIX_FILE, metavar="PATH", help=f"the matrix, from ./include; by default {MATRIX_FILE}")
+    if local:
+        add("--matrix", default=MATRIX_FILE, metavar="PATH", help="the matrix, from ./include; by default %(default)s")
     add("--tag", action="append", default=[], help="choose the tests that have this tag; may be repeated")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="override one of the matrix's variables")
 

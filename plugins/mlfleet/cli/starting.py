@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import base64
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,17 +18,17 @@ from mlfleet.core.text import first_few
 from mlfleet.testjobs.matrix import checkout
 from mlfleet.testjobs.matrix.model import as_variables
 
-#: What ``--again`` takes over. With the earlier run's supersede key it would end the run of a newer push.
+#: The params that ``--again`` takes over. Not ``supersede``: with that key, the repeat would end a newer push's run.
 _REPEATED = ("tests", "tags", "matrix")
 
 
-def start(args: argparse.Namespace, run: DagRun, conf: Mapping[str, Any], progress: Progress) -> None:
-    if args.again:
+def start(run: DagRun, conf: Mapping[str, Any], progress: Progress) -> None:
+    if "again" in conf:
         conf = _like_earlier(DagRun(run.api, run.dag_id, conf["again"]), conf)
-    if not args.upload:
+    if "upload" not in conf:
         run.start(conf)
         return
-    name = conf.get("matrix") or run.params()["matrix"]["value"]
+    name = conf.get("matrix") or run.params["matrix"]["value"]
     packed = checkout.pack(_include(), name, conf.get("variables", {}), conf.get("tests"), conf.get("tags"))
     for warning in packed.warnings:
         progress.say("upload", warning, "yellow")
