@@ -53,6 +53,43 @@ def test_a_definition_is_what_the_matrix_says_of_the_jobs_inputs(changes, parts)
     assert [part for part in before if before[part] != after[part]] == parts
 
 
+SERVED = {"image": "serve", "instance_type": "ml.m5.large"}
+
+
+@pytest.mark.parametrize(
+    ("plain", "respelled"),
+    [
+        ({"needs": "train"}, {"needs": ["train"]}),
+        ({"needs": "train"}, {"needs": " train "}),
+        ({"needs": "7"}, {"needs": 7}),
+        ({"needs": "${base}"}, {"needs": ["${base}"]}),
+        ({}, {"hyperparameters": {"tag": None}}),
+        ({"endpoint": SERVED | {"environment": {"A": "1"}}}, {"endpoint": SERVED | {"environment": {"A": 1}}}),
+    ],
+)
+def test_another_spelling_of_a_test_keeps_its_history_and_its_arguments(plain, respelled):
+    def load(fields):
+        defaults = matrix()["defaults"] | {"hyperparameters": {"tag": "${tag}"}, "script": "digits/train.py"}
+        tests = {"name": "train"}, {"name": "7"}, {"name": "one"} | fields
+        return load_matrix(matrix(*tests, defaults=defaults, variables={"tag": "1.10", "base": "train"}))[0].tests[-1]
+
+    assert load(respelled) == load(plain)
+
+
+def test_the_digests_of_a_definition_stay_those_in_stored_histories():
+    endpoint = SERVED | {"environment": {"A": "1", "B": "${tag}", "C": None}}
+    test = {"name": "one", "needs": "train", "endpoint": endpoint, "channels": {"extra": None}} | WRITTEN
+    defaults = matrix()["defaults"] | {"channels": {"extra": "s3://data/${tag}"}}
+    loaded, _ = load_matrix(matrix({"name": "train"}, test, defaults=defaults, variables={"tag": "a"}))
+    assert loaded.tests[1].definition == {
+        "channels": "6eef24d9",
+        "endpoint": "e1d88b8f",
+        "environment": "c73dd9fc",
+        "hyperparameters": "9d3c4191",
+        "needs": "80d5b9c7",
+    }
+
+
 def test_stored_history_goes_to_the_first_definition_and_another_has_its_own_series(suite, command, tmp_path):
     suite.seed(STEADY)
     assert night(suite, 100, document=BIG)["notes"] == []

@@ -49,7 +49,7 @@ def normal_name(value: Any) -> Any:
     return unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else value
 
 
-def _one_name(value: Any) -> Any:
+def one_name(value: Any) -> Any:
     if isinstance(value, list | tuple):
         if len(value) != 1:
             raise ValueError("give the name of one test, whose model this one gets")
@@ -325,7 +325,7 @@ class MatrixEntry(Defaults):
 
     name: Annotated[Name, AfterValidator(_filled_in)]
     """Names must differ. With axes, each test's name gets its values."""
-    needs: Annotated[str, Field(max_length=200), BeforeValidator(_one_name), AfterValidator(_filled_in)] | None = None
+    needs: Annotated[str, Field(max_length=200), BeforeValidator(one_name), AfterValidator(_filled_in)] | None = None
     """The test that runs first, and whose model is this one's channel model. The axes that they share must match."""
     endpoint: Endpoint | None = None
 

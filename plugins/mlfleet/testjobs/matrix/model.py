@@ -25,6 +25,7 @@ from mlfleet.testjobs.matrix.fields import (
     MatrixSettings,
     Variables,
     normal_name,
+    one_name,
 )
 
 MAX_TESTS = 500
@@ -208,7 +209,7 @@ def _cells(
             filled = config.validate(_Filled, given, origin)
             fields = filled.tests[number].with_defaults(filled.defaults)
             if fields["script"]:
-                typed = (shared.get("hyperparameters") or {}) | (written.get("hyperparameters") or {})
+                typed = _as_typed("hyperparameters", inherited, written)
                 arguments = fields["hyperparameters"].items()
                 fields["hyperparameters"] = {name: kept_as_text(typed[name], text) for name, text in arguments}
             family, fields["name"] = fields["name"], normal_name(cell_name(written["name"], fields["name"], cell))
@@ -216,20 +217,32 @@ def _cells(
                 raise WrongRequest(
                     f"{origin}: tests[{number}].axes: a cell's name is over 200 characters; shorten them"
                 )
-            definition = _definition(fields, shared, written)
+            definition = _definition(fields, inherited, written)
             yield number, Cell.model_construct(**fields, family=family, axis_values=cell, definition=definition)
 
 
 def _definition(fields: Mapping[str, Any], shared: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, str]:
-    digests = {}
-    for part in ("hyperparameters", "environment", "channels"):
-        typed = (shared.get(part) or {}) | (written.get(part) or {})
-        templates = {name: value for name, value in typed.items() if "${" in str(value)}
-        digests[part] = fingerprint({name: templates.get(name, value) for name, value in fields[part].items()}, 8)
+    """Histories store these digests, so they must not change. Two spellings of one test must give the same ones."""
+    digests = {
+        part: fingerprint(_with_templates(fields[part], _as_typed(part, shared, written)), 8)
+        for part in ("hyperparameters", "environment", "channels")
+    }
     if endpoint := fields.get("endpoint"):
-        # Its image is what the test is about, and its type is in the series' key.
-        digests["endpoint"] = fingerprint([endpoint.instances, written["endpoint"].get("environment") or {}], 8)
-    return digests | ({"needs": fingerprint(written["needs"], 8)} if fields.get("needs") else {})
+        # The endpoint's image is what the test is about, and its instance type is in the series' key.
+        environment = _with_templates(endpoint.environment, _as_typed("environment", written["endpoint"]))
+        digests["endpoint"] = fingerprint([endpoint.instances, environment], 8)
+    return digests | ({"needs": fingerprint(str(one_name(written["needs"])), 8)} if fields.get("needs") else {})
+
+
+def _as_typed(part: str, *layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge one mapping of the defaults and of a test, as the file has them. An empty value keeps the default."""
+    return {name: value for layer in layers for name, value in (layer.get(part) or {}).items() if value is not None}
+
+
+def _with_templates(values: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Put each ``${name}`` back in place of its value."""
+    templates = {name: value for name, value in typed.items() if "${" in str(value)}
+    return {name: None if value is None else templates.get(name, value) for name, value in values.items()}
 
 
 def _is_template(value: Any) -> bool:
