@@ -1,13 +1,16 @@
 """The shipped DAG file, parsed beside all sorts of matrices."""
 
 import json
+import os
 import socket
+import tracemalloc
 
 import pytest
 from airflow.dag_processing.dagbag import DagBag
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.testjobs import suite_dag
+from mlfleet.testjobs.matrix.catalogue import scheduled_matrices
 from mlfleet.testjobs.matrix.model import load_matrix
 from tests.programs import ROOT
 from tests.testjobs.samples import matrix
@@ -65,6 +68,20 @@ def test_each_scheduled_matrix_gets_a_dag_and_a_broken_one_harms_no_other(parse)
     assert sorted(broken) == ["cut.yaml", "typo.yaml", "wrong.yaml"]
     assert all(cron(dag) and name in dag.description and name in dag.doc_md for name, dag in broken.items())
     assert "schedule: give five cron fields" in broken["wrong.yaml"].description
+
+
+@pytest.mark.timeout(20)
+def test_data_beside_the_matrices_is_not_read_whole(tmp_path):
+    with (tmp_path / "rows.json").open("wb") as file:
+        file.truncate(64 << 20)
+    tracemalloc.start()
+    try:
+        assert scheduled_matrices(tmp_path, besides="a.yaml") == {}
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+    os.mkfifo(tmp_path / "pipe.json")
+    assert scheduled_matrices(tmp_path, besides="a.yaml") == {}
 
 
 @pytest.mark.parametrize(

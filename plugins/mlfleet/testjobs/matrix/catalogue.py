@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.inputs import config
+from mlfleet.core.inputs import config, documents
 from mlfleet.testjobs.matrix.fields import cron_expression
 from mlfleet.testjobs.matrix.model import Matrix, load_matrix
 
@@ -50,7 +50,7 @@ def _schedule_of_broken(path: Path, usual: str | None) -> str | None:
     except ValueError:
         return _NIGHTLY
     except WrongRequest:
-        return usual or (_NIGHTLY if path.is_file() and b"schedule" in path.read_bytes() else None)
+        return usual or (_NIGHTLY if _mentions(path, b"schedule") else None)
 
 
 def matrices(folder: Path) -> dict[str, Matrix | WrongRequest]:
@@ -69,4 +69,12 @@ def _load(path: Path, modified_at: int) -> Matrix | WrongRequest | None:
         return load_matrix(path)[0] if "tests" in config.read(path, path.name)[0] else None
     except WrongRequest as error:
         # A file that cannot even be parsed may have been a matrix. Its text is the only clue.
-        return error if b"tests" in path.read_bytes() else None
+        return error if _mentions(path, b"tests") else None
+
+
+def _mentions(path: Path, word: bytes) -> bool:
+    """Search no more than a matrix may hold: the file may be a large data set, and every DAG parse comes here."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return word in file.read(documents.MAX_BYTES)
