@@ -13,7 +13,7 @@ from rich.table import Table
 from mlfleet.cli import slurm_demo
 from mlfleet.core.clock import monotonic
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.inputs.config import unknown_key
+from mlfleet.core.text import suggestion
 from mlfleet.sandbox.drills.catalogue import ALL_DRILLS, DRILLS, Subject
 from mlfleet.sandbox.drills.clusters.catalogue import Mishap
 from mlfleet.sandbox.drills.endpoints.catalogue import EndpointCase, EndpointMishap
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     known = _CLUSTER_NAMES if args.clusters else _ENDPOINT_NAMES if args.endpoints else _NAMES
     for name in args.drills:
         if name not in known:
-            raise WrongRequest(unknown_key(name, known).replace("key", "drill"))
+            raise WrongRequest(f"unknown drill {name!r}; {suggestion(name, known)}")
     console = Console(markup=False, highlight=False)
     console.width = max(console.width, 130)
     with Workspace(Path.cwd(), "drill") as workspace:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,18 +15,18 @@ from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import fingerprint
-from mlfleet.core.text import printable, table
+from mlfleet.core.text import printable, suggestion, table
+from mlfleet.project import MATRIX_FILE
 from mlfleet.testjobs.history.records import MetricRecord
 from mlfleet.testjobs.history.rule import WINDOW
 from mlfleet.testjobs.history.series import Point, Series
 from mlfleet.testjobs.history.store import History
 from mlfleet.testjobs.matrix.catalogue import matrices
-from mlfleet.testjobs.matrix.fields import normal_name
 from mlfleet.testjobs.matrix.model import Matrix, load_matrix
+from mlfleet.testjobs.matrix.values import normal_name
 from mlfleet.testjobs.publish.report import number
 
 _PATIENCE_SECONDS = 60
-_MATRIX = "training_tests.yaml"
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -36,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("test", nargs="?", metavar="TEST", help="show this test's runs; by default, a line for each test's metrics")
     add("accepted", nargs="?", metavar="accept TEST", help="make the present level of its metrics the baseline")
-    add("--matrix", metavar="PATH", help=f"default: {_MATRIX}, or else the one in the include folder that has TEST")
+    add("--matrix", metavar="PATH", help=f"default: {MATRIX_FILE}, or else the one that has TEST")
     add("--artifacts", metavar="S3_URI", help="that folder itself, in place of a matrix")
     add("--region", help="default: the AWS SDK's")
     add("--json", action="store_true", help="print JSON instead of a table")
@@ -83,9 +82,9 @@ def _matrix_with(name: str | None) -> str:
         for path, matrix in (matrices(settings.include_folder()) if name else {}).items()
         if isinstance(matrix, Matrix) and any(name in (test.name, test.family) for test in matrix.tests)
     ]
-    if len(found) > 1 and _MATRIX not in found:
+    if len(found) > 1 and MATRIX_FILE not in found:
         raise WrongRequest(f"{' and '.join(found)} each have a test {name!r}; choose one with --matrix")
-    return found[0] if len(found) == 1 else _MATRIX
+    return found[0] if len(found) == 1 else MATRIX_FILE
 
 
 def _series_of(name: str, series: Sequence[Series], matrix: Matrix | None) -> list[Series]:
@@ -94,8 +93,7 @@ def _series_of(name: str, series: Sequence[Series], matrix: Matrix | None) -> li
     cells = {test.name for test in matrix.tests if test.family == name} if matrix else set()
     if found := [each for each in series if each.key.name in cells or name in (each.key.name, each.runs[-1].family)]:
         return found
-    nearest = difflib.get_close_matches(name[:100], {each.key.name for each in series}, n=1, cutoff=0.4)
-    hint = f"did you mean {nearest[0]!r}?" if nearest else "'mlfleet history' lists those that it has"
+    hint = suggestion(name, sorted({each.key.name for each in series}))
     raise WrongRequest(f"the history has no test {name[:100]!r}; {hint}")
 
 

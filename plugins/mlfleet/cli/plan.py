@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     except WrongRequest as error:
         print(f"mlfleet plan: {error}", file=sys.stderr)
         return _WRONG_REQUEST
-    described = secrets.hide_in(_described(plan), plan.matrix.hidden)
+    described = secrets.with_texts(_described(plan), secrets.hide)
     print(json.dumps(described, indent=1) if args.json else "\n".join(map(printable, _lines(described))))
     return 0
 
@@ -71,12 +71,11 @@ def _test(plan: RunPlan, cell: Cell, planned: PlannedTest) -> Json:
     machines, jobs = machines_of(cell, planned), most_jobs(planned.test, plan.matrix)
     hours, cost = sum(each.hours for each in machines), total(each.cost(plan.matrix.prices) for each in machines)
     count, source = sum(jobs.values()), plan.sources.find(cell.script, cell.source) if cell.script else None
-    resharded = {"train": plan.matrix.reshard.output} if plan.matrix.reshard else {}
     return cell.model_dump(mode="json", exclude={"axes", "exclude", "definition"}) | {
         "image": cell.image if cell.endpoint else planned.test.image,
         "source": source and str(source.folder),
         "source_files": source and len(source.listing.members),
-        "channels": {name: place for name, place in (resharded | cell.channels).items() if place},
+        "channels": cell.inputs(plan.matrix.outputs.get("reshard.output")),
         "metrics": {name: each.model_dump(exclude_defaults=True) for name, each in cell.metrics.items()},
         "slurm": cell.slurm.model_dump() if cell.runs_on == "slurm" else None,
         "machines": [vars(each) for each in machines],

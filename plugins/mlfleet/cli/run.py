@@ -60,7 +60,7 @@ def _run(args: argparse.Namespace, files: Files, interruption: Interruption) -> 
     folders = {name: _channel_folder(name, text) for name, text in given.items()}
     check_folders(matrix, folders)
     with prefixed(f"{origin}: "):
-        tests = local_tests(matrix, picked, sources, folders=folders, environment=os.environ, python=python)
+        tests = local_tests(matrix, picked, sources, folders, python)
     secrets.learn(value for test in tests.values() for value in test.secrets.values())
     for warning in sources.warnings:
         progress.say("source", warning, "yellow")

@@ -141,11 +141,6 @@ def _looks_secret(name: str, value: str) -> bool:
     return bool(find({name: value}))
 
 
-def hide_in(document: Any, values: Iterable[str] = ()) -> Any:
-    also = frozenset(values)
-    return with_texts(document, lambda text: hide(text, also))
-
-
 def hide_in_xml(root: Element) -> Element:
     """Change the element in place. Its markup stays, so it says the same about each case."""
     for element in root.iter() if known() else ():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import difflib
+from collections.abc import Collection, Iterable, Sequence
 
 from tabulate import tabulate
 
@@ -20,6 +21,13 @@ def printable(text: str) -> str:
 
 def first_few(names: Sequence[str], limit: int) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """Return the end of a message about an unknown name: the nearest known one, or else the choices."""
+    if nearest := difflib.get_close_matches(name[:100], known, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"the choices are {first_few(list(known), 20)}" if known else "there are none"
 
 
 def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:

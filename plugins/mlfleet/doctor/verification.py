@@ -10,10 +10,10 @@ from functools import partial
 
 from mlfleet.core.airflow import runtime
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.inputs.config import unknown_key
 from mlfleet.core.registry import systems
 from mlfleet.core.registry.conformance import Check, ConformanceSuite, Unneeded, Verification
 from mlfleet.core.registry.systems import LoadedFiles
+from mlfleet.core.text import suggestion
 from mlfleet.doctor.connections import is_present
 from mlfleet.doctor.findings import describe, lacks
 
@@ -35,7 +35,7 @@ async def prepare(
     known = {name: (system, path) for system in systems.declared() for name, path in system.conformance.items()}
     for name in names:
         if name not in known:
-            raise WrongRequest(unknown_key(name, known).replace("key", "system"))
+            raise WrongRequest(f"unknown system {name!r}; {suggestion(name, known)}")
     ready, left_out, problems = {}, list[str](), list[str]()
     for name in names or known:
         system, path = known[name]

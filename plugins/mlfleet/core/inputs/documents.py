@@ -24,10 +24,6 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_NUMBER_LENGTH = 400
 
 
-class _Unreadable(ValueError):
-    pass
-
-
 def read_file(path: Path) -> Any:
     return parse(read_text(path, "a YAML or JSON file"), str(path))
 
@@ -98,7 +94,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
-            raise _Unreadable(f"the key {key!r} appears twice; keep one")
+            raise ValueError(f"the key {key!r} appears twice; keep one")
         mapping[key] = value
     return mapping
 
@@ -109,7 +105,7 @@ def _parse_yaml(text: str) -> Any:
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            raise _Unreadable(_TOO_DEEP)
+            raise ValueError(_TOO_DEEP)
     return yaml.load(text, _Loader)  # noqa: S506 - _Loader is a safe loader
 
 
@@ -129,7 +125,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         super().flatten_mapping(node)
         self._merged += len(node.value)
         if self._merged > MAX_VALUES:
-            raise _Unreadable(_TOO_MANY)
+            raise ValueError(_TOO_MANY)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if not isinstance(node, yaml.ScalarNode):

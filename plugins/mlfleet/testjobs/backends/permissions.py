@@ -29,8 +29,8 @@ def grants(loaded: LoadedFiles) -> Iterator[Grant]:
         yield from _on_images(matrix)
         yield from _on_scratch(matrix)
         for test in matrix.tests:
-            given = {"train": matrix.reshard.output if matrix.reshard else None} | test.channels
-            channels = {name: uri for name, uri in given.items() if uri and uri.startswith("s3://")}
+            given = test.inputs(matrix.reshard.output if matrix.reshard else None)
+            channels = {name: uri for name, uri in given.items() if uri.startswith("s3://")}
             yield from (_on_sagemaker if test.runs_on == "sagemaker" else _on_slurm)(test, matrix, channels)
 
 

@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import socket
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +30,7 @@ class LocalTest:
     channels: Mapping[str, Path]
     #: The values, by the names of their environment variables.
     secrets: Mapping[str, str]
-    python: str = sys.executable
+    python: str
 
     @property
     def hyperparameters(self) -> dict[str, Any]:

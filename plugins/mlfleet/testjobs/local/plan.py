@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mlfleet.core.errors import WrongRequest, prefixed
-from mlfleet.core.inputs.config import unknown_key
+from mlfleet.core.text import suggestion
 from mlfleet.testjobs.local.job import LocalTest
 from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.matrix.source import Sources
@@ -27,13 +28,7 @@ def obstacle(test: Cell) -> str | None:
 
 
 def local_tests(
-    matrix: Matrix,
-    picked: Sequence[Cell],
-    sources: Sources,
-    *,
-    folders: Mapping[str, Path],
-    environment: Mapping[str, str],
-    python: str,
+    matrix: Matrix, picked: Sequence[Cell], sources: Sources, folders: Mapping[str, Path], python: str
 ) -> dict[str, LocalTest]:
     """Return the picked tests that can run here, by name. ``folders`` stand in for the channels that they name."""
     found = {}
@@ -42,7 +37,7 @@ def local_tests(
             with prefixed(f"tests: {test.name!r}: "):
                 source = sources.find(test.script, test.source)
                 channels = {name: _folder(name, place, folders) for name, place in _channels(matrix, test).items()}
-                found[test.name] = LocalTest(test, source, channels, _secrets(test, environment), python)
+                found[test.name] = LocalTest(test, source, channels, _secrets(test), python)
                 if (ranks := test.instances * found[test.name].ranks_per_host) > MAX_PROCESSES:
                     raise WrongRequest(f"hyperparameters: they ask for {ranks} ranks, and {MAX_PROCESSES} can run here")
     return found
@@ -52,14 +47,13 @@ def check_folders(matrix: Matrix, folders: Mapping[str, Path]) -> None:
     known = dict.fromkeys(name for test in matrix.tests for name in _channels(matrix, test))
     for name, folder in folders.items():
         if name not in known:
-            raise WrongRequest(f"--channel: {unknown_key(name, known) if known else 'no test has a channel'}")
+            raise WrongRequest(f"--channel: no test has the channel {name!r}; {suggestion(name, known)}")
         if not folder.is_dir():
             raise WrongRequest(f"--channel {name}: there is no folder {folder}")
 
 
 def _channels(matrix: Matrix, test: Cell) -> dict[str, str]:
-    resharded = {"train": "the reshard's output"} if matrix.reshard else {}
-    return {name: place for name, place in (resharded | test.channels).items() if place}
+    return test.inputs("the reshard's output" if matrix.reshard else None)
 
 
 def _folder(name: str, place: str, folders: Mapping[str, Path]) -> Path:
@@ -70,10 +64,10 @@ def _folder(name: str, place: str, folders: Mapping[str, Path]) -> Path:
     raise WrongRequest(f"channels.{name}: {place} is not on this machine; give --channel {name}=FOLDER")
 
 
-def _secrets(test: Cell, environment: Mapping[str, str]) -> dict[str, str]:
+def _secrets(test: Cell) -> dict[str, str]:
     values = {}
     for name, key in test.secrets.items():
-        if not (value := environment.get(name) or environment.get(f"AIRFLOW_VAR_{str(key).upper()}")):
+        if not (value := os.environ.get(name) or os.environ.get(f"AIRFLOW_VAR_{str(key).upper()}")):
             raise WrongRequest(f"secrets.{name}: on this machine it comes from your shell, so export {name}")
         values[name] = value
     return values

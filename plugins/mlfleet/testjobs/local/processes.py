@@ -16,7 +16,8 @@ from mlfleet.core.clock import monotonic
 
 #: How long a script that was told to end may take, before it is killed.
 GRACE_SECONDS = 5.0
-#: Ends one runner when its own input closes, which happens even if this command dies of SIGKILL.
+#: A shell that outlives this command. Its input closes if the command dies, even of SIGKILL. It then deletes the
+#: secrets' file ($0) and ends one runner ($1), after five seconds by force, with the help of Python ($2).
 _WATCHDOG = f"""read _; rm -f -- "$0"; kill $1
 for _ in 1 2 3 4 5; do sleep 1; kill -0 $1 || exit; done
 "$2" -m {__name__} $1; kill -9 $1"""
@@ -47,11 +48,10 @@ def run_together(
     """Run the commands until all have ended. As on SageMaker, the first to fail ends the others.
 
     :param show: is given their output, some whole lines at a time.
-    :param secrets_file: is deleted when they have ended.
+    :param secrets_file: is deleted if this command is killed while they run.
     """
     give_up_at = monotonic() + timeout
     with ExitStack() as stack:
-        stack.callback(secrets_file.unlink, missing_ok=True)
         group = _Group(stack.enter_context(selectors.DefaultSelector()), show)
         stack.callback(group.end)
         for command in commands:
@@ -99,7 +99,7 @@ class _Group:
     def statuses(self) -> list[int | None]:
         for process, watchdog in self._watchdogs.items():
             if process.poll() is not None:
-                watchdog.kill()  # Another program may be given this process id.
+                watchdog.kill()  # The runner's process id is free now, and may go to another program.
         return [process.returncode for process in self._processes]
 
     def copy_output(self, seconds: float = 0.02) -> bool:
@@ -137,7 +137,7 @@ class _Group:
 
 
 def _kill_descendants(pid: int) -> None:
-    """The runner stays, and so can still write its record."""
+    """Kill all that a runner has started. The runner itself is spared, so that it can still write its record."""
     import psutil  # Late: it is seldom needed, and every run would wait for it.
 
     with suppress(psutil.NoSuchProcess):

@@ -75,11 +75,10 @@ class Expander:
             raise WrongRequest(f"{where}.exclude: it leaves no cell to run; exclude less, or remove the test")
         return cells
 
-    def fill(self, value: Any, cell: Mapping[str, str] | None = None, path: tuple[str, ...] = ()) -> Any:
+    def fill(self, value: Any, cell: Mapping[str, str] | None = None) -> Any:
         """Return a part of the file with declared names replaced. What is put in is never read as a name again."""
-        if not (values := {**self._variables, **(cell or {})}):
-            return value
-        return self._fill(value, values, path)
+        values = {**self._variables, **(cell or {})}
+        return self._fill(value, values, ()) if values else value
 
     def _fill(self, value: Any, values: Mapping[str, str], path: tuple[str, ...]) -> Any:
         if isinstance(value, Mapping):

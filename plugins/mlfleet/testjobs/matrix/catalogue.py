@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs import config, documents
-from mlfleet.testjobs.matrix.fields import cron_expression
 from mlfleet.testjobs.matrix.model import Matrix, load_matrix
+from mlfleet.testjobs.matrix.values import cron_expression
 
 #: When a matrix runs whose schedule cannot be read. Such a run costs nothing, and fails with the cause.
 _NIGHTLY = "0 2 * * *"

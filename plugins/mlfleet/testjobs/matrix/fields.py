@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
-import unicodedata
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -21,69 +18,38 @@ from pydantic import (
 )
 
 from mlfleet.core.inputs.config import UserModel
-from mlfleet.core.inputs.fields import ANY_CASE, listed, shaped
-from mlfleet.testjobs.matrix import units
+from mlfleet.core.inputs.fields import ANY_CASE
+from mlfleet.testjobs.matrix.values import (
+    AxisValues,
+    BucketName,
+    Channel,
+    EnvironmentName,
+    Filled,
+    Hyperparameter,
+    Identifier,
+    InstanceType,
+    Name,
+    ResultsFile,
+    S3Uri,
+    Seconds,
+    Tags,
+    Take,
+    Text,
+    Value,
+    cron_expression,
+    filled_in,
+    known_unit,
+    one_name,
+    percent,
+)
 
 _MAX_RETRIES = 2
 #: The most that a test may have of each, with those of the defaults.
 MAX_ENTRIES = {"metrics": 40, "hyperparameters": 90, "environment": 100, "secrets": 50}
 #: The budget of a search or a comparison, unless one is given, and the largest that may be.
 USUAL_MAX_JOBS, MAX_JOBS = 30, 100
-_MAX_TAGS = 100
 _MAX_UNROLLED = 10_000
-_MAX_SECONDS = 28 * 86400
 _MERGED = ("hyperparameters", "metrics", "channels", "environment", "secrets", "config")
-_BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
-
-
-def _shaped(pattern: str, fix: str) -> AfterValidator:
-    return shaped(pattern, f"{fix}, not {{value}}")
-
-
-def _stripped(value: Any) -> Any:
-    return value.strip() if isinstance(value, str) else value
-
-
-def normal_name(value: Any) -> Any:
-    # An accent typed in the form must match the same accent as macOS saved it.
-    return unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else value
-
-
-def one_name(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        if len(value) != 1:
-            raise ValueError("give the name of one test, whose model this one gets")
-        value = value[0]
-    return normal_name(value)
-
-
-def _json_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _scalar_text(value: Any) -> Any:
-    if isinstance(value, Mapping | list):
-        raise ValueError("give a single value")
-    return "" if value is None else _json_text(value)
-
-
-def _tags(value: Any) -> Any:
-    tags = [part for part in value.split(",") if part.strip()] if isinstance(value, str) else listed(value)
-    if isinstance(tags, list | tuple) and len(tags) > _MAX_TAGS:
-        raise ValueError(f"there are {len(tags):,}, and the limit is {_MAX_TAGS}")
-    return tags
-
-
-def _filled_in(text: str) -> str:
-    if found := re.search(r"\$\{[^}]{0,100}\}?", text):
-        raise ValueError(f"{found[0]} is not declared; add it to variables, or to the test's axes")
-    return text
-
-
-def _not_jinja(text: str) -> str:
-    if "{{" in text or "{%" in text:
-        raise ValueError("Jinja is not rendered in a matrix; declare the value under variables, and write ${name}")
-    return text
 
 
 def _unrolled_size(pattern: str) -> int:
@@ -91,64 +57,6 @@ def _unrolled_size(pattern: str) -> int:
     counts = [(bool(group), int(count) or 1) for group, count in re.findall(r"(\)?)\s*\{([0-9]+)", pattern)]
     single = max((count for group, count in counts if not group), default=1)
     return single * math.prod(count for group, count in counts if group)
-
-
-def _percent(value: Any) -> Any:
-    # A bare 5 could mean 5%, 500% or five units.
-    if not (found := re.fullmatch(r"\s*([0-9]{1,3}(?:\.[0-9]{1,9})?)\s*%\s*", str(value))):
-        raise ValueError(f"give a percentage such as 5%, not {str(value)[:100]!r}")
-    return f"{found[1]}%"
-
-
-def _unit(text: str) -> str:
-    if not units.parse(text):
-        raise ValueError(
-            f"give a time such as ms, a size such as GiB, a rate such as tokens/s, or %, not {text[:100]!r}"
-        )
-    return text
-
-
-def cron_expression(text: str) -> str:
-    from croniter import croniter  # Late: most commands that read a matrix meet no schedule.
-
-    with suppress(ValueError, KeyError):
-        # Airflow would take a sixth field for seconds. The first date also shows a day that never comes.
-        if len(text.split()) in (1, 5) and croniter(text).get_next():
-            return text
-    raise ValueError(f'give five cron fields in quotes, such as "0 2 * * *", or null for none; not {text[:100]!r}')
-
-
-_ANY_SCALAR = str | float | bool | None
-Text = Annotated[str, BeforeValidator(_stripped), Field(min_length=1, max_length=2048)]
-Name = Annotated[str, BeforeValidator(normal_name), Field(min_length=1, max_length=100)]
-Value = Annotated[str, Field(max_length=2048), BeforeValidator(_scalar_text, json_schema_input_type=_ANY_SCALAR)]
-Filled = Annotated[Text, AfterValidator(_filled_in), AfterValidator(_not_jinja)]
-Identifier = Annotated[str, _shaped(r"[A-Za-z_][A-Za-z0-9_-]{0,99}", "name it with letters, digits, _ and -")]
-EnvironmentName = Annotated[str, _shaped(r"[A-Za-z_][A-Za-z0-9_]{0,511}", "name it with letters, digits and _")]
-S3Uri = Annotated[
-    Text, _shaped(f"s3://{_BUCKET}(/.*)?", "SageMaker reads and writes only S3, so give s3://bucket/prefix")
-]
-Channel = Annotated[
-    Text,
-    _shaped(
-        f"s3://{_BUCKET}(/.*)?|/.*",
-        "SageMaker reads and writes only S3, so give s3://bucket/prefix, or on Slurm an absolute path",
-    ),
-]
-InstanceType = Annotated[Filled, _shaped(r"ml\.[a-z0-9-]+\.[a-z0-9-]+", "give a type such as ml.g5.xlarge")]
-Hyperparameter = Annotated[str, Field(max_length=2500), BeforeValidator(_json_text, json_schema_input_type=Any)]
-Seconds = Annotated[int, Field(ge=1, le=_MAX_SECONDS)]
-Take = Annotated[
-    str, _shaped(r"last|median|mean|min|max|p[5-9][0-9]", "give last, median, mean, min, max, or p50 to p99"), ANY_CASE
-]
-ResultsFile = Annotated[
-    Text,
-    _shaped(
-        r"(?![/$~])(?!(.*/)?\.\./).+\.(?i:json|jsonl|ndjson|csv|tsv)",
-        "give the path of a .json, .jsonl or .csv file from SM_OUTPUT_DATA_DIR, such as results.json",
-    ),
-]
-AxisValues = Annotated[tuple[Value, ...], BeforeValidator(listed, json_schema_input_type=tuple[Value, ...] | Value)]
 
 
 class _Described(UserModel):
@@ -170,11 +78,11 @@ class Threshold(_Described):
     """Which of the job's values counts: last, median, mean, min, max, or p50 to p99."""
     skip: int = Field(default=0, ge=0)
     """How many of each rank's first values are left out, as a warm-up."""
-    unit: Annotated[Text, AfterValidator(_unit)] | None = None
+    unit: Annotated[Text, AfterValidator(known_unit)] | None = None
     """The unit of min and max, such as ms, GiB or tokens/s. Values that are printed in another are converted."""
     better: Annotated[Literal["higher", "lower"], ANY_CASE] | None = None
     """Turns on the comparison with earlier runs."""
-    tolerance: Annotated[str, BeforeValidator(_percent)] = "1%"
+    tolerance: Annotated[str, BeforeValidator(percent)] = "1%"
     """The smallest change from earlier runs that matters."""
 
     @model_validator(mode="before")
@@ -260,7 +168,7 @@ class Defaults(Axes):
 
     owner: Name = ""
     """The team that answers for the test."""
-    tags: Annotated[tuple[Name, ...], BeforeValidator(_tags, json_schema_input_type=tuple[Name, ...] | Name)] = ()
+    tags: Tags = ()
     """Labels by which a run can pick tests."""
     runs_on: Annotated[Literal["sagemaker", "slurm"], ANY_CASE] = "sagemaker"
     """Where the test's job runs."""
@@ -323,9 +231,9 @@ class Defaults(Axes):
 class MatrixEntry(Defaults):
     """One test."""
 
-    name: Annotated[Name, AfterValidator(_filled_in)]
+    name: Annotated[Name, AfterValidator(filled_in)]
     """Names must differ. With axes, each test's name gets its values."""
-    needs: Annotated[str, Field(max_length=200), BeforeValidator(one_name), AfterValidator(_filled_in)] | None = None
+    needs: Annotated[str, Field(max_length=200), BeforeValidator(one_name), AfterValidator(filled_in)] | None = None
     """The test that runs first, and whose model is this one's channel model. The axes that they share must match."""
     endpoint: Endpoint | None = None
 
@@ -377,7 +285,7 @@ class MatrixSettings(Variables):
 
     role: Text | None = None
     """The SageMaker jobs' execution role, as an ARN or a name."""
-    pool_bucket: Annotated[Text, _shaped(_BUCKET, "give just the bucket's name, such as my-pools")] | None = None
+    pool_bucket: BucketName | None = None
     """The bucket of the ticket pools that limit SageMaker jobs."""
     artifacts: S3Uri
     """The s3:// folder for code, models, reports and history."""

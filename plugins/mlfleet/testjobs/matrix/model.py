@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import difflib
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import ConfigDict, Field, field_validator
 
 from mlfleet.core import secrets
 from mlfleet.core.errors import WrongRequest, prefixed
+from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.inputs import config, documents
 from mlfleet.core.inputs.config import UserModel
+from mlfleet.core.text import suggestion
 from mlfleet.testjobs.matrix import needs
 from mlfleet.testjobs.matrix.axes import Expander, cell_name, kept_as_text
 from mlfleet.testjobs.matrix.endpoint import check_served
-from mlfleet.testjobs.matrix.fields import (
-    MAX_ENTRIES,
-    Axes,
-    Defaults,
-    MatrixEntry,
-    MatrixSettings,
-    Variables,
-    normal_name,
-    one_name,
-)
+from mlfleet.testjobs.matrix.fields import MAX_ENTRIES, Axes, Defaults, Endpoint, MatrixEntry, MatrixSettings, Variables
+from mlfleet.testjobs.matrix.values import normal_name, one_name
 
 MAX_TESTS = 500
 Names = Sequence[str] | str | None
@@ -40,6 +33,10 @@ class Cell(MatrixEntry):
     axis_values: dict[str, str]
     #: A digest of each part that decides what it measures. A variable's value does not change them.
     definition: dict[str, str]
+
+    def inputs(self, shards: str | None) -> dict[str, str]:
+        """Return each channel's address. The resharded data, if there is any, is the default for ``train``."""
+        return {name: place for name, place in ({"train": shards} | self.channels).items() if place}
 
 
 class Matrix(MatrixSettings):
@@ -65,20 +62,12 @@ class Matrix(MatrixSettings):
     @property
     def largest_jobs(self) -> dict[str, int]:
         """The most instances that one SageMaker job needs, by instance type."""
-        largest: dict[str, int] = {}
-        for test in self.tests:
-            for name in (test.instance_type, *test.fallback_instance_types) if test.runs_on == "sagemaker" else ():
-                largest[name] = max(largest.get(name, 0), test.instances)
-        return largest
+        return _largest(test for test in self.tests if test.runs_on == "sagemaker")
 
     @property
     def largest_endpoints(self) -> dict[str, int]:
         """The most instances that one endpoint needs, by instance type."""
-        largest: dict[str, int] = {}
-        for endpoint in (test.endpoint for test in self.tests if test.endpoint):
-            for name in (endpoint.instance_type, *endpoint.fallback_instance_types):
-                largest[name] = max(largest.get(name, 0), endpoint.instances)
-        return largest
+        return _largest(test.endpoint for test in self.tests if test.endpoint)
 
     def pick(self, names: Names, tags: Names = None) -> tuple[Cell, ...]:
         """Return the tests that have one of the names and one of the tags, each after the test that it needs."""
@@ -92,6 +81,11 @@ class Matrix(MatrixSettings):
         if not picked:
             raise WrongRequest(f"tags: none of the named tests is tagged {' or '.join(sorted(tagged))}; drop a filter")
         return needs.in_order(picked, {test.name: test for test in self.tests})
+
+
+def _largest(users: Iterable[Cell | Endpoint]) -> dict[str, int]:
+    sizes = ((name, each.instances) for each in users for name in (each.instance_type, *each.fallback_instance_types))
+    return {name: max(instances) for name, instances in grouped(sizes).items()}
 
 
 class _AxesOnly(Axes):
@@ -152,7 +146,8 @@ def _load(written: Mapping[str, Any], origin: str, variables: Mapping[str, Any] 
         if tests.setdefault(test.name, test) is not test:
             fix = "rename one, or give their axes other values" if test.axis_values else "rename one"
             raise WrongRequest(f"{origin}: tests[{number}].name: two tests are named {test.name!r}; {fix}")
-        _check_test(test, origin)
+        with prefixed(f"{origin}: tests: {test.name!r}: "):
+            _check_test(test)
         if not local:
             _check_complete(test, outline, origin)
     overridden = tuple(name for name in values if values[name] != declared[name])
@@ -183,7 +178,7 @@ def _overrides(given: Any, declared: Mapping[str, str], origin: str) -> dict[str
     overrides = config.validate(Variables, {"variables": as_variables(given)}, "this run").variables
     for name in overrides:
         if name not in declared:
-            hint = _hint(name, declared)
+            hint = suggestion(name, declared) if declared else "add it to the file"
             raise WrongRequest(f"{origin}: variables: this run sets {name!r}, which the file does not declare; {hint}")
     return overrides
 
@@ -253,24 +248,17 @@ def _without_axes(written: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in written.items() if key not in Axes.model_fields}
 
 
-def _check_test(test: Cell, origin: str) -> None:
+def _check_test(test: Cell) -> None:
     for field, limit in MAX_ENTRIES.items():
         if (count := len(getattr(test, field))) > limit:
-            raise WrongRequest(
-                f"{origin}: tests: with the defaults, {test.name!r} has {count} under {field}; the limit is {limit}"
-            )
-    with prefixed(f"{origin}: tests: {test.name!r}: "):
-        check_served(test)
+            raise WrongRequest(f"with the defaults, {test.name!r} has {count} under {field}; the limit is {limit}")
+    check_served(test)
     if test.silence_timeout and not test.script:
-        raise WrongRequest(
-            f"{origin}: tests: {test.name!r}: silence_timeout needs a script; give one, or say silence_timeout: null"
-        )
+        raise WrongRequest("silence_timeout needs a script; give one, or say silence_timeout: null")
     if test.secrets and not test.script:
-        raise WrongRequest(
-            f"{origin}: tests: {test.name!r}: secrets reach only a script; give one, or set each to null"
-        )
+        raise WrongRequest("secrets reach only a script; give one, or set each to null")
     for name in test.secrets.keys() & test.environment.keys():
-        raise WrongRequest(f"{origin}: tests: {test.name!r}: {name} is in both secrets and environment; keep one")
+        raise WrongRequest(f"{name} is in both secrets and environment; keep one")
 
 
 def _check_complete(test: Cell, settings: MatrixSettings, origin: str) -> None:
@@ -288,11 +276,5 @@ def _chosen(noun: str, given: Names, known: Collection[str]) -> set[str]:
         given = [given] if given in known else re.split(r"[,\n]", given)
     wanted = {text for name in given or () if (text := normal_name(str(name)))}
     for name in sorted(wanted.difference(known)):
-        raise WrongRequest(f"{noun}s: the matrix has no {noun} {name[:100]!r}; {_hint(name, known)}")
+        raise WrongRequest(f"{noun}s: the matrix has no {noun} {name[:100]!r}; {suggestion(name, known)}")
     return wanted
-
-
-def _hint(name: str, known: Collection[str]) -> str:
-    if nearest := difflib.get_close_matches(name[:100], known, n=1):
-        return f"did you mean {nearest[0]!r}?"
-    return f"it has {', '.join(list(known)[:20])}" if known else "add it to the file"

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.grouping import grouped
-from mlfleet.core.inputs.config import unknown_key
-from mlfleet.core.text import first_few
+from mlfleet.core.text import first_few, suggestion
 
 if TYPE_CHECKING:
     from mlfleet.testjobs.matrix.model import Cell
@@ -46,11 +45,7 @@ def in_order(picked: Iterable[Cell], by_name: Mapping[str, Cell]) -> tuple[Cell,
 def _needed(test: Cell, named: Mapping[str, Sequence[Cell]]) -> Cell:
     assert test.needs
     if not (candidates := named.get(test.needs)):
-        raise WrongRequest(
-            unknown_key(test.needs, named)
-            .replace("unknown key", "there is no test")
-            .replace("the keys", "the tests")[:500]
-        )
+        raise WrongRequest(f"there is no test {test.needs!r}; {suggestion(test.needs, named)}")
     own = test.axis_values
     if len(candidates) == 1 and candidates[0].family != test.needs:
         own = {}  # A cell that is named in full is meant, whatever its axes are.

@@ -98,8 +98,7 @@ def code_of(plan: RunPlan, test: Cell) -> Code | None:
 def plan_test(plan: RunPlan, test: Cell, code: Code | None) -> PlannedTest:
     name = s3.slug(test.name, 40)
     folder = s3.join(plan.folder, "tests", name if name == test.name else f"{name}-{fingerprint(test.name, 6)}", "")
-    channels = {channel: uri for channel, uri in ({"train": plan.shards} | test.channels).items() if uri}
-    files, served = JobFiles(code, channels, folder), test.endpoint
+    files, served = JobFiles(code, test.inputs(plan.shards), folder), test.endpoint
     request = backend_for(test.runs_on, Aws()).request(test, plan.matrix, files)
     expected = Expectation(
         **test.model_dump(include={"name", "owner", "tags", "quarantine", "retries", "runs_on", "junit"}),
