@@ -70,6 +70,19 @@ def test_each_scheduled_matrix_gets_a_dag_and_a_broken_one_harms_no_other(parse)
     assert "schedule: give five cron fields" in broken["wrong.yaml"].description
 
 
+def test_a_matrix_with_links_to_it_runs_once_a_night(tmp_path):
+    (tmp_path / "v2").mkdir()
+    (tmp_path / "v2/vision.yaml").write_text(json.dumps(matrix(schedule="0 3 * * *")))
+    (tmp_path / "current").symlink_to("v2")
+    (tmp_path / "alias.yaml").symlink_to("v2/vision.yaml")
+    assert list(scheduled_matrices(tmp_path, besides="a.yaml")) == ["v2/vision.yaml"]
+
+
+def test_a_scheduled_matrix_in_utf_16_keeps_its_night_when_it_breaks(tmp_path):
+    (tmp_path / "cut.yaml").write_text("schedule: '0 3 * * *'\ntests: [", encoding="utf-16")
+    assert list(scheduled_matrices(tmp_path, besides="a.yaml")) == ["cut.yaml"]
+
+
 @pytest.mark.timeout(20)
 def test_data_beside_the_matrices_is_not_read_whole(tmp_path):
     with (tmp_path / "rows.json").open("wb") as file:

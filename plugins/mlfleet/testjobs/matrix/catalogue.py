@@ -32,13 +32,15 @@ def timing_of(matrix: str, usual: str | None) -> Timing:
 
 
 def scheduled_matrices(folder: Path, *, besides: str) -> dict[str, Timing]:
-    timings = {
-        name: Timing(_schedule_of_broken(folder / name, None), str(loaded))
-        if isinstance(loaded, WrongRequest)
-        else Timing(loaded.schedule)
-        for name, loaded in matrices(folder).items()
-        if (folder / name).resolve() != config.resolve(besides).resolve()
-    }
+    """Return the matrices that run by themselves. One that links also lead to counts once, under its own path."""
+    timings, seen, real = {}, {config.resolve(besides).resolve()}, folder.resolve()
+    for name, loaded in sorted(matrices(folder).items(), key=lambda item: (real / item[0]).resolve() != real / item[0]):
+        if (file := (folder / name).resolve()) not in seen:
+            seen.add(file)
+            if isinstance(loaded, WrongRequest):
+                timings[name] = Timing(_schedule_of_broken(file, None), str(loaded))
+            else:
+                timings[name] = Timing(loaded.schedule)
     return {name: timing for name, timing in timings.items() if timing.schedule}
 
 
@@ -77,4 +79,4 @@ def _mentions(path: Path, word: bytes) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return word in file.read(documents.MAX_BYTES)
+        return word in file.read(documents.MAX_BYTES).replace(b"\0", b"")  # UTF-16 pads each letter with a zero.
