@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from mlfleet.testjobs.judge.metrics import labels, units
 from mlfleet.testjobs.judge.metrics.printed import INSIDE_AN_OBJECT, VALUE, Page, Quote, lead, lower
@@ -21,9 +21,12 @@ _REACH = 4000
 _START_OF_NAME = r"(?<!\w)(?<!\w[/.@-])(?<!--)"
 #: ``=``, ``:`` or the rule of a table, perhaps after a key's closing quote; MLPerf's ``"value":``; or only a space.
 _SEPARATOR = r"(?:(?P<quote>[\"'])?\s*+(?P<sign>[=:\u2502\u2503]|,\s*+\"value\":)\s*+|(?:\s++(?:is|of)\b)?[\s|]++)"
+#: A warning or a traceback may quote the script's own ``{loss:.4f}``.
+_FORMAT_SPEC = r"(?<=:)[0-9,]*\.?[0-9]*[defg%]\}"
 #: Also ``tensor(0.2)``, ``np.float32(0.2)``, ``'0.2'`` and ``[0.2]``. ``more`` tells a longer list.
 _WRAPPED_VALUE = (
-    rf"(?:[A-Za-z][\w.]{{0,20}}\()?(?P<list>\[++\s*+)?[\"']?(?P<value>{VALUE})(?=(?P<more>[,\s]++[-+.0-9ni])?)"
+    rf"(?:[A-Za-z][\w.]{{0,20}}\()?(?P<list>\[++\s*+)?[\"']?(?=(?P<spec>{_FORMAT_SPEC})|)(?P<value>{VALUE})"
+    rf"(?=(?P<more>[,\s]++[-+.0-9ni])|)(?=(?P<ending>{units.ENDING})|)"
 )
 #: A meter prints this batch's value and then the average so far, as in ``87.500 (61.200)``. Also ``0.9 -> 0.3``.
 _SECOND_NUMBER = re.compile(
@@ -39,29 +42,38 @@ _LONGER_NUMBER = re.compile(
 )
 #: Nothing, or an object with a number in it. Other words after a name may be a setting or a line of source code.
 _IN_PLACE_OF_A_VALUE = re.compile(rf"\W*+\Z|{INSIDE_AN_OBJECT}(?:[0-9]+\.[0-9]|(?i:nan|inf)\b)")
-#: A warning or a traceback may quote the script's own ``{loss:.4f}``.
-_FORMAT_SPEC = re.compile(r"(?<=:)[0-9,]*\.?[0-9]*[defg%]\}")
 _GROUP = "([-0-9.]+)"
 _NOT_A_COUNT = re.compile(r"(?i)nan|inf|\.|[0-9]e")
 
 
-class _Spelling(NamedTuple):
+@dataclass(eq=False)
+class _Spelling:
     """One way in which a log prints the name. Each may be a metric of its own."""
 
+    series: Series
     label: str
     phase: str
     #: In another case, or with neither ``=`` nor ``:``.
     loose: bool
     metered: bool
+    #: Another number that its last line offers for the name.
+    beside: Printed | None = None
+    #: Its last value after each number that starts a line.
+    by_task: dict[int, Printed] = field(default_factory=dict)
+
+    @property
+    def place(self) -> int:
+        return self.series.last.place
 
 
 class NameSearch:
     """Searches one rank's lines.
 
     :param others: the test's other metrics, whose values must not be taken for this one's.
+    :param leading: the numbers that start this rank's lines.
     """
 
-    def __init__(self, metric: str, limits: Threshold, others: Collection[str]) -> None:
+    def __init__(self, metric: str, limits: Threshold, others: Collection[str], leading: LeadingNumbers) -> None:
         self._metric = metric
         self._lowered = lower(metric)
         self._limits = limits
@@ -69,20 +81,15 @@ class NameSearch:
         name = rf"{_START_OF_NAME}(?P<name>(?i:{re.escape(metric)}))"
         self._pattern = re.compile(rf"{name}{_SEPARATOR}{_WRAPPED_VALUE}")
         self._without_value = re.compile(rf"{name}[\"']?\s*+[=:]\s*+")
-        self._series: dict[_Spelling, Series] = {}
-        #: For each spelling, another number that its last line offers for the name.
-        self._beside: dict[_Spelling, Printed | None] = {}
-        self._leading = LeadingNumbers()
-        #: For each spelling, its last value after each number that starts a line.
-        self._by_task: dict[_Spelling, dict[int, Printed]] = {}
+        self._spellings: dict[tuple[str, str, bool, bool], _Spelling] = {}
+        self._leading = leading
 
     @property
     def series(self) -> Collection[Series]:
-        return self._series.values()
+        return [spelling.series for spelling in self._spellings.values()]
 
     def read(self, page: Page) -> None:
         name, match_at = self._lowered, self._pattern.match
-        self._leading.read(page)
         for index, lowered in enumerate(page.lowered):
             start = lowered.find(name)
             while start >= 0:
@@ -94,68 +101,64 @@ class NameSearch:
 
     def _note(self, match: re.Match[str], page: Page, index: int) -> None:
         line, (start, end), column = match.string, match.span(), match.start("value")
-        name, quote, signed, listed, text, more = match.groups()
-        if (quote and line[start - 1 : start] != quote) or line.endswith(self._longer, 0, start + len(name)):
-            return
-        if signed == ":" and _FORMAT_SPEC.match(line, column):
+        name, quote, signed, listed, spec, text, more, ending = match.groups()
+        is_anothers = self._longer and line.endswith(self._longer, 0, start + len(name))
+        if is_anothers or (quote and line[start - 1 : start] != quote) or (spec and signed == ":"):
             return
         if listed and more:
             text = f"[{text}, ...]"
-        unit, second = "", None
-        if not units.is_closed(line, end):
+        unit, second, total = "", None, None
+        if ending is None:
             longer = _LONGER_NUMBER.match(line, column)
             text, unit = (longer[0], "") if longer else units.with_unit(text, line, end)
-            second = _SECOND_NUMBER.match(line, end)
+            second, total = _SECOND_NUMBER.match(line, end), text.isdecimal() and _TOTAL.match(line, end)
         # Without rich, Lightning prints its test results with a name, spaces and a value to each row.
         signed = signed or (len(line) < 300 and line.replace("|", " ").split() == [*self._metric.split(), text])
         if not (signed or unit or second or _NOT_A_COUNT.search(text)):
             return  # Prose, such as "computed the loss 3 times".
-        spelling = _Spelling(
-            labels.label(line, start),
-            labels.phase(page.lowered[index], page.forms[index], start),
-            not signed or name != self._metric,
-            bool(second),
-        )
-        printed = Printed(text, unit, line, page.start + index, column)
-        beside = printed._replace(text=second["value"]) if second else None
-        if text.isdecimal() and (total := _TOTAL.match(line, end)):
-            beside = printed._replace(text=f"{text}/{total[1]}", column=end)
-        if not (series := self._series.get(spelling)):
-            if spelling.label and len(self._series) >= _MAX_SPELLINGS:
+        label = labels.label(line, start)
+        phase = labels.phase(page.lowered[index], start) if page.has_a_phase[index] else ""
+        key = label, phase, not signed or name != self._metric, bool(second)
+        if not (spelling := self._spellings.get(key)):
+            if label and len(self._spellings) >= _MAX_SPELLINGS:
                 return
-            series = self._series[spelling] = Series(self._metric, self._limits)
-        self._beside[spelling] = series.last if series.count and series.last.place == printed.place else beside
+            spelling = self._spellings[key] = _Spelling(Series(self._metric, self._limits), *key)
+        series, printed = spelling.series, Printed(text, unit, line, page.start + index, column)
+        if series.last.place == printed.place and series.count:
+            spelling.beside = series.last
+        elif total:
+            spelling.beside = printed._replace(text=f"{text}/{total[1]}", column=end)
+        else:
+            spelling.beside = printed._replace(text=second["value"]) if second else None
         series.add(printed)
         task = page.leading_numbers[index]
         if task is not None and task < _COMPARED_TASKS:
-            self._by_task.setdefault(spelling, {})[task] = printed
+            spelling.by_task[task] = printed
 
     def _note_no_value(self, match: re.Match[str], place: int) -> None:
         """Keep an earlier number from standing in for a value that cannot be read."""
         line, (start, end) = match.string, match.span()
-        if not self._series or line.endswith(self._longer, 0, match.end("name")):
+        if not self._spellings or line.endswith(self._longer, 0, match.end("name")):
             return
         label, its_lead = labels.label(line, start), lead(line, end)
         is_a_value = match["name"] == self._metric and _IN_PLACE_OF_A_VALUE.match(line, end)
-        for spelling, series in self._series.items():
-            last = series.last
+        for spelling in self._spellings.values():
+            last = spelling.series.last
             if spelling.label != label or last.place == place:
                 continue
             if is_a_value or lead(last.line, min(last.column, 2 * _REACH)).startswith(its_lead):
-                series.add(Printed(line[end:], "", line, place, end))
+                spelling.series.add(Printed(line[end:], "", line, place, end))
 
     def result(self, quote: Quote) -> tuple[Measurement, Series, str] | None:
         """Return the metric, the series that it is taken from, and its label if that is one such as "val"."""
-        if not self._series:
+        if not self._spellings:
             return None
         chosen, conflicts, rivals = self._choose()
-        series = self._series[chosen]
+        series = chosen.series
         measured = series.measure(quote)
         label = chosen.label.lower() if labels.is_known(chosen.label) else ""
-        conflicts += [
-            rival for rival in rivals if not self._agree(measured.value, self._series[rival].measure(quote).value)
-        ]
-        beside = self._beside[chosen] if self._limits.take == "last" else None
+        conflicts += [rival for rival in rivals if not self._agree(measured.value, rival.series.measure(quote).value)]
+        beside = chosen.beside if self._limits.take == "last" else None
         if conflicts and not (measured.problem and not chosen.label):
             measured = Measurement(problem=self._ambiguity(chosen, conflicts[0], quote))
         elif beside and not measured.problem and not self._agree(measured.value, series.value_of(beside)):
@@ -165,10 +168,10 @@ class NameSearch:
         return measured, series, label
 
     def _tasks_differ(self, chosen: _Spelling, value: float | None, quote: Quote) -> str | None:
-        series, by_task = self._series[chosen], self._by_task.get(chosen, {})
-        if len(by_task) < 2 or not self._leading.may_be_tasks:
+        series = chosen.series
+        if len(chosen.by_task) < 2 or not self._leading.may_be_tasks:
             return None
-        for other in by_task.values():
+        for other in chosen.by_task.values():
             if other is not series.last and not self._agree(value, series.value_of(other)):
                 return (
                     f"{self._metric} is ambiguous, as the log has {other.quoted(quote)} and "
@@ -179,8 +182,7 @@ class NameSearch:
 
     def _choose(self) -> tuple[_Spelling, list[_Spelling], list[_Spelling]]:
         """Return the closest spelling, those that are surely as close, and those that may be what was meant."""
-        last = {spelling: series.last.place for spelling, series in self._series.items()}
-        latest_first = sorted(last, key=last.__getitem__, reverse=True)
+        latest_first = sorted(self._spellings.values(), key=lambda each: each.place, reverse=True)
         pool = [each for each in latest_first if not each.label] or latest_first
         if not pool[0].metered and self._limits.take == "last":
             # The summary after a meter's last line settles the matter.
@@ -192,17 +194,12 @@ class NameSearch:
             if each.label.lower() != chosen.label.lower()
             or (each.phase and chosen.phase and each.phase != chosen.phase)
         ]
-        rivals = [each for each in pool if each != chosen and (each.loose == chosen.loose or last[each] > last[chosen])]
+        rivals = [each for each in pool if each != chosen and (each.loose == chosen.loose or each.place > chosen.place)]
         if not chosen.label:
             # On one line with the plain name, a labelled one is plainly something else.
             unknown = (each for each in latest_first if each.label and not labels.is_known(each.label))
-            rivals += [each for each in unknown if last[each] != last[chosen]]
-        return chosen, conflicts, [each for each in rivals if not self._is_a_preamble(each, chosen)]
-
-    def _is_a_preamble(self, spelling: _Spelling, chosen: _Spelling) -> bool:
-        """As "Training with lr=0.1" is to the steps that follow it."""
-        series, steps = self._series[spelling], self._series[chosen]
-        return series.count == 1 < steps.count and series.last.place < steps.first.place
+            rivals += [each for each in unknown if each.place != chosen.place]
+        return chosen, conflicts, [each for each in rivals if not _is_a_preamble(each.series, chosen.series)]
 
     def _agree(self, value: float | None, other: float | None) -> bool:
         """Whether the test passes whichever of two numbers was meant."""
@@ -213,9 +210,8 @@ class NameSearch:
         return value == other or (only_limited and limits.allows(value) and limits.allows(other))
 
     def _ambiguity(self, one: _Spelling, other: _Spelling, quote: Quote) -> str:
-        last = {each: self._series[each].last for each in (one, other)}
-        first, second = sorted(last, key=lambda each: (last[each].place, last[each].column))
-        lines = " and ".join(dict.fromkeys(last[each].quoted(quote) for each in (first, second)))
+        first, second = sorted((one, other), key=lambda each: (each.place, each.series.last.column))
+        lines = " and ".join(dict.fromkeys(each.series.last.quoted(quote) for each in (first, second)))
         return (
             f"{self._metric} is ambiguous, as the log has {lines}; "
             f"write {self._fix(first, second)} or {self._fix(second, first)}"
@@ -230,7 +226,7 @@ class NameSearch:
 
     def _fix(self, wanted: _Spelling, other: _Spelling) -> str:
         """Return what to write in the matrix to get one spelling and not the other."""
-        last = self._series[wanted].last
+        last = wanted.series.last
         start, name = self._start_of_name(last), self._name_as_regex(last)
         if wanted.label and wanted.label != other.label:
             return f"the name '{wanted.label}{last.line[start : start + len(self._metric)]}'"
@@ -250,6 +246,11 @@ class NameSearch:
         """Return a regex for the name, and what lies between it and its value."""
         words = printed.line[self._start_of_name(printed) : printed.column].split()
         return "".join(_escaped(word) + r"\s*" for word in words)
+
+
+def _is_a_preamble(series: Series, steps: Series) -> bool:
+    """Whether a name was printed once before the steps began, as in "Training with lr=0.1"."""
+    return series.count == 1 < steps.count and series.last.place < steps.first.place
 
 
 def _escaped(text: str) -> str:

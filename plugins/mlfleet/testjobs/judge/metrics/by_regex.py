@@ -14,14 +14,13 @@ from collections.abc import Sequence
 import regex
 
 from mlfleet.testjobs.judge.metrics import units
-from mlfleet.testjobs.judge.metrics.printed import INSIDE_AN_OBJECT, NOT_FINITE, VALUE, Page, Quote, lead, number
+from mlfleet.testjobs.judge.metrics.printed import INSIDE_AN_OBJECT, VALUE, Page, Quote, has_nan, lead, number
 from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
 from mlfleet.testjobs.matrix.fields import Threshold
 
 _PADDING = r"(?<! ) *+"
 _PADDED_VALUE = re.compile(rf"{_PADDING}(?<![A-Za-z])({VALUE})")
 _PADDED_FLOAT = re.compile(rf"{_PADDING}[-+]?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?")
-_NOT_FINITE = re.compile(NOT_FINITE)
 _WRAPPED_NAN = re.compile(rf"(?<=[=:\s]){INSIDE_AN_OBJECT}((?i:nan|inf))\b")
 _LABEL = re.compile(r"([^\W\d]+)\W*\Z")
 
@@ -32,23 +31,32 @@ class BoundedRegex:
     def __init__(self, pattern: str, seconds: float) -> None:
         # A pattern that was written for SageMaker's own matching spells a control character as # and its octal code.
         self.wants_escapes = bool(re.search(r"#0[0-3][0-7]", pattern))
+        # Only a digit of its own, a backreference or a character's name lets a pattern tell one digit from another.
+        self._tells_digits = bool(re.search(r"[0-9]|\(\?P=|\\N", re.sub(r"0-9(?=.*\])|\{[0-9,]+\}", "", pattern)))
         self._pattern = regex.compile(pattern)
         self._seconds = seconds
         self.too_slow = False
         #: A match on any rank, for judging a rank that never printed a number.
         self.example: regex.Match[str] | None = None
 
-    def matches(self, lines: Sequence[str]) -> list[list[regex.Match[str]]]:
+    def likenesses(self, page: Page) -> Sequence[str]:
+        """Return a text for each line, which is the same for lines that the pattern cannot tell apart."""
+        return page.lines if self._tells_digits else page.shapes
+
+    def matches(self, page: Page) -> list[list[regex.Match[str]]]:
         """Return each line's matches. Once its time is spent, it matches no more."""
+        lines, likenesses = page.lines, self.likenesses(page)
         self._seconds += (sum(map(len, lines)) + len(lines)) / 1e6
         found: list[list[regex.Match[str]]] = []
-        search = self._pattern.finditer
+        search, timed = self._pattern.finditer, set[str]()
         while len(found) < len(lines) and not self.too_slow:
             # The thread's own clock is fair on a busy machine, but too slow to read for each line.
             began, pause = time.thread_time(), time.monotonic() + 0.05
             try:
-                while len(found) < len(lines) and time.monotonic() < pause:
-                    matches = search(lines[len(found)], timeout=self._seconds)
+                while (index := len(found)) < len(lines) and time.monotonic() < pause:
+                    # A timeout costs five times as much as a search, and a line takes no longer than its like did.
+                    matches = search(lines[index], timeout=None if likenesses[index] in timed else self._seconds)
+                    timed.add(likenesses[index])
                     found.append([each for each in matches if each[1] is not None])
             except TimeoutError:
                 self.too_slow = True
@@ -77,7 +85,7 @@ class RegexSearch:
             page = page.escaped
         # Lines of these forms were tried again, and are not the metric's.
         others: set[str] = set()
-        for index, matches in enumerate(self._pattern.matches(page.lines)):
+        for index, matches in enumerate(self._pattern.matches(page)):
             line, place = page.lines[index], page.start + index
             if matches:
                 self._note(matches, place)
@@ -99,7 +107,7 @@ class RegexSearch:
             self._add(text, line, place, match.start(1), end)
         rest = line[matches[-1].end() :]
         # Its own label again, on the same line, is rare; so the costly second try is kept for a nan.
-        if self._label in rest and _NOT_FINITE.search(rest):
+        if self._label in rest and has_nan(rest):
             self._try_again(matches[-1], rest, place)
 
     def _try_early_lines(self, example: regex.Match[str]) -> None:
@@ -111,7 +119,7 @@ class RegexSearch:
     def _try_again(self, example: regex.Match[str], line: str, place: int) -> bool:
         label = _label(example.string, example.start(1))
         mended, replaced = _mend(line, label, _stand_ins(example, label))
-        for matches in self._pattern.matches([mended]) if replaced else ():
+        for matches in self._pattern.matches(Page([mended], place)) if replaced else ():
             for start, end, value in replaced if matches else ():
                 if start < matches[-1].end(1) and matches[-1].start(1) < end:
                     self._add(value[1], line, place, *value.span(1))
@@ -165,7 +173,7 @@ def _mend(line: str, label: str, stand_ins: dict[str, str]) -> tuple[str, list[t
     places, copied, length = [], 0, 0
     for value in _PADDED_VALUE.finditer(line):
         its_label = _label(line, value.start())
-        if (label and its_label == label) or _NOT_FINITE.search(value[1]):
+        if (label and its_label == label) or has_nan(value[1]):
             kept, stand_in = line[copied : value.start()], stand_ins.get(its_label, stand_ins[label])
             parts += [kept, stand_in]
             length += len(kept) + len(stand_in)

@@ -63,15 +63,12 @@ def is_known(words: str) -> bool:
     return bool(_QUALIFIER.search(words))
 
 
-@lru_cache(maxsize=32)
-def _has_a_phase(form: str) -> bool:
-    return bool(_PHASE.search(form.lower()))
+def has_a_phase(line: str) -> bool:
+    return bool(_PHASE.search(line.lower()))
 
 
-def phase(lowered: str, form: str, start: int) -> str:
+def phase(lowered: str, start: int) -> str:
     """Return the word nearest to the name that says which loop printed the line, such as "eval"."""
-    if not _has_a_phase(form):
-        return ""
     if before := _PHASE.findall(lowered, max(start - _REACH, 0), start):
         return str(before[-1])
     after = _LATER_PHASE.search(lowered, start, start + _REACH)

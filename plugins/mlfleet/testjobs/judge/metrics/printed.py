@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+
+from mlfleet.testjobs.judge.metrics import labels
 
 MAX_RANKS = 20_000
 #: Colours, cursor movements and window titles.
@@ -25,12 +27,12 @@ _NUMBER = re.compile(
     r"(?P<digits>[-+]?(?:[1-9][0-9]{0,2}(?:[,_\xa0\u2009\u202f][0-9]{3})+|[0-9]*)(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?)"
     r"(?:(?P<scale>[kKM])|/(?P<total>[0-9]+))?"
 )
-_PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(NOT_FINITE)
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f]")
 _LEADING_NUMBER = re.compile(r" {0,4}([0-9]{1,5}):(?: |\Z)")
 _PADDED_DIGITS = re.compile(r"(?<!\s)\s*+[0-9]+")
 _NO_DIGITS = str.maketrans("", "", "0123456789")
+_ZEROS = str.maketrans("123456789", "0" * 9)
 
 #: Returns a line as a reason may show it: short, around a place in it, and without secrets.
 Quote = Callable[[str, int], str]
@@ -64,8 +66,11 @@ class Page:
     @cached_property
     def not_finite(self) -> list[bool]:
         """Whether each line has a word such as nan."""
-        known = {form: bool(_NOT_FINITE.search(form)) for form in set(self.forms)}
-        return [known[form] for form in self.forms]
+        return list(map(cache(has_nan), self.forms))
+
+    @cached_property
+    def has_a_phase(self) -> list[bool]:
+        return list(map(cache(labels.has_a_phase), self.forms))
 
     @cached_property
     def leading_numbers(self) -> list[int | None]:
@@ -81,6 +86,15 @@ class Page:
         """The lines without their digits. Most lines of a log share a few forms."""
         return [line.translate(_NO_DIGITS) for line in self.lines]
 
+    @cached_property
+    def shapes(self) -> list[str]:
+        """The lines with a 0 for each digit."""
+        return [line.translate(_ZEROS) for line in self.lines]
+
+
+def has_nan(text: str) -> bool:
+    return bool(_NOT_FINITE.search(text))
+
 
 def lead(line: str, end: int) -> str:
     """Return the start of a line without its numbers, which is the same each time that one statement prints it."""
@@ -94,30 +108,26 @@ def lower(text: str) -> str:
 
 def number(text: str) -> float | None:
     """Read "12,500", "1e-3", "1.2k" or "98/100". None is for nan, infinity, and anything that is not one number."""
-    if _PLAIN_NUMBER.fullmatch(text):
-        value = float(text)
-    elif parts := _parts(text):
-        digits, exponent, total = parts
-        try:
-            value = float(digits + exponent) / total
-        except (ValueError, ZeroDivisionError):
-            return None
-    else:
+    digits, total = _parts(text) if text.strip("0123456789.e+-") else (text, 1)
+    try:
+        value = float(digits) / total
+    except (ValueError, ZeroDivisionError):
         return None
     return value if math.isfinite(value) else None
 
 
 def last_digit(text: str) -> float:
     """Return what the last digit of a number is worth: 0.01 for "0.25", and 100 for "1.2k"."""
-    digits, exponent, total = _parts(text) or ("", "", 1)
-    mantissa, _, power = (digits + exponent).lower().partition("e")
+    digits, total = _parts(text)
+    mantissa, _, power = digits.lower().partition("e")
     step = float(f"0.{'0' * len(mantissa.partition('.')[2])}1e{power or 0}") * 10 / total
     return float(f"{step:.12g}") if math.isfinite(step) else 0
 
 
-def _parts(text: str) -> tuple[str, str, float] | None:
+def _parts(text: str) -> tuple[str, float]:
+    """Return a number as ``float`` reads it, or "" if it is none, and the total that it is a share of."""
     found = _NUMBER.fullmatch(text.strip().replace("\N{MINUS SIGN}", "-"))
     if not found or (found["total"] and "." in found["digits"]):
-        return None
+        return "", 1
     exponent = {None: "", "M": "e6"}.get(found["scale"], "e3")
-    return re.sub(r"[,_\s]", "", found["digits"]), exponent, float(found["total"] or 1)
+    return re.sub(r"[,_\s]", "", found["digits"]) + exponent, float(found["total"] or 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from mlfleet.core.grouping import grouped
 from mlfleet.testjobs.judge.metrics import units
@@ -15,6 +15,7 @@ from mlfleet.testjobs.judge.metrics.nearest import SeenNames
 from mlfleet.testjobs.judge.metrics.printed import MAX_RANKS, Page, visible_lines
 from mlfleet.testjobs.judge.metrics.series import Measurement
 from mlfleet.testjobs.judge.metrics.stopped import RecentLines
+from mlfleet.testjobs.judge.metrics.tasks import LeadingNumbers
 from mlfleet.testjobs.matrix.fields import Threshold
 from mlfleet.testjobs.matrix.units import same
 
@@ -32,7 +33,8 @@ _RANK_FIELD = re.compile(r"(?i)(?<![\w/@.-])rank[\"']?(?: ?=|:) ?(\d+)\b(?!\.\d)
 @dataclass
 class _Rank:
     searches: dict[str, NameSearch | RegexSearch]
-    recent: RecentLines = field(default_factory=RecentLines)
+    leading: LeadingNumbers
+    recent: RecentLines
 
 
 class MetricReader:
@@ -87,9 +89,10 @@ class MetricReader:
 
     def _read_page(self, key: tuple[str, str], lines: Sequence[str]) -> None:
         if key not in self._ranks:
-            self._ranks[key] = _Rank({name: self._search(name, limits) for name, limits in self._in_log.items()})
+            self._ranks[key] = self._new_rank()
         rank = self._ranks[key]
         page = Page(visible_lines(lines), rank.recent.count, lines)
+        rank.leading.read(page)
         for name, search in rank.searches.items():
             search.read(page)
             if search.series:
@@ -98,10 +101,14 @@ class MetricReader:
         if self._missing:
             self._names.read(page, self._missing)
 
-    def _search(self, name: str, limits: Threshold) -> NameSearch | RegexSearch:
-        if name in self._regexes:
-            return RegexSearch(name, limits, self._regexes[name])
-        return NameSearch(name, limits, self._in_log)
+    def _new_rank(self) -> _Rank:
+        rank = _Rank({}, LeadingNumbers(), RecentLines())
+        for name, limits in self._in_log.items():
+            if name in self._regexes:
+                rank.searches[name] = RegexSearch(name, limits, self._regexes[name])
+            else:
+                rank.searches[name] = NameSearch(name, limits, self._in_log, rank.leading)
+        return rank
 
     def read_file(self, name: str, where: str, content: bytes, problem: str = "") -> None:
         """Take a results file, or the ``problem`` that kept it from being fetched. ``where`` names its host."""

@@ -27,7 +27,8 @@ class Sketch(Frozen):
         width = max(math.ceil(len(values) / _STRETCHES), 1)
         kept = {0, len(values) - 1} if values else set()
         for start in range(0, len(values), width):
-            if finite := [at for at in range(start, min(start + width, len(values))) if math.isfinite(values[at])]:
-                kept |= {min(finite, key=values.__getitem__), max(finite, key=values.__getitem__)}
+            stretch = values[start : start + width]
+            if finite := list(filter(math.isfinite, stretch)):
+                kept |= {start + stretch.index(min(finite)), start + stretch.index(max(finite))}
         points = [(min(at * stride, count - 1), values[at]) for at in sorted(kept) if math.isfinite(values[at])]
         return cls(count=count, skipped=skipped, points=tuple((at, float(f"{value:.5g}")) for at, value in points))

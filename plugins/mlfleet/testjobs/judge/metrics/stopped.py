@@ -59,10 +59,15 @@ class RecentLines:
         last, words = series.last, set(name.lower().split())
         start, around = self._around.get(series, (0, []))
         kept = dict(enumerate(around, start)) | dict(enumerate(self._lines, self.count - len(self._lines)))
-        earlier = [_outline(line) for place, line in kept.items() if place < last.place]
+        earlier = [line for place, line in kept.items() if place < last.place]
+        # The lines between the metric's last two values.
+        last_round = list(map(_outline, earlier[max(len(earlier) - series.longest_gap + 1, 0) :]))
         later = [(place, line, _outline(line)) for place, line in kept.items() if place > last.place]
         own = _outline(last.line[:_LINE_LENGTH])
-        step = _its_step(own, earlier, series)
+        # The line that counts the metric's steps.
+        step = own
+        if not own.steps and series.count >= _SEVERAL:
+            step = next((line for line in reversed(last_round) if line.steps), own)
         alike = [
             (place, line, outline)
             for place, line, outline in later
@@ -75,29 +80,17 @@ class RecentLines:
             return None
         if len(alike) >= _SEVERAL and alike[-1][0] - last.place > 2 * _usual_gap(series, own, alike[-1][2]):
             return alike[-1][1]
-        if not step.steps and (line := _loop_went_on(series, earlier, later)):
+        if not step.steps and (line := _loop_went_on(series, last_round, later)):
             return line
         nans = [line for _, line, outline in later if outline.has_nan]
         if len(nans) < max(_SEVERAL, len(later) / 2):
             return None
-        return None if any(line.has_nan for line in (own, *earlier)) else nans[-1]
+        return None if own.has_nan or any(map(_NAN.search, earlier)) else nans[-1]
 
 
-def _its_step(own: _Outline, earlier: list[_Outline], series: Series) -> _Outline:
-    """Return the line that counts the metric's steps: its own, or else one since its value before the last."""
-    if own.steps or series.count < _SEVERAL:
-        return own
-    return next((line for line in reversed(_last_round(series, earlier)) if line.steps), own)
-
-
-def _last_round(series: Series, earlier: list[_Outline]) -> list[_Outline]:
-    """Return the lines between the metric's last two values."""
-    return earlier[max(len(earlier) - series.longest_gap + 1, 0) :]
-
-
-def _loop_went_on(series: Series, earlier: list[_Outline], later: list[tuple[int, str, _Outline]]) -> str | None:
+def _loop_went_on(series: Series, last_round: list[_Outline], later: list[tuple[int, str, _Outline]]) -> str | None:
     """With no counter, return the last of the lines that stood between its values, if they went on without it."""
-    usual = {line for line in _last_round(series, earlier) if line.keys}
+    usual = {line for line in last_round if line.keys}
     times = Counter(outline for *_, outline in later)
     went_on = []
     for place, line, outline in later:

@@ -16,21 +16,17 @@ _SET_OFF_UNIT = re.compile(r" ?[(\[](?!min[)\]])([^\W\d][\w/]{0,20}|%)[)\]]|\s++
 _DURATION = re.compile(r" ?(h|m|min)((?: ?[0-9]+(?:\.[0-9]+)? ?(?:min|m|sec|s)(?![^\W\d]))+)")
 _POWER_OF_TEN = re.compile(r" ?[x*\u00d7\u00b7] ?10(?:(?:\^|\*\*)[({]?([-+\u2212]?[0-9]+)[)}]?|(\u207b?[⁰¹²³⁴-⁹]+))")
 #: What most often follows a value and surely ends it, such as the next name. It spares the other patterns.
-_ENDING = re.compile(r"\Z| \||, | - |[}\]]|\s++[^\W\d]\w{0,80}+[:=]")
+ENDING = r"\Z| \||, | - |[}\]]|\s++[^\W\d]\w{0,80}+[:=]"
+_ENDING = re.compile(ENDING)
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _IN_A_NAME = re.compile(
     r"(?:[(\[]([^()\[\]]+)[)\]]| in (\S+)|(?<!per)_([num]?s|secs?|seconds|[kmgt]i?b|bytes))\Z", re.IGNORECASE
 )
 
 
-def is_closed(line: str, end: int) -> bool:
-    """Whether nothing after ``end`` can belong to the value that ends there."""
-    return bool(_ENDING.match(line, end))
-
-
 def with_unit(text: str, line: str, end: int) -> tuple[str, str]:
     """Return a value that ends at ``end`` in the line, and the unit that follows it, if any."""
-    if is_closed(line, end):
+    if _ENDING.match(line, end):
         return text, ""
     if power := _POWER_OF_TEN.match(line, end):
         text, end = f"{text}e{power[1] or unicodedata.normalize('NFKC', power[2])}", power.end()
