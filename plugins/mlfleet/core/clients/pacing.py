@@ -1,16 +1,20 @@
-"""A rate limiter that learns the service's limit from its throttling."""
+"""A rate limiter that learns the service's limit from its throttling, and a limit on calls at once."""
 
 from __future__ import annotations
 
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from mlfleet.core.airflow import metrics, settings
 from mlfleet.core.clock import monotonic
 from mlfleet.core.errors import Throttled
+
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
 
 _SLOW_DOWN = 0.7
 _SPEED_UP = 1.005
@@ -66,3 +70,13 @@ class Pacer:
         # With no known limit, start from what we were sending; one stray throttle must not mean a crawl.
         sending = max(sum(now - sent < 1 for sent in self._sent), 10)
         self.rate = max(_SLOW_DOWN * (self.rate if math.isfinite(self.rate) else sending), _MIN_RATE)
+
+
+async def in_batches(
+    call: Callable[[ItemT], Awaitable[ResultT]], items: Sequence[ItemT], size: int
+) -> AsyncIterator[tuple[ItemT, ResultT]]:
+    """Yield each item with its result, in order. Only one batch is in memory, and none starts after an error."""
+    for start in range(0, len(items), size):
+        batch = items[start : start + size]
+        for pair in zip(batch, await asyncio.gather(*map(call, batch)), strict=True):
+            yield pair

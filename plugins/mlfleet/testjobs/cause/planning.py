@@ -11,7 +11,6 @@ from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import FleetError, WrongRequest
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.core.secrets import HIDDEN
-from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Code
 from mlfleet.testjobs.cause.control import build_of, last_good
 from mlfleet.testjobs.cause.model import LAST_GOOD, MAIN, Cause, Controls
@@ -41,13 +40,12 @@ async def plan_controls(variants: Variants, started_at: datetime) -> None:
         past = await patiently(History(variants.aws, plan.matrix.artifacts).read, tries=3)
     except FleetError as error:
         task_log.warning("No control can be planned, as the history cannot be read: %s", error)
-    archives: dict[str, bool] = {}
     for index, (planned, recipe) in enumerate(zip(plan.tests, recipes, strict=True)):
         controls, others = Controls(), dict[str, PlannedTest]()
         if good := last_good(_likely_series(past, planned.test).before(started_at)):
             controls.build = build_of(good)
             try:
-                others = await _like_last_good(variants, recipe, planned, good, controls, archives)
+                others = await _like_last_good(variants, recipe, planned, good, controls)
             except FleetError as error:
                 controls.obstacle = f"The last good run, {good.run_id}, cannot be repeated: {error}."
             others |= await _as_main(variants, planned, others.get(LAST_GOOD))
@@ -63,12 +61,7 @@ def _likely_series(past: Past, test: Expectation) -> Series:
 
 
 async def _like_last_good(
-    variants: Variants,
-    tonight: Recipe,
-    planned: PlannedTest,
-    good: Point,
-    controls: Controls,
-    archives: dict[str, bool],
+    variants: Variants, tonight: Recipe, planned: PlannedTest, good: Point, controls: Controls
 ) -> dict[str, PlannedTest]:
     """Return that run's build, and tonight's with each part put back. It fills in ``controls`` on the way."""
     test, parts = planned.test, dict[Cause, Recipe]()
@@ -101,7 +94,7 @@ async def _like_last_good(
     await variants.look_up([image])
     if Cause.IMAGE in parts and (variants.is_missing(image) or bool(good.image) != bool(test.image)):
         raise WrongRequest(f"its image, {described(good.image, good.digest) or 'none'}, is no longer to be had")
-    if Cause.SCRIPT in parts and not (code and await _is_kept(variants, code.uri, archives)):
+    if Cause.SCRIPT in parts and not (code and await variants.is_kept(code)):
         raise WrongRequest("its script is no longer to be had")
     whole = replace(old, image=image.image, digest=image.digest, code=code)
     singly = {str(part): each for part, each in parts.items() if len(parts) > 1}
@@ -118,12 +111,6 @@ async def _as_main(variants: Variants, planned: PlannedTest, control: PlannedTes
             if all(job_of(main) != job_of(other) for other in (planned, control) if other):
                 return {MAIN: main}
     return {}
-
-
-async def _is_kept(variants: Variants, uri: str, known: dict[str, bool]) -> bool:
-    if uri not in known:
-        known[uri] = bool(uri) and await patiently(lambda: s3.size(variants.aws, uri), tries=3) is not None
-    return known[uri]
 
 
 def job_of(planned: PlannedTest) -> object:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from mlfleet.core import secrets
 from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import WrongRequest
+from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Code
 from mlfleet.testjobs.images.reference import Reference, pinned
 from mlfleet.testjobs.images.registries import Registries
@@ -38,9 +40,9 @@ class Variants:
     aws: Aws
     #: In a run that tests an upload, the variants of the matrix and the code on Airflow's side.
     main: Variants | None = None
-    #: None for an image that its registry does not have.
+    #: None for an image that its registry does not have, and "" for one that cannot be read.
     _digests: dict[str, str | None] = field(default_factory=dict)
-    _asked: set[str] = field(default_factory=set)
+    _archives: dict[str, bool] = field(default_factory=dict)
     _matrices: dict[tuple[tuple[str, str], ...], Matrix] = field(default_factory=dict)
 
     @property
@@ -63,9 +65,14 @@ class Variants:
 
     async def look_up(self, recipes: Iterable[Recipe]) -> None:
         images = {name for each in recipes for name in (pinned(each.image, each.digest), _client_of(each.cell))}
-        images -= self._asked
-        self._asked |= images
-        self._digests |= await self.registries.digests(sorted(images))
+        new = sorted(images - self._digests.keys())
+        self._digests |= dict.fromkeys(new, "") | await self.registries.digests(new)
+
+    async def is_kept(self, code: Code) -> bool:
+        """Say whether an earlier run's code is still in S3."""
+        if code.uri and code.uri not in self._archives:
+            self._archives[code.uri] = await patiently(lambda: s3.size(self.aws, code.uri), tries=3) is not None
+        return self._archives.get(code.uri, False)
 
     def is_missing(self, recipe: Recipe) -> bool:
         return self._digests.get(pinned(recipe.image, recipe.digest), "") is None

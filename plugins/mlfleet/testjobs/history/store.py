@@ -7,7 +7,6 @@ reader finds what is missing from it in the listing.
 
 from __future__ import annotations
 
-import asyncio
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.aws.s3 import S3Address
+from mlfleet.core.clients.pacing import in_batches
 from mlfleet.core.errors import WrongRequest
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.history.noise import FEWEST_VALUES
@@ -29,12 +29,8 @@ from mlfleet.testjobs.history.series import Series, points_of
 MAX_LISTED = 500
 #: Above what the largest matrix writes: 500 tests, each with 40 metrics and 100 long variables.
 _MAX_RECORD_BYTES = 256 << 20
-_READS_AT_ONCE = 10
+READS_AT_ONCE = 10
 _MAX_CULPRITS = 10_000
-
-
-class UnusableRecord(WrongRequest):
-    """A record is damaged, or from a newer release. It is skipped and named, and never overwritten."""
 
 
 @dataclass(frozen=True)
@@ -109,15 +105,13 @@ class History:
             for each in summary.series
         }
         packages = dict(summary.packages)
-        for start in range(0, len(new), _READS_AT_ONCE):
-            batch = new[start : start + _READS_AT_ONCE]
-            for each, record in zip(batch, await asyncio.gather(*map(self._record_or_why_not, batch)), strict=True):
-                if isinstance(record, str):
-                    skipped[each.file_name] = record
-                    continue
-                packages |= record.packages
-                for point in points_of(record, each.file_name):
-                    series.setdefault(point.series, Series()).points.append(point)
+        async for each, record in in_batches(self.read_record, new, READS_AT_ONCE):
+            if isinstance(record, str):
+                skipped[each.file_name] = f"{record}, and was skipped"
+                continue
+            packages |= record.packages
+            for point in points_of(record, each.file_name):
+                series.setdefault(point.series, Series()).points.append(point)
         series = {key: one for key, one in series.items() if one.points}
         _inherit(series)
         for one in series.values() if new else ():
@@ -129,10 +123,11 @@ class History:
         return Past(series, [*filter(None, [self._summary_problem]), *skipped.values()], packages=packages)
 
     async def write(self, record: RunRecord) -> None:
-        """Store a run's record, in place of the one that an earlier try of its report left."""
+        """Store a run's record, in place of the one that an earlier try of its report left, unless that is unusable."""
         uri = s3.join(self._runs_folder(record.recorded), record.file_name)
-        if (size := await s3.size(self._aws, uri)) is not None:
-            await self.read_record(ListedRecord(uri, "", size))
+        size = await s3.size(self._aws, uri)
+        if size is not None and isinstance(unusable := await self.read_record(ListedRecord(uri, "", size)), str):
+            raise WrongRequest(unusable)
         # One line, which is what Athena's JSON reader needs.
         await s3.put(self._aws, uri, record.model_dump_json().encode() + b"\n", "application/json")
 
@@ -173,18 +168,18 @@ class History:
         listed = await s3.listing(self._aws, self._runs_folder(recorded), limit)
         return [ListedRecord(f"s3://{bucket}/{each['Key']}", each["ETag"], each["Size"]) for each in listed]
 
-    async def read_record(self, listed: ListedRecord) -> RunRecord:
-        """Raises ``UnusableRecord``, whose message names the file."""
+    async def read_record(self, listed: ListedRecord) -> RunRecord | str:
+        """Return the record, or else a sentence that names the file and says why it is unusable."""
         if listed.size > _MAX_RECORD_BYTES:
-            raise UnusableRecord(f"{listed.uri} is larger than the limit of {_MAX_RECORD_BYTES >> 20} MiB")
+            return f"{listed.uri} is larger than the limit of {_MAX_RECORD_BYTES >> 20} MiB"
         content = await s3.get(self._aws, listed.uri)
         try:
             return RunRecord.model_validate_json(content)
         except ValidationError:
             with suppress(ValueError, TypeError, KeyError, RecursionError):
                 if (version := json.loads(content)["format"]) > 1:
-                    raise UnusableRecord(f"{listed.uri} has format {version}, from a newer mlfleet") from None
-            raise UnusableRecord(f"{listed.uri} is damaged") from None
+                    return f"{listed.uri} has format {version}, from a newer mlfleet"
+            return f"{listed.uri} is damaged"
 
     def _culprit_uri(self, fall: str) -> str:
         return s3.join(self._folder, "culprits", f"{fall}.json")
@@ -192,12 +187,6 @@ class History:
     def _runs_folder(self, recorded: bool) -> str:
         # Apart, so that a busy day of pull requests cannot push the nightly runs out of the listing.
         return s3.join(self._folder, "runs" if recorded else "unrecorded", "")
-
-    async def _record_or_why_not(self, listed: ListedRecord) -> RunRecord | str:
-        try:
-            return await self.read_record(listed)
-        except UnusableRecord as why:
-            return f"{why}, and was skipped"
 
     async def _read_summary(self) -> Summary:
         if stored := await self._aws.call("s3", "GetObject", s3.address(self._summary_uri), excused="NoSuchKey"):

@@ -16,6 +16,8 @@ HOST = re.compile(
 
 
 class EcrRepository:
+    """Answers as ``OciRepository`` does, except that ``builds`` returns every image."""
+
     def __init__(self, aws: Aws, reference: Reference) -> None:
         host = HOST.fullmatch(reference.registry)
         assert host

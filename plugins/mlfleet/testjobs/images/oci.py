@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 import re
-from collections.abc import AsyncGenerator, Awaitable, Iterable
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 
+from mlfleet.core.clients.pacing import in_batches
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.core.grouping import grouped
 from mlfleet.testjobs.images.builds import Build
 from mlfleet.testjobs.images.reference import DIGEST
-
-T = TypeVar("T")
 
 #: Asked for less, a registry converts the manifest or picks one platform's, and either has another digest.
 MANIFEST_TYPES = [
@@ -77,6 +75,7 @@ class OciRepository:
         self._client, self._path = client, f"/v2/{repository}"
 
     async def digest(self, version: str) -> str | None:
+        """Return the digest of a tag or of a digest, or None if the repository has no such image."""
         # Docker Hub counts a GET as a pull, and a HEAD as none.
         if not (reply := await self._ask("HEAD", f"{self._path}/manifests/{version}")):
             return None
@@ -93,10 +92,10 @@ class OciRepository:
         tags = [tag for tag in await self._tags() if fnmatchcase(tag, pattern)]
         if len(tags) > MAX_TAGS:
             raise WrongRequest(f"{len(tags):,} tags fit {pattern!r}, and the limit is {MAX_TAGS:,}; narrow bisect.tags")
-        by_digest = grouped(zip(await _few_at_once(map(self.digest, tags)), tags, strict=True))
+        by_digest = grouped([(digest, tag) async for tag, digest in in_batches(self.digest, tags, _AT_ONCE)])
         found = [digest for digest in dict.fromkeys([*by_digest, *digests]) if digest]
-        times = await _few_at_once(map(self._built_at, found))
-        return [Build(digest, tuple(by_digest.get(digest, ())), at) for digest, at in zip(found, times, strict=True)]
+        times = in_batches(self._built_at, found, _AT_ONCE)
+        return [Build(digest, tuple(by_digest[digest]), at) async for digest, at in times]
 
     async def _tags(self) -> list[str]:
         tags, address = list[str](), f"{self._path}/tags/list"
@@ -143,10 +142,3 @@ class OciRepository:
             return reply if reply.is_success else None
 
         return await patiently(send, tries=_TRIES)
-
-
-async def _few_at_once(calls: Iterable[Awaitable[T]]) -> list[T]:
-    results, waiting = list[T](), iter(calls)
-    while batch := [call for _, call in zip(range(_AT_ONCE), waiting, strict=False)]:
-        results += await asyncio.gather(*batch)
-    return results

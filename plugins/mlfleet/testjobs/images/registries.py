@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Protocol
+from functools import partial
 
 import httpx
 
@@ -19,20 +19,11 @@ from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
 from mlfleet.core.grouping import grouped
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.testjobs.images import ecr
-from mlfleet.testjobs.images.builds import Build
 from mlfleet.testjobs.images.oci import OciRepository, RegistryLogin
 from mlfleet.testjobs.images.reference import DOCKER_HUB, Reference
 
 #: How long one look-up may hold up a run that can do without its answer.
 _LOOK_UP_SECONDS = 20
-
-
-class Repository(Protocol):
-    async def digest(self, version: str) -> str | None:
-        """Return the digest of a tag or of a digest, or None if the repository has no such image."""
-
-    async def builds(self, pattern: str, digests: tuple[str, ...]) -> list[Build]:
-        """Return at least the images with a tag like the pattern, and those with these digests."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +41,7 @@ class Registries:
             try:
                 async with self.repository(own[0][0]) as repository:
                     for reference, image in own:
-                        ask = patiently(lambda at=reference: repository.digest(at.version), tries=2)  # type: ignore[misc]
+                        ask = patiently(partial(repository.digest, reference.version), tries=2)
                         found[image] = await asyncio.wait_for(ask, _LOOK_UP_SECONDS)
             except FleetError as error:
                 task_log.warning("No digest is known for the images of %s: %s", own[0][0].name, error)
@@ -59,7 +50,7 @@ class Registries:
         return found
 
     @asynccontextmanager
-    async def repository(self, reference: Reference) -> AsyncIterator[Repository]:
+    async def repository(self, reference: Reference) -> AsyncIterator[ecr.EcrRepository | OciRepository]:
         """Whatever goes wrong inside is raised as a ``FleetError`` that names the registry."""
         where = f"the registry {reference.registry} cannot be read"
         try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -11,7 +11,7 @@ from mlfleet.testjobs.cause.difference import Difference, Standing
 from mlfleet.testjobs.cause.model import Blame, Compared, Found, Search, Sides
 from mlfleet.testjobs.model import Result, RunSettings
 from mlfleet.testjobs.publish import report
-from mlfleet.testjobs.publish.charts import Dot
+from mlfleet.testjobs.publish.charts import Dot, Scale
 
 #: Of the SVG's view box. The values' labels lie to the left of the plot, and the builds' names below it.
 WIDTH, HEIGHT = 640, 230
@@ -26,7 +26,7 @@ Answered = tuple[Sides | Search, Result, Compared | Found]
 class Picture:
     title: str
     #: What the top and the bottom of the plot stand for.
-    scale: tuple[str, str]
+    ends: tuple[str, str]
     dots: list[Dot] = field(default_factory=list)
     #: Each is where it starts, where it ends, and its height.
     levels: list[tuple[float, float, float]] = field(default_factory=list)
@@ -73,14 +73,14 @@ def _pictures(inquiry: Sides | Search, answer: Compared | Found) -> list[Picture
 
 
 def _two_sides(sides: Sides, found: Difference) -> Picture:
-    y, scale = _heights([*found.base, *found.new])
-    picture, span = Picture(f"{found.name}: {found.standing}", scale), (RIGHT - LEFT) / 2
+    scale = Scale([*found.base, *found.new], TOP, BOTTOM)
+    picture, span = Picture(f"{found.name}: {found.standing}", _ends(scale)), (RIGHT - LEFT) / 2
     for start, label, values in ((LEFT, sides.base, found.base), (LEFT + span, sides.new, found.new)):
         bad = start > LEFT and found.standing is Standing.WORSE
         for place, value in enumerate(values, 1):
             x = start + span * (0.15 + 0.7 * place / (len(values) + 1))
-            picture.dots.append(Dot(round(x, 1), y(value), f"{label}, job {place}: {value:.6g}", bad))
-        picture.levels += [(start + 0.15 * span, start + 0.85 * span, y(median(values)))] if values else []
+            picture.dots.append(Dot(round(x, 1), scale.y(value), f"{label}, job {place}: {value:.6g}", bad))
+        picture.levels += [(start + 0.15 * span, start + 0.85 * span, scale.y(median(values)))] if values else []
         picture.labels.append((start + span / 2, label[:_LONGEST_LABEL], "middle"))
     return picture
 
@@ -89,31 +89,24 @@ def _by_build(search: Search, found: Found) -> Picture:
     def x(build: float) -> float:
         return round(LEFT + 8 + (RIGHT - LEFT - 16) * build / (len(search.builds) - 1), 1)
 
-    y, scale = _heights([value for _, value in found.values] if found.metric else [-1, 0])
+    scale = Scale([value for _, value in found.values] if found.metric else [-1, 0], TOP, BOTTOM)
     names = [name[:_LONGEST_LABEL] for name in search.builds]
     first_bad = search.builds.index(found.first_bad) if found.first_bad in search.builds else None
-    picture = Picture(
-        f"{found.metric or 'Passes and failures'} by build", scale if found.metric else ("passed", "failed")
-    )
+    ends = _ends(scale) if found.metric else ("passed", "failed")
+    picture = Picture(f"{found.metric or 'Passes and failures'} by build", ends)
     for build, value in found.values:
         said = f"{value:.6g}" if found.metric else "failed" if value else "passed"
         bad = build >= first_bad if first_bad is not None else bool(value and not found.metric)
-        picture.dots.append(Dot(x(build), y(value if found.metric else -value), f"{names[build]}: {said}", bad))
+        picture.dots.append(Dot(x(build), scale.y(value if found.metric else -value), f"{names[build]}: {said}", bad))
     picture.labels = [(LEFT, names[0], "start"), (RIGHT, names[-1], "end")]
     picture.broken = [(x(build), names[build]) for build in found.broken]
     if first_bad is not None:
         picture.step = (x(first_bad - 0.5), names[first_bad], "start" if first_bad < len(names) / 2 else "end")
         for start, end, side in ((LEFT, picture.step[0], False), (picture.step[0], RIGHT, True)):
             if found.metric and (values := [value for build, value in found.values if (build >= first_bad) == side]):
-                picture.levels.append((start, end, y(median(values))))
+                picture.levels.append((start, end, scale.y(median(values))))
     return picture
 
 
-def _heights(values: Sequence[float]) -> tuple[Callable[[float], float], tuple[str, str]]:
-    lowest, highest = min(values), max(values)
-
-    def y(value: float) -> float:
-        share = (highest - value) / (highest - lowest) if highest > lowest else 0.5
-        return round(TOP + share * (BOTTOM - TOP), 1)
-
-    return y, (report.number(highest, 4), report.number(lowest, 4))
+def _ends(scale: Scale) -> tuple[str, str]:
+    return report.number(scale.highest, 4), report.number(scale.lowest, 4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlfleet.testjobs.history.series import Series
@@ -13,6 +14,20 @@ from mlfleet.testjobs.model import MetricReading, Result, Verdict
 #: Of the SVG's view box. The values' labels lie to the left of the plot, and the dates below it.
 WIDTH, HEIGHT = 320, 104
 LEFT, RIGHT, TOP, BOTTOM = 56, 310, 8, 84
+
+
+class Scale:
+    """Turns values into heights: the highest of these into ``top``, and the lowest into ``bottom``."""
+
+    def __init__(self, values: Sequence[float], top: float = TOP, bottom: float = BOTTOM) -> None:
+        self.lowest, self.highest, self._top, self._bottom = min(values), max(values), top, bottom
+
+    def y(self, value: float) -> float:
+        """A value outside the scale is drawn just beyond its edge."""
+        # Halved, so that the difference of two huge values stays finite.
+        below, span = self.highest / 2 - value / 2, self.highest / 2 - self.lowest / 2
+        share = below / span if span else 0.5 + (below > 0) - (below < 0)
+        return round(self._top + min(max(share, -0.08), 1.08) * (self._bottom - self._top), 1)
 
 
 @dataclass(frozen=True)
@@ -29,12 +44,11 @@ class Chart:
     earlier: list[Dot]
     #: One for each job of this run.
     now: list[Dot]
-    lowest: float
-    highest: float
+    scale: Scale
     since: str
     simulated: bool
-    #: The top and the bottom of the band in which a value is not suspect, and the baseline's height.
-    band: tuple[float, float, float] | None
+    #: The top and the bottom of the band in which a value is not suspect, and the baseline's height, or nothing.
+    band: list[float]
 
 
 @dataclass(frozen=True)
@@ -45,8 +59,7 @@ class JobChart:
     #: The points of this job's line and of the last good run's, as SVG writes them.
     now: str
     good: str
-    lowest: float
-    highest: float
+    scale: Scale
     count: int
     #: Where the skipped values end, if any were.
     skipped_to: float | None
@@ -75,13 +88,13 @@ def job_chart(reading: MetricReading, limits: Threshold, series: Series) -> JobC
     # A warm-up can be a hundred times slower, and would flatten the values that count.
     values = [value for each in sketches for place, value in each.points if place >= each.skipped]
     values = [*(values or (value for _, value in sketch.points)), *([] if taken is None else [taken])]
-    lowest, highest, count = min(values), max(values), max(each.count for each in sketches)
+    scale, count = Scale(values), max(each.count for each in sketches)
 
     def x(place: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * min(place / (count - 1), 1), 1)
 
     def line(drawn: Sketch) -> str:
-        return " ".join(f"{x(place)},{_height(value, lowest, highest)}" for place, value in drawn.points)
+        return " ".join(f"{x(place)},{scale.y(value)}" for place, value in drawn.points)
 
     caption = f"{'none taken' if taken is None else limits.take} of {sketch.count - sketch.skipped:,} values"
     caption += f" in {reading.unit}" * bool(reading.unit) + f" on {reading.rank}" * bool(reading.rank)
@@ -91,19 +104,12 @@ def job_chart(reading: MetricReading, limits: Threshold, series: Series) -> JobC
         caption=caption + f", after {sketch.skipped:,} skipped" * bool(sketch.skipped),
         now=line(sketch),
         good=line(good) if good else "",
-        lowest=lowest,
-        highest=highest,
+        scale=scale,
         count=count,
         skipped_to=x(sketch.skipped - 0.5) if sketch.skipped else None,
-        taken=None if taken is None else Dot(end, _height(taken, lowest, highest), f"{taken:.6g}", reading.is_bad),
+        taken=None if taken is None else Dot(end, scale.y(taken), f"{taken:.6g}", reading.is_bad),
         taken_from=end if limits.take == "last" else x(sketch.skipped),
     )
-
-
-def _height(value: float, lowest: float, highest: float) -> float:
-    """A value outside the scale is drawn just beyond its edge."""
-    share = (highest - value) / (highest - lowest) if highest > lowest else 0.5 + (value < lowest) - (value > lowest)
-    return round(TOP + min(max(share, -0.08), 1.08) * (BOTTOM - TOP), 1)
 
 
 def chart(reading: MetricReading, limits: Threshold, series: Series) -> Chart | None:
@@ -117,16 +123,11 @@ def chart(reading: MetricReading, limits: Threshold, series: Series) -> Chart | 
     band = []
     if compared and compared.baseline is not None and compared.margin is not None:
         band = [compared.baseline + compared.margin, compared.baseline - compared.margin, compared.baseline]
-    values = [metric.value for _, metric in earlier] + now + band
-    lowest, highest = min(values), max(values)
-
-    def y(value: float) -> float:
-        return _height(value, lowest, highest)
-
+    scale = Scale([metric.value for _, metric in earlier] + now + band)
     dots = [
         Dot(
             round(LEFT + (RIGHT - LEFT) * place / len(earlier), 1),
-            y(metric.value),
+            scale.y(metric.value),
             f"{point.started_at:%Y-%m-%d}: {metric.value:.6g}",
             bad=metric.status == "regressed" or point.verdict is Verdict.TEST_FAILED,
         )
@@ -135,10 +136,9 @@ def chart(reading: MetricReading, limits: Threshold, series: Series) -> Chart | 
     return Chart(
         name=reading.name,
         earlier=dots,
-        now=[Dot(RIGHT, y(value), f"This run: {value:.6g}", reading.is_bad) for value in now],
-        lowest=lowest,
-        highest=highest,
+        now=[Dot(RIGHT, scale.y(value), f"This run: {value:.6g}", reading.is_bad) for value in now],
+        scale=scale,
         since=f"{earlier[0][0].started_at:%Y-%m-%d}",
         simulated=any(point.simulated for point, _ in earlier),
-        band=(y(band[0]), y(band[1]), y(band[2])) if band else None,
+        band=[scale.y(value) for value in band],
     )

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import datetime
 from functools import partial
 from typing import Any
 from urllib.parse import urlencode
@@ -31,16 +29,9 @@ from mlfleet.testjobs.publish import news
 from mlfleet.testjobs.run.quick import QuickOperator
 from mlfleet.testjobs.run.results import PLAN, REPORT, RESULT_KEY, SETTINGS_KEY, sibling
 
-#: Given what a destination has been told and the room in one message, returns its message and what it then knows.
-_Tidings = Callable[[news.Told, int], tuple[news.Message | None, news.Told]]
-
-
-@dataclass(frozen=True)
-class _Run:
-    report: Owner
-    triggered_at: datetime
-    matrix: str
-    link: str
+#: Takes an owner, what one of their destinations has been told, and the room in one message. Returns the message for
+#: that destination, if there is news, and what it will then have been told.
+_Tidings = Callable[[str, news.Told, int], tuple[news.Message | None, news.Told]]
 
 
 class NotifyOperator(QuickOperator):
@@ -66,14 +57,15 @@ class NotifyOperator(QuickOperator):
             return Done("This run does not feed the baselines, so nobody is told", {"told": []})
         tests = [news.Judged.model_validate(test) for test in result["tests"]]
         _emit_metrics(tests, dag_id=report.dag_id, artifacts=settings.artifacts)
-        run = _Run(report, settings.started_at, settings.matrix, _link(report) or result["html_uri"])
+        by_owner, link = grouped((test.owner, test) for test in tests), _link(report, result)
 
-        def tell(owner: str, conn_id: str) -> Awaitable[bool]:
-            own = [test for test in tests if test.owner == owner]
-            return _tell(aws, settings.artifacts, owner, conn_id, partial(_changes, run, owner, own))
+        def tidings(owner: str, before: news.Told, room: int) -> tuple[news.Message | None, news.Told]:
+            changes, after = news.compare(before, by_owner[owner], settings.started_at, settings.matrix)
+            run = f"{report.dag_id} {report.run_id}"
+            return news.compose(owner, changes, run, link, room) if changes else None, after
 
         try:
-            return await _tell_owners(plan, {test.owner for test in tests}, tell)
+            return await _tell_owners(aws, plan, settings.artifacts, by_owner, tidings)
         finally:
             if self.bisect_dag_id and settings.bisects:
                 await _start_searches(self.bisect_dag_id, tests, settings)
@@ -91,26 +83,23 @@ class NotifyCulpritOperator(QuickOperator):
         culprit = await History(aws, artifacts).culprit(fall) if fall else None
         if not culprit or culprit.run_id != report.run_id:
             return Done("This run has no news about a regression, so nobody is told", {"told": []})
-        link, said = _link(report) or result["html_uri"], fingerprint([fall, culprit.found.answer, culprit.found.image])
+        by_owner, link = grouped((owner, test) for test, owner in result["fallen"].items()), _link(report, result)
+        said = fingerprint([fall, culprit.found.answer, culprit.found.image])
 
-        def tell(owner: str, conn_id: str) -> Awaitable[bool]:
-            def tidings(before: news.Told, room: int) -> tuple[news.Message | None, news.Told]:
-                if said in before.culprits:
-                    return None, before
-                own = [name for name, its in result["fallen"].items() if its == owner]
-                return news.compose_culprit(owner, own, culprit, link, room), news.Told(culprits=[said])
+        def tidings(owner: str, before: news.Told, room: int) -> tuple[news.Message | None, news.Told]:
+            if said in before.culprits:
+                return None, before
+            return news.compose_culprit(owner, by_owner[owner], culprit, link, room), news.Told(culprits=[said])
 
-            # In a folder of their own: a suite's run may be writing this owner's file just now.
-            return _tell(aws, s3.join(artifacts, "told", said), owner, conn_id, tidings)
-
-        return await _tell_owners(plan, set(result["fallen"].values()), tell)
+        # In a folder of its own, since a suite's run may be writing an owner's usual file just now.
+        return await _tell_owners(aws, plan, s3.join(artifacts, "told", said), by_owner, tidings)
 
 
-async def _tell_owners(plan: Owner, owners: Collection[str], tell: Callable[[str, str], Awaitable[bool]]) -> Done:
+async def _tell_owners(aws: Aws, plan: Owner, folder: str, owners: Collection[str], tidings: _Tidings) -> Done:
     told, problems, may_pass = [], [], False
     for owner, entry in (await runtime.published(plan, "owners") or {}).items():
         try:
-            if owner in owners and entry.get("notify") and await tell(owner, entry["notify"]):
+            if owner in owners and entry.get("notify") and await _tell(aws, folder, owner, entry["notify"], tidings):
                 told.append(owner)
         except (WorkFailed, WrongRequest) as error:
             problems.append(f"{owner}: {error}")
@@ -121,14 +110,6 @@ async def _tell_owners(plan: Owner, owners: Collection[str], tell: Callable[[str
         message = f"Not every owner was told; {later} will tell them. {'; '.join(problems)}"
         raise FleetError(message, retryable=may_pass)
     return Done(f"Told {', '.join(told)}" if told else "No owner has anything new to hear", {"told": told})
-
-
-def _changes(
-    run: _Run, owner: str, tests: Sequence[news.Judged], before: news.Told, room: int
-) -> tuple[news.Message | None, news.Told]:
-    changes, after = news.compare(before, tests, run.triggered_at, run.matrix)
-    name = f"{run.report.dag_id} {run.report.run_id}"
-    return news.compose(owner, changes, name, run.link, room) if changes else None, after
 
 
 async def _start_searches(dag_id: str, tests: Sequence[news.Judged], settings: RunSettings) -> None:
@@ -160,8 +141,8 @@ def report_page(report: Owner) -> str:
     return f"{base}/mlfleet/report?{query}"
 
 
-def _link(report: Owner) -> str | None:
-    return page if (page := report_page(report)).startswith("http") else None
+def _link(report: Owner, result: Mapping[str, Any]) -> str:
+    return page if (page := report_page(report)).startswith("http") else str(result["html_uri"])
 
 
 async def _tell(aws: Aws, folder: str, owner: str, conn_id: str, tidings: _Tidings) -> bool:
@@ -173,7 +154,7 @@ async def _tell(aws: Aws, folder: str, owner: str, conn_id: str, tidings: _Tidin
         seen[address] += 1
         uri = s3.join(folder, "told", f"{fingerprint([owner, conn_id, address, seen[address]])}.json")
         before = await _read_told(aws, uri)
-        message, after = tidings(before, destination.body_maxlen)
+        message, after = tidings(owner, before, destination.body_maxlen)
         if message:
             if not await asyncio.to_thread(_send, destination, message):
                 refused.append(str(destination.service_name))
@@ -181,7 +162,8 @@ async def _tell(aws: Aws, folder: str, owner: str, conn_id: str, tidings: _Tidin
             sent = True
             task_log.info("Sent by %s through %s: %s", destination.service_name, conn_id, message.title)
         if after != before:
-            await _write_told(aws, uri, after)
+            # Retried here: starting the pass over would send the message again.
+            await patiently(partial(s3.put, aws, uri, after.model_dump_json().encode(), "application/json"), 300)
     if refused:
         raise WorkFailed(f"{', '.join(refused)} of the connection {conn_id!r} did not take the message")
     return sent
@@ -216,8 +198,3 @@ async def _read_told(aws: Aws, uri: str) -> news.Told:
         return news.Told.model_validate_json(stored["Body"]) if stored else news.Told()
     except ValueError:
         raise WrongRequest(f"{uri} is damaged or from a newer mlfleet; delete it to start afresh") from None
-
-
-async def _write_told(aws: Aws, uri: str, told: news.Told) -> None:
-    # Retried here: starting the pass over would send the message again.
-    await patiently(lambda: s3.put(aws, uri, told.model_dump_json().encode(), "application/json"), 300)

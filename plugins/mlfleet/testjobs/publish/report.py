@@ -39,27 +39,34 @@ class Bar:
     width: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Spending:
-    """Sums of what is known. Each is a floor if a part of it is not known."""
+    """Sums of what is known."""
 
-    hours: float
-    money: float
-    all_hours_known: bool
-    all_money_known: bool
+    money: float = 0.0
+    hours: float = 0.0
+    #: How many tests each sum is short of, for want of a price or of their hours.
+    unpriced: int = 0
+    untimed: int = 0
 
     @classmethod
     def of(cls, results: Sequence[Result]) -> Spending:
         return cls(
-            hours=sum(job.billable_seconds or 0 for result in results for job in result.jobs) / 3600,
             money=sum(result.cost or 0 for result in results),
-            all_hours_known=all(result.instance_hours is not None for result in results),
-            all_money_known=all(result.cost is not None for result in results),
+            hours=sum(job.billable_seconds or 0 for result in results for job in result.jobs) / 3600,
+            unpriced=sum(result.cost is None for result in results),
+            untimed=sum(result.instance_hours is None for result in results),
         )
 
     @property
     def cost(self) -> float | None:
-        return self.money if self.all_money_known else None
+        return None if self.unpriced else self.money
+
+    def add(self, other: Spending) -> None:
+        self.money += other.money
+        self.hours += other.hours
+        self.unpriced += other.unpriced
+        self.untimed += other.untimed
 
 
 def summary(results: Sequence[Result]) -> str:
@@ -165,12 +172,12 @@ def duration(seconds: float | None) -> str:
     return " ".join(f"{count} {unit}" for count, unit in parts if count) or "0 s"
 
 
-def amount(value: float | None, complete: bool = True) -> str:
-    """Show hours or money. ``complete=False`` is for a sum of which a part is not known."""
-    if value is None or not (value or complete):
+def amount(value: float | None, missing: int = 0) -> str:
+    """Show hours or money. ``missing`` is how many parts of a sum are not known."""
+    if value is None or (missing and not value):
         return "unknown"
     text = f"{value:,.2f}" if value >= 0.1 else f"{value:.4f}" if value else "0"
-    return text if complete else f"at least {text}"
+    return f"at least {text}" if missing else text
 
 
 def number(value: float | None, digits: int = 6) -> str:

@@ -8,20 +8,12 @@ from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from itertools import pairwise, zip_longest
 
-from mlfleet.ui.suites.reader import ABSENT, Acceptance, Spent, Suite, SuiteRun
+from mlfleet.testjobs.history.series import Point
+from mlfleet.testjobs.publish.report import Spending
+from mlfleet.ui.suites.reader import ABSENT, Suite, SuiteRun
 
 NIGHTS = 30
 YEAR = 365
-WORDS = {
-    "p": "passed",
-    "y": "passed on retry",
-    "f": "test failed",
-    "r": "regressed",
-    "i": "infrastructure failed",
-    "c": "no capacity",
-    "s": "stopped",
-    "b": "blocked",
-}
 #: The letters of the verdicts that say something of the test.
 PASSES, FAILURES = "py", "fr"
 _NO_VERDICTS = "icsb"
@@ -63,9 +55,9 @@ class Row:
 @dataclass
 class Bill:
     owner: str
-    total: Spent = field(default_factory=Spent)
+    total: Spending = field(default_factory=Spending)
     #: The part that went on runs which feed no baseline, such as those of pull requests.
-    unrecorded: Spent = field(default_factory=Spent)
+    unrecorded: Spending = field(default_factory=Spending)
     hours_by_type: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
@@ -99,9 +91,11 @@ class Grid:
         columns = (self._codes.get(night, "").ljust(len(self.suite.rows)) for night in self.nights)
         latest = self.suite.latest
         accepted = {
-            each.test
+            each.name
             for each in self.suite.acceptances
-            if each.test in latest and latest[each.test].at < each.at and each.at.date() <= self.nights[-1]
+            if each.name in latest
+            and latest[each.name].at < each.started_at
+            and each.started_at.date() <= self.nights[-1]
         }
         rows = [
             Row(name, latest[name].owner, latest[name].quarantine, "".join(codes), name in accepted)
@@ -109,10 +103,10 @@ class Grid:
         ]
         return sorted((row for row in rows if row.last), key=lambda row: row.urgency)
 
-    def acceptances(self, test: str) -> list[Acceptance]:
+    def acceptances(self, test: str) -> list[Point]:
         """Return those of these nights, the newest first."""
-        own = [each for each in self.suite.acceptances if each.test == test]
-        return [each for each in reversed(own) if self.nights[0] <= each.at.date() <= self.nights[-1]]
+        own = [each for each in self.suite.acceptances if each.name == test]
+        return [each for each in reversed(own) if self.nights[0] <= each.started_at.date() <= self.nights[-1]]
 
     def year(self, today: date) -> list[Column]:
         columns = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 from array import array
 from collections.abc import Mapping, Sequence
@@ -14,20 +13,22 @@ from typing import NamedTuple
 
 from mlfleet.core.airflow import settings
 from mlfleet.core.aws.account import Aws
+from mlfleet.core.clients.pacing import in_batches
 from mlfleet.core.clients.shared import shared
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.testjobs.history.records import ResultRecord, RunRecord
-from mlfleet.testjobs.history.store import History, ListedRecord, UnusableRecord
+from mlfleet.testjobs.history.series import Point, points_of
+from mlfleet.testjobs.history.store import READS_AT_ONCE, History, ListedRecord
 from mlfleet.testjobs.matrix.catalogue import matrices
 from mlfleet.testjobs.model import Verdict
+from mlfleet.testjobs.publish.report import Spending
 from mlfleet.ui.cache import Feed
 from mlfleet.ui.feeds import failing_read
 
 #: Of the runs that feed the baselines, and again of those that do not.
 MOST_RUNS = 1000
 ABSENT = " "
-_READS_AT_ONCE = 10
 _NUMBERS_PER_METRIC = 3
 _CODES = {
     Verdict.PASSED: "p",
@@ -38,6 +39,8 @@ _CODES = {
     Verdict.STOPPED: "s",
     Verdict.BLOCKED: "b",
 }
+#: What each letter of a run's ``codes`` stands for.
+WORDS = {code: str(verdict) for verdict, code in _CODES.items()} | {"y": "passed on retry"}
 
 
 class MetricKey(NamedTuple):
@@ -48,30 +51,15 @@ class MetricKey(NamedTuple):
     definition: str
 
 
-@dataclass
-class Spent:
-    money: float = 0.0
-    hours: float = 0.0
-    #: How many tests are left out of each, for want of a price or of their hours.
-    unpriced: int = 0
-    untimed: int = 0
-
-    def add(self, other: Spent) -> None:
-        self.money += other.money
-        self.hours += other.hours
-        self.unpriced += other.unpriced
-        self.untimed += other.untimed
-
-
 @dataclass(frozen=True)
 class SuiteRun:
     report: Owner
     started_at: datetime
     simulated: bool
     #: By owner and instance type. It is all that is kept of a run that feeds no baseline.
-    spent: Mapping[tuple[str, str], Spent]
+    spent: Mapping[tuple[str, str], Spending]
     report_uri: str | None = None
-    #: One letter for each of the suite's ``rows``: a verdict, ``y`` for a pass on retry, or ``ABSENT``.
+    #: One letter for each of the suite's ``rows``: a key of ``WORDS``, or ``ABSENT``.
     codes: str = ""
     reasons: Mapping[str, str] = field(default_factory=dict)
     #: A value, its baseline and its margin for each of the suite's ``metrics``; NaN where there is none.
@@ -103,16 +91,6 @@ class Latest:
 
 
 @dataclass(frozen=True)
-class Acceptance:
-    """What ``mlfleet history accept`` did to one series."""
-
-    at: datetime
-    test: str
-    #: The new baseline of each metric.
-    levels: Mapping[str, float]
-
-
-@dataclass(frozen=True)
 class Suite:
     """One history. Runs are the oldest first."""
 
@@ -122,7 +100,8 @@ class Suite:
     metrics: Mapping[MetricKey, int]
     latest: Mapping[str, Latest]
     skipped: Sequence[str]
-    acceptances: Sequence[Acceptance] = ()
+    #: What ``mlfleet history accept`` did: each has the new baselines of one series.
+    acceptances: Sequence[Point]
 
 
 class SuiteReader:
@@ -131,7 +110,7 @@ class SuiteReader:
     def __init__(self, history: History) -> None:
         self._history = history
         #: A run, why its record is unusable, or its acceptances.
-        self._known: dict[ListedRecord, SuiteRun | str | list[Acceptance]] = {}
+        self._known: dict[ListedRecord, SuiteRun | str | list[Point]] = {}
         self._rows: dict[str, int] = {}
         self._metrics: dict[MetricKey, int] = {}
         self._latest: dict[str, Latest] = {}
@@ -142,8 +121,8 @@ class SuiteReader:
         listings = [await self._history.list_records(MOST_RUNS, recorded=recorded) for recorded in (True, False)]
         listed = [*listings[0], *listings[1]]
         new = [each for each in listed if each not in self._known]
-        for start in range(0, len(new), _READS_AT_ONCE):
-            await asyncio.gather(*map(self._fetch, new[start : start + _READS_AT_ONCE]))
+        async for each, record in in_batches(self._history.read_record, new, READS_AT_ONCE):
+            self._known[each] = self._kept(record)
         self._known = {each: self._known[each] for each in listed}
         runs, unrecorded = (
             [run for each in reversed(listing) if isinstance(run := self._known[each], SuiteRun)]
@@ -168,13 +147,10 @@ class SuiteReader:
 
         return list(map(told, runs))
 
-    async def _fetch(self, listed: ListedRecord) -> None:
-        try:
-            record = await self._history.read_record(listed)
-        except UnusableRecord as why:
-            self._known[listed] = str(why)
-        else:
-            self._known[listed] = self._packed(record) if record.kind == "run" else _acceptances(record)
+    def _kept(self, record: RunRecord | str) -> SuiteRun | str | list[Point]:
+        if isinstance(record, str):
+            return record
+        return self._packed(record) if record.kind == "run" else points_of(record, record.file_name)
 
     def _packed(self, record: RunRecord) -> SuiteRun:
         report = Owner(
@@ -210,17 +186,12 @@ def _reason(test: ResultRecord) -> str:
     return ". ".join(filter(None, [test.reason.rstrip(".") if cause else test.reason, cause]))
 
 
-def _acceptances(record: RunRecord) -> list[Acceptance]:
-    at = record.started_at.astimezone(UTC)
-    return [Acceptance(at, test.name, {each.name: each.value for each in test.metrics}) for test in record.tests]
-
-
-def _spent(tests: Sequence[ResultRecord]) -> dict[tuple[str, str], Spent]:
-    spent: dict[tuple[str, str], Spent] = {}
+def _spent(tests: Sequence[ResultRecord]) -> dict[tuple[str, str], Spending]:
+    spent: dict[tuple[str, str], Spending] = {}
     for test in tests:
         hours = test.instance_hours
-        own = Spent(test.cost or 0, hours or 0, unpriced=test.cost is None and hours != 0, untimed=hours is None)
-        spent.setdefault((test.owner, test.instance_type or test.runs_on), Spent()).add(own)
+        own = Spending(test.cost or 0, hours or 0, unpriced=test.cost is None and hours != 0, untimed=hours is None)
+        spent.setdefault((test.owner, test.instance_type or test.runs_on), Spending()).add(own)
     return spent
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 
+from mlfleet.testjobs.publish.charts import Scale
 from mlfleet.ui.suites.reader import MetricKey, Suite, SuiteRun
 
 NIGHTS = 90
@@ -19,7 +20,7 @@ class ChartPoint:
     value: float
     x: float
     y: float
-    #: The top and the height of the band in which that run's value would not have been suspect.
+    #: The top and the bottom of the band in which that run's value would not have been suspect.
     band: tuple[float, float] | None
 
 
@@ -28,8 +29,7 @@ class MetricChart:
     metric: str
     machines: str
     points: Sequence[ChartPoint]
-    lowest: float
-    highest: float
+    scale: Scale
     first_night: date
     #: Of one night.
     width: float
@@ -56,25 +56,17 @@ def _trend(
     metric: str, machines: str, found: Sequence[tuple[SuiteRun, tuple[float, float, float]]], row: int, until: date
 ) -> MetricChart:
     edges = [edge for _, (value, base, margin) in found for edge in (value, base - margin, base + margin)]
-    lowest, highest = (end(filter(math.isfinite, edges)) for end in (min, max))
-    first_night = found[0][0].night
+    scale, first_night = Scale(list(filter(math.isfinite, edges)), 0, 100), found[0][0].night
     width = 100 / ((until - first_night).days + 1)
-
-    def y(value: float) -> float:
-        # Halved, so that the difference of two huge values stays finite.
-        return (
-            round(100 * (highest / 2 - value / 2) / (highest / 2 - lowest / 2), 2) if highest / 2 > lowest / 2 else 50
-        )
-
     points = [
         ChartPoint(
             run,
             run.code(row),
             value,
             round(((run.night - first_night).days + 0.5) * width, 2),
-            y(value),
-            (y(base + margin), round(y(base - margin) - y(base + margin), 2)) if math.isfinite(base + margin) else None,
+            scale.y(value),
+            (scale.y(base + margin), scale.y(base - margin)) if math.isfinite(base + margin) else None,
         )
         for run, (value, base, margin) in found
     ]
-    return MetricChart(metric, machines, points, lowest, highest, first_night, round(width, 3))
+    return MetricChart(metric, machines, points, scale, first_night, round(width, 3))

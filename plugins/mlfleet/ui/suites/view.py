@@ -13,7 +13,7 @@ from markupsafe import Markup
 from mlfleet.ui import page
 from mlfleet.ui.cache import CachedRead
 from mlfleet.ui.suites import grid, trends
-from mlfleet.ui.suites.reader import ABSENT
+from mlfleet.ui.suites.reader import ABSENT, WORDS
 from mlfleet.ui.viewer import Viewer
 
 _CELL = '<a class="{}" href="{}&amp;night={}" title="{}: {}" tabindex="-1"></a>'
@@ -51,7 +51,7 @@ def render(readings: Sequence[CachedRead], viewer: Viewer, now: datetime, addres
         # Not in the template, which would take several times as long over the 15,000 cells of a large suite.
         start = Markup.escape(address.but(test=row.name, night=None))
         parts = (
-            _CELL.format(code, start, night, said, grid.WORDS[code]) if code != ABSENT else "<i></i>"
+            _CELL.format(code, start, night, said, WORDS[code]) if code != ABSENT else "<i></i>"
             for code, (night, said) in zip(row.codes, nights, strict=True)
         )
         return Markup("".join(parts))  # noqa: S704
@@ -75,6 +75,7 @@ def render(readings: Sequence[CachedRead], viewer: Viewer, now: datetime, addres
         rows=rows,
         cells=cells,
         grid=grid,
+        WORDS=WORDS,
         trends=trends.trends,
     )
 
