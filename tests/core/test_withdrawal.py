@@ -341,6 +341,22 @@ def test_a_success_that_no_try_saw_is_adopted_by_one_clear_however_late(toy, run
     assert (first, task.clear().wait("success").result) == tuple(toy.jobs)
 
 
+def test_the_event_of_another_tasks_trigger_is_no_verdict(toy, airflow, caplog):
+    """SQLite gives a new trigger the id of one that was just deleted, and Airflow delivers events by that id."""
+    marked, task = (
+        airflow.task(lambda name=name: ToyOperator(task_id=name, deferrable=True)).start().wait("deferred")
+        for name in ("marked", "healthy")
+    )
+    trigger = ReconcileTrigger.of(marked.operator._try.goal)
+    marked.crash()
+    task.crash()
+    task.start(deferred_to=trigger).wait("deferred")
+    next(iter(toy.jobs.values()))["state"] = "succeeded"
+    wait_until(lambda: task.state == "success" or "This worker takes over" in caplog.text, "the event")
+    toy.end("failed")
+    assert (task.wait().state, toy.states()) == ("failed", ["succeeded", "failed"])
+
+
 class TestTwoRunsWithOneId:
     OWNER = Owner(deployment="tests", installation=IDENTITY, dag_id="dag", task_id="toy", run_id="same")
 

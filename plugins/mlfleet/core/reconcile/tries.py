@@ -96,7 +96,11 @@ class Try:
         packed = event.get("packed") or packed
         if event["exit"] == "unreadable":
             return self._take_over(FleetError.from_json(event["error"]), _unpack(packed))
-        self.record = record = self._new_record(event["terms"], event["memory"])
+        record, stored = self._new_record(event["terms"], event["memory"]), self._stored()
+        if stored and stored.terms != record.terms:
+            # SQLite reuses a deleted trigger's id. The old trigger then runs on, and its event goes to the new task.
+            return self._take_over(FleetError("Airflow delivered the event of another task's or try's trigger"), None)
+        self.record = record
         self._save()
         if event["exit"] == "done":
             return Done(event["notes"].get("status", ""), event["result"])
