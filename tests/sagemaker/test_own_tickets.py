@@ -7,7 +7,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from mlfleet.pool import ReleaseTicketOperator, SetPoolLimitOperator
 from mlfleet.sagemaker import watcher
-from mlfleet.sandbox.faults import Rule
+from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase
 from tests.logs import until_logged
@@ -162,6 +162,14 @@ def test_a_wait_that_runs_out_is_no_capacity_and_leaves_the_queue(sagemaker, poo
     outcome = details(second.wait("up_for_retry"))
     assert (outcome["cause"], outcome["ticket"]["queue_seconds"] > 600) == ("capacity", True)
     assert (len(sagemaker.jobs), len(pool.keys("mlfleet/queue/"))) == (1, 1)
+
+
+def test_an_error_while_leaving_the_queue_does_not_start_its_time_over(aws, pool, queued, pass_deadline):
+    _, _, second = queued(ticket_pool={"bucket": "pool", "timeout": 600})
+    aws.faults.inject(Fault.ERROR_AFTER, "s3.DeleteObject")
+    pass_deadline()
+    assert details(second.wait("failed", timeout=10))["cause"] == "capacity"
+    assert (any(call.fault for call in aws.faults.calls), len(pool.keys("dead_letter_queue/"))) == (True, 1)
 
 
 def test_a_refused_look_at_the_pool_costs_no_place(aws, sagemaker, queued, caplog):

@@ -168,6 +168,21 @@ def test_a_clear_keeps_a_running_job_unless_the_test_was_edited(suite, sagemaker
     assert len(reported(suite)[0]["steps"]) == len(sagemaker.jobs)
 
 
+def test_a_plan_that_is_made_again_in_another_order_bills_each_test_for_its_own_jobs(suite, sagemaker):
+    sagemaker.planted += [PASS, HANG, PASS, PASS, PASS]
+    plan = suite.plan(quick({"name": "ended"}, {"name": "running"}, {"name": "dropped"}))
+    trains = [suite.ended(suite.train(0).start()), suite.train(1, deferrable=True).start().wait("deferred")]
+    suite.ended(suite.train(2).start())
+    edited = quick({"name": "running"}, {"name": "ended"})
+    suite.ended(plan.clear(lambda: PlanTestsOperator(task_id="plan", matrix=edited)))
+    for train in trains:
+        suite.ended(train.clear())
+    report, jobs = suite.report(), list(sagemaker.jobs)
+    billed = {test["name"]: [step["job_names"] for step in test["steps"]] for test in report.result["tests"]}
+    assert billed == {"ended": [[jobs[0]], [jobs[4]]], "running": [[jobs[1]], [jobs[3]]]}
+    assert f"no longer in the plan, and not in the cost: {jobs[2]}" in report.xcom["html"]
+
+
 def test_several_jobs_run_at_once_within_the_pool(suite, sagemaker, monkeypatch, deferrable):
     def three_at_once(test, outcomes, *_):
         return Result(test=test, verdict="passed", reason="") if outcomes else [Order()] * 3

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from math import inf
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -91,19 +92,14 @@ async def wait_for_grant(ticket: Mapping[str, Any], wish: Mapping[str, Any], ter
             await pool.mirror.show_granted(own.entry)
         metrics.timing("pool.queue_time", own.waited(location.holder.granted_at), pool=own.pool)
         return None
+    left = (wish["timeout"] or inf) - (utcnow() - max(own.requested_at, terms.started_at)).total_seconds()
+    if left <= 0 and (location.queued or fate == Reason.TIMEOUT):
+        await tickets.end(own, Ending(reason=Reason.TIMEOUT))
+        details = {"ticket": own.but(queue_seconds=own.waited(utcnow())).model_dump(mode="json")}
+        raise NoCapacity(f"The time to queue passed before {own.pool} had room for {own.instances}", details=details)
     if not location.queued:
         raise _ended(location, fate or await tickets.fate(location), terms)
-    pause = own.longest_pause
-    if wish["timeout"]:
-        left = wish["timeout"] - (utcnow() - max(own.requested_at, terms.started_at)).total_seconds()
-        if left <= 0:
-            await tickets.end(own, Ending(reason=Reason.TIMEOUT))
-            details = {"ticket": own.but(queue_seconds=own.waited(utcnow())).model_dump(mode="json")}
-            raise NoCapacity(
-                f"The time to queue passed before {own.pool} had room for {own.instances}", details=details
-            )
-        pause = min(pause, left)
-    return Wait(location.view.standing(own.name), pause, news)
+    return Wait(location.view.standing(own.name), min(own.longest_pause, left), news)
 
 
 async def record_job(handed: Mapping[str, Any], job: JobRef, instance_type: str, instances: int) -> str | None:
