@@ -58,3 +58,9 @@ def test_a_comparison_exits_with_its_answer_and_writes_inert_markdown(api, tmp_p
     text = (tmp_path / "out.md").read_text()
     assert word in text.splitlines()[0]
     assert text.splitlines()[-1] == "- `one: [x](http://a) <b> @all`"
+
+
+def test_a_run_with_no_report_leaves_its_cause_in_the_markdown(api, tmp_path):
+    api.push("plan", "outcome", {"kind": "timed_out", "message": "the registry is away"})
+    assert main(["bisect", "one", "--markdown", "out.md"]) == 3
+    assert "the registry is away" in (tmp_path / "out.md").read_text()

@@ -80,7 +80,7 @@ def _run(args: argparse.Namespace, files: Files, interruption: Interruption) -> 
 
 
 def _show(text: str) -> None:
-    """Not through Rich, which would hold up a script that prints many lines."""
+    """Print the scripts' output. Rich is too slow for that, and would hold up a script that prints many lines."""
     try:
         sys.stdout.buffer.write(secrets.hide(text).encode())
         sys.stdout.buffer.flush()

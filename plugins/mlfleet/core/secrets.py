@@ -43,7 +43,7 @@ _IN_TEXT = (
 _ASSIGNMENT = re.compile(r"(?<![\w.-])(?=([\w.-]{1,100}=|--[\w.-]{1,100} +)[\"']?([^\s,;&\"']{1,2500}))")
 #: Hiding a shorter value wherever it occurs would only garble the text.
 _SHORTEST_SECRET = 6
-#: A JUnit case's outcome may be in these.
+#: A JUnit case's outcome may be in these attributes, so nothing in them is starred out.
 _VERDICT_ATTRIBUTES = ("status", "result")
 
 _known: ContextVar[set[str] | None] = ContextVar("mlfleet_secrets", default=None)
@@ -160,7 +160,7 @@ def with_texts(document: Any, change: Callable[[str], str]) -> Any:
 
 
 def hide_in_log(record: logging.LogRecord) -> bool:
-    """A logger's filter."""
+    """Star the known secrets out of a record and its traceback. It is a logger's filter, and lets every record by."""
     if known():
         record.msg, record.args = hide(record.getMessage()), None
         stack = "".join(traceback.format_exception(*record.exc_info)) if record.exc_info else ""

@@ -17,7 +17,7 @@ from mlfleet.core.text import suggestion
 from mlfleet.doctor.connections import is_present
 from mlfleet.doctor.findings import describe, lacks
 
-#: What names a site. The statements are fixed text, so only what a service said needs this.
+#: ARNs, addresses, account numbers and quoted names, which are taken out of what a service said.
 _NAMES_A_SITE = re.compile(
     r"arn:\S+|\b[a-z][a-z0-9+]*://\S+|\S+@\S+|\bprojects/[^/\s]+|\d{12}|\b\d{1,3}(\.\d{1,3}){3}\b"
     r"|\b([a-z0-9-]+\.){2,}[a-z]{2,}\b|(?<!\w)'[^'\n]*'|\"[^\"\n]*\"",

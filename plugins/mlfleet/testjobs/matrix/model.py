@@ -126,7 +126,7 @@ def load_matrix(
     try:
         matrix = _load(written, origin, variables, local)
     except WrongRequest as refusal:
-        # It may quote a value, and becomes a DAG's description.
+        # The message may quote a secret value, and becomes a DAG's description.
         raise WrongRequest(secrets.hide(str(refusal), secrets.find([written, variables]))) from None
     secrets.learn(secrets.find(matrix.variables))
     return matrix, origin

@@ -13,7 +13,7 @@ from mlfleet.testjobs.matrix.model import Cell, Matrix
 
 _DECIDED = "the matrix on Airflow's side decides this, and {}; change it there first"
 _OTHERWISE = _DECIDED.format("says otherwise")
-#: Of the keys at the top, an upload's own value is used only for these. They reach nothing.
+#: The top-level keys whose values the upload decides. None of them gives access to anything.
 _OWN_SETTINGS = ("variables", "prices", "schedule", "tests", "overridden")
 #: These only pace the run, or act in one that feeds the baselines, so a difference needs no refusal.
 _IGNORED_SETTINGS = ("poll_interval", "uploads", "bisect", "owners")
