@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from abc import abstractmethod
 from datetime import timedelta
-from enum import Enum, auto
 from typing import ClassVar, Generic
 
 from mlfleet.core.aws.account import Aws
@@ -17,11 +16,6 @@ from mlfleet.core.reconcile.steps import Wait
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.resource import Resource
 from mlfleet.sagemaker.state import CreatedMemory
-
-
-class Action(Enum):
-    STAGE = auto()
-    REMOVE = auto()
 
 
 class CreatingGoal(JobGoal[JobT], Generic[JobT]):

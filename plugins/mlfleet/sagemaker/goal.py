@@ -23,8 +23,8 @@ from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.core.registry import systems
 from mlfleet.sagemaker import hook, inventory, watcher
 from mlfleet.sagemaker.api import Api
-from mlfleet.sagemaker.creating import Action, CreatingGoal
-from mlfleet.sagemaker.model import Cause, SageMakerJob, instances_of, secrets_in
+from mlfleet.sagemaker.creating import CreatingGoal
+from mlfleet.sagemaker.model import OWN_CAUSES, Cause, SageMakerJob, instances_of, secrets_in
 from mlfleet.sagemaker.progress import LogTail, repeat, report_changes
 from mlfleet.sagemaker.request import S3Operations, job_name, longest_life, set_instance_type
 from mlfleet.sagemaker.staging import stage
@@ -34,7 +34,6 @@ Seen = Sighting[SageMakerJob]
 
 _LAST_CHECK_SECONDS = 1.0
 _KEEP_STOPPING_SECONDS = 1800
-_OWN_FAULT = (Cause.WORKLOAD, Cause.REQUEST, Cause.MAX_RUNTIME, Cause.RULE)
 
 
 class SageMakerGoal(CreatingGoal[SageMakerJob]):
@@ -133,12 +132,13 @@ class SageMakerGoal(CreatingGoal[SageMakerJob]):
         if job and sighting.state is JobState.FAILED and memory.inherited is Restart.RETRY and memory.reserved:
             # The last try died before it saw this failure, which allows no retry. Report it, and start no second job.
             cause, message = self._ending(job)
-            if cause in _OWN_FAULT and not (failure := self.failure(cause, message, job)).retryable:
+            if cause in OWN_CAUSES and not (failure := self.failure(cause, message, job)).retryable:
                 return Fail(failure)
         step = super().next_step(sighting, now)
         if isinstance(step, Act) and step.action is JobAction.START and memory.staged != self._to_stage():
             # The files to upload are on a worker, and an intent keeps an action there.
-            return Act(f"Checking the inputs of {self.label}", Action.STAGE, memory if self.s3_operations else None)
+            intent = memory if self.s3_operations else None
+            return Act.calling(f"Checking the inputs of {self.label}", self._stage, intent=intent)
         if isinstance(step, Fail) and not step.error.details:
             cause = Cause.TICKET if isinstance(step.error, LeaseLost) else Cause.LOST
             return Fail(self.failure(cause, str(step.error), job))
@@ -190,10 +190,6 @@ class SageMakerGoal(CreatingGoal[SageMakerJob]):
         return (error or cause.error)(message, retryable=retryable, details=details)
 
     async def act(self, action: Any) -> Wait | None:
-        if action is Action.STAGE:
-            await self._stage()
-            self.memory = self.memory.but(staged=self._to_stage())
-            return None
         try:
             return await super().act(action)
         except NoCapacity as error:
@@ -219,7 +215,7 @@ class SageMakerGoal(CreatingGoal[SageMakerJob]):
     def side_work(self) -> list[Awaitable[None]]:
         return [repeat("the job's log", self.terms.poll_interval, self._follow_log)] if self.print_log else []
 
-    async def wrap_up(self) -> None:
+    async def finish_side_work(self) -> None:
         if self.print_log and self.memory.created_at and not self.detached:
             await self._log_tail().drain()
 
@@ -262,6 +258,11 @@ class SageMakerGoal(CreatingGoal[SageMakerJob]):
         request, owner = json.loads(self.request), self.terms.owner
         role_arn = await stage(self.place, request, self.api.role, inputs, operations, self.origin, owner)
         self.memory = self.memory.but(role_arn=role_arn, region=await hook.region(self.place))
+        await self._prepare()
+        self.memory = self.memory.but(staged=self._to_stage())
+
+    async def _prepare(self) -> None:
+        """Do what only this kind of job needs before its Create."""
 
     async def _create(self) -> None:
         await hook.create(self.place, self.api.kind, self._request(), self.owner_tags.to_tags())

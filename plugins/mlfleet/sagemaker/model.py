@@ -56,6 +56,8 @@ class Cause(StrEnum):
         return retry_failed_workload or self in (Cause.INFRASTRUCTURE, Cause.LOST, Cause.CAPACITY)
 
 
+#: The endings that the job brought on itself.
+OWN_CAUSES = (Cause.WORKLOAD, Cause.REQUEST, Cause.MAX_RUNTIME, Cause.RULE)
 _BY_REASON = {"AlgorithmError": Cause.WORKLOAD, "ClientError": Cause.REQUEST, "CapacityError": Cause.CAPACITY}
 
 

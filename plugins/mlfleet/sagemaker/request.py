@@ -89,6 +89,11 @@ def fallback_types(value: Sequence[str] | str | None, first: str | None) -> tupl
     return tuple(name for name in dict.fromkeys(names) if name != first)
 
 
+def s3_channel(name: str, uri: str) -> dict[str, Any]:
+    data = {"S3DataType": "S3Prefix", "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}
+    return {"ChannelName": name, "DataSource": {"S3DataSource": data}}
+
+
 def set_instance_type(request: Mapping[str, Any], instance_type: str) -> None:
     resources = resources_of(request)
     if instance_type != resources.get("InstanceType"):

@@ -66,8 +66,7 @@ class TrainingGoal(SageMakerGoal):
     def side_work(self) -> list[Awaitable[None]]:
         return [*super().side_work(), repeat("the job's details", self.terms.poll_interval, self._follow_details)]
 
-    async def _stage(self) -> None:
-        await super()._stage()
+    async def _prepare(self) -> None:
         if self.owner_tags.detached and not self.due_at and (plan := self._plan()):
             if (ends_at := await hook.plan_end(self.place, plan)) is None:
                 task_log.warning("Cannot read when the training plan ends, so the job is given a year")

@@ -35,26 +35,19 @@ class TransformGoal(SageMakerGoal):
             self._described_model = model.description if model else {"ModelName": name}
         return seen
 
-    async def _stage(self) -> None:
-        await super()._stage()
+    async def _prepare(self) -> None:
         if model := self._model():
             role = {"ExecutionRoleArn": self.memory.role_arn} if self.memory.role_arn else {}
             await transform_models.create(self.place, model | role, self.terms.owner)
 
-    async def cancel(self) -> None:
-        await super().cancel()
-        await self._delete_model()
+    async def clean_up(self) -> None:
+        if (model := self._model()) and (self._withdrawn or not self.detached):
+            await transform_models.delete(self.place, model["ModelName"], self.terms.owner)
 
-    async def wrap_up(self) -> None:
-        if not self.detached:
-            await self._delete_model()
-        await super().wrap_up()
+    async def finish_side_work(self) -> None:
+        await super().finish_side_work()
         if model := self._model():
             await transform_models.delete_old(self.place, model["ModelName"], self.terms.owner)
-
-    async def _delete_model(self) -> None:
-        if model := self._model():
-            await transform_models.delete(self.place, model["ModelName"], self.terms.owner)
 
     def _request(self) -> dict[str, Any]:
         request = super()._request()

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Generic
 
 from pydantic import PrivateAttr
 
+from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, Throttled, TimedOut, TryAgain, WorkFailed
 from mlfleet.core.identity import OwnerTags, fingerprint
@@ -29,6 +30,7 @@ from mlfleet.core.registry.systems import tickets
 __all__ = ["JobAction", "JobGoal", "JobMemory", "JobNotes", "JobState", "Sighting"]
 
 _RESEND_STOP_AFTER = timedelta(seconds=30)
+_CLEAN_UP_SECONDS = 30
 
 
 class JobGoal(TicketedGoal[JobT], Generic[JobT]):
@@ -77,6 +79,12 @@ class JobGoal(TicketedGoal[JobT], Generic[JobT]):
     def side_work(self) -> list[Awaitable[None]]:
         """Return what runs beside the wait, such as following a log."""
         return []
+
+    async def finish_side_work(self) -> None:
+        """Do what is left of it once the task has its verdict."""
+
+    async def clean_up(self) -> None:
+        """Delete what was made only for the job, which has ended or been withdrawn. It may run twice."""
 
     def timed_out(self, sighting: Sighting[JobT]) -> FleetError:
         ending = "was never started" if sighting.state is JobState.ABSENT else "was stopped"
@@ -186,10 +194,19 @@ class JobGoal(TicketedGoal[JobT], Generic[JobT]):
     async def cancel(self) -> None:
         """Stop the job if it may exist. A subclass must make sure that ``stop`` spares a foreign one."""
         self._withdrawn = True
-        if self.memory.reserved:
-            await self.stop()
-        if self._own_ticket:
-            await tickets().give_back(self._own_ticket, ended=self.notes.start_refused)
+        try:
+            if self.memory.reserved:
+                await self.stop()
+            if self._own_ticket:
+                await tickets().give_back(self._own_ticket, ended=self.notes.start_refused)
+        finally:
+            await self.clean_up()
+
+    async def wrap_up(self) -> None:
+        try:
+            await patiently(self.clean_up, _CLEAN_UP_SECONDS)
+        finally:
+            await self.finish_side_work()
 
     async def accompany(self) -> None:
         await asyncio.gather(*self.side_work(), *([self._hold()] if self.ticket or self.ticket_pool else []))

@@ -73,7 +73,7 @@ class EndpointSuite(ConformanceSuite):
 
     async def _remove(self, run: Verification) -> None:
         if waiting := await removal.remove(self._aws, self._name, run.owner_tags.owner):
-            raise TryAgain(waiting)
+            raise TryAgain(waiting.reason)
 
     async def _removed(self, run: Verification) -> bool:
         await self._remove(run)

@@ -18,7 +18,7 @@ from mlfleet.core.jobs.lease import JobRef
 from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.sagemaker import hook, inventory, watcher
-from mlfleet.sagemaker.creating import Action, CreatingGoal
+from mlfleet.sagemaker.creating import CreatingGoal
 from mlfleet.sagemaker.endpoints import removal, staging
 from mlfleet.sagemaker.endpoints.inventory import log_tail
 from mlfleet.sagemaker.endpoints.model import SYSTEM, cause_of, progress_of, serves, size_of
@@ -115,7 +115,7 @@ class EndpointGoal(CreatingGoal[Found]):
         if isinstance(step, Act) and step.action is JobAction.START and memory.staged != fingerprint(self.request):
             # The files to upload are on a worker, and an intent keeps an action there.
             intent = memory if self.request.s3_operations.uploads else None
-            return Act(f"Making the model and config of {self.label}", Action.STAGE, intent)
+            return Act.calling(f"Making the model and config of {self.label}", self._stage, intent=intent)
         stops = isinstance(step, Act) and step.action is JobAction.STOP
         if stops or (isinstance(step, Fail) and memory.reserved):
             doom = self._interruption(step, found, now)
@@ -143,15 +143,6 @@ class EndpointGoal(CreatingGoal[Found]):
         }
         return Done(sighting.status, plain(result))
 
-    async def act(self, action: Any) -> Wait | None:
-        if action is Action.STAGE:
-            return await self._stage()
-        if action is Action.REMOVE:
-            waiting = await removal.remove(self.place, self.memory.name, self.terms.owner)
-            self.notes.removed = "" if waiting else self.memory.name
-            return Wait(waiting) if waiting else None
-        return await super().act(action)
-
     async def stop(self) -> None:
         """Raise ``TryAgain`` until nothing is left."""
         if self._may_yet_appear():
@@ -159,7 +150,7 @@ class EndpointGoal(CreatingGoal[Found]):
                 raise TryAgain(f"Cannot delete {self.label} until it is visible")
             await self._is_ours(endpoint)
         if waiting := await removal.remove(self.place, self.memory.name, self.terms.owner):
-            raise TryAgain(waiting)
+            raise TryAgain(waiting.reason)
         self.notes.start_refused = self.memory.name  # So its ticket is freed at once.
 
     async def cancel(self) -> None:
@@ -210,6 +201,11 @@ class EndpointGoal(CreatingGoal[Found]):
             return self._refused(refusal)
         self.memory = self.memory.but(staged=fingerprint(self.request), size=self.size())
         return None
+
+    async def _remove(self) -> Wait | None:
+        waiting = await removal.remove(self.place, self.memory.name, self.terms.owner)
+        self.notes.removed = "" if waiting else self.memory.name
+        return waiting
 
     def _refused(self, refusal: hook.QuotaFull | hook.Invalid) -> Wait:
         if isinstance(refusal, hook.ConfigNotFound):
@@ -278,9 +274,10 @@ class EndpointGoal(CreatingGoal[Found]):
     def _decide_doomed(self, doom: Doom, sighting: Seen, now: datetime) -> Step:
         memory = self.memory
         if sighting.job and sighting.job.endpoint.in_progress:
-            return Wait(removal.waiting_for(sighting.job.endpoint))
+            return removal.waiting_for(sighting.job.endpoint)
         if sighting.state is not JobState.FAILED:
-            return Act(f"Deleting {'' if sighting.job else 'the config and model of '}{self.label}", Action.REMOVE)
+            what = self.label if sighting.job else f"the config and model of {self.label}"
+            return Act.calling(f"Deleting {what}", self._remove)
         attempt = self._attempt() | doom.record(memory.created_at, now, memory.size[1])
         fresh = self.fresh_memory(memory.generation + 1)
         fresh = fresh.after(attempt) if doom.cause else fresh

@@ -49,7 +49,7 @@ class Endpoints(JobKind):
         """Raise ``TryAgain`` until nothing is left, since each step of the deletion needs a call."""
         live = await self.read(job)
         if live and (waiting := await removal.remove(aws_of(job), job.name, live.owner_tags.owner)):
-            raise TryAgain(waiting)
+            raise TryAgain(waiting.reason)
 
     async def log_tail(self, job: JobRef) -> str:
         model = await hook.read(aws_of(job), Kind.MODEL, job.name)

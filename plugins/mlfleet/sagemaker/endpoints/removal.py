@@ -12,6 +12,7 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TryAgain
 from mlfleet.core.identity import Owner, OwnerTags
 from mlfleet.core.reconcile.goal import Terms
+from mlfleet.core.reconcile.steps import Wait
 from mlfleet.sagemaker import hook
 from mlfleet.sagemaker.request import OUR_NAME
 from mlfleet.sagemaker.resource import Kind, Resource
@@ -30,8 +31,8 @@ async def remains(aws: Aws, name: str) -> tuple[Resource, OwnerTags | None] | No
     return None
 
 
-async def remove(aws: Aws, name: str, owner: Owner) -> str:
-    """Delete what can be deleted now, if it is the owner's. Return what to wait for, or "" once nothing is left.
+async def remove(aws: Aws, name: str, owner: Owner) -> Wait | None:
+    """Delete what can be deleted now, if it is the owner's. Return what to wait for, or None once nothing is left.
 
     The config goes only after the endpoint has gone. Otherwise SageMaker may go on billing for it.
     """
@@ -41,14 +42,14 @@ async def remove(aws: Aws, name: str, owner: Owner) -> str:
         tags = await hook.owner_tags(aws, found, hook.SETTLE_TIME)
         if tags is None or tags.owner != owner:
             if kind is Kind.ENDPOINT and found.description.get("EndpointConfigName") == name:
-                return ""
+                return None
             continue
         if found.in_progress:
             return waiting_for(found)
         await hook.delete(aws, kind, name)
         if kind is Kind.ENDPOINT:
-            return f"Waiting for endpoint {name} to be deleted"
-    return ""
+            return Wait(f"Waiting for endpoint {name} to be deleted")
+    return None
 
 
 async def persist(
@@ -77,7 +78,7 @@ async def persist(
             raise FleetError("The task is no longer known to have ended, so its endpoint is left as it is")
 
 
-def waiting_for(endpoint: Resource) -> str:
+def waiting_for(endpoint: Resource) -> Wait:
     if endpoint.status == "Deleting":
-        return f"Waiting for endpoint {endpoint.name} to be deleted"
-    return f"Waiting to delete endpoint {endpoint.name}, which SageMaker refuses while it is {endpoint.status}"
+        return Wait(f"Waiting for endpoint {endpoint.name} to be deleted")
+    return Wait(f"Waiting to delete endpoint {endpoint.name}, which SageMaker refuses while it is {endpoint.status}")

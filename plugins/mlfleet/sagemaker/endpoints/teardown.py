@@ -65,7 +65,7 @@ class DeleteEndpointGoal(Goal[Resource | None]):
             return Act(f"Deleting endpoint {self.name}, its config and its model", snapshot is None)
         if self.terms.overdue(now):
             return Fail(TimedOut(f"The deadline passed. {progress_of(snapshot)}; the janitor will finish deleting it"))
-        return Wait(removal.waiting_for(snapshot))
+        return removal.waiting_for(snapshot)
 
     async def act(self, action: Any) -> Wait | None:
         notes = self.notes
@@ -74,7 +74,7 @@ class DeleteEndpointGoal(Goal[Resource | None]):
         if notes.refusal:
             return None
         if notes.owner and (waiting := await removal.remove(self.aws, self.name, notes.owner)):
-            return Wait(waiting)
+            return waiting
         gone_at = utcnow()
         if self.ticket:
             await (await asyncio.to_thread(systems.tickets)).give_back(self.ticket, ended=self.name, succeeded=True)

@@ -187,7 +187,7 @@ class SlurmJobGoal(JobGoal[FoundJob]):
     def side_work(self) -> list[Awaitable[None]]:
         return [self._tail().follow(self.terms.poll_interval)] if self.print_log else []
 
-    async def wrap_up(self) -> None:
+    async def finish_side_work(self) -> None:
         if self.print_log and self.memory.ending:
             await self._tail().drain()
 

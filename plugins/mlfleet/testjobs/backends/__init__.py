@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from mlfleet.core.aws.account import Aws
-from mlfleet.core.errors import WrongRequest
+from mlfleet.core.errors import FleetError, NoCapacity, WrongRequest
 from mlfleet.core.reconcile.goal import Goal, Terms
 from mlfleet.core.reconcile.steps import Done, Fail
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends.outputs import OutputFile
 from mlfleet.testjobs.matrix.model import Cell, Matrix
-from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest
+from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest, Verdict
 from mlfleet.testjobs.runner.records import JobOutput
 
 #: In a run's folder, for the objects that bring jobs their secrets.
@@ -118,6 +118,17 @@ class Backend(ABC):
     async def links(self, job: JobSummary) -> dict[str, str]:
         """Return the job's pages for a browser, by their titles."""
         return {}
+
+
+def note_failure(ending: JobEnding, error: FleetError, own_causes: Collection[str]) -> None:
+    """Write a goal's error into an ending. ``own_causes`` are those of its system that are the test's own doing."""
+    cause = error.details.get("cause")
+    # A job meets our own "timeout" before its own time limit only if its machines came late.
+    if isinstance(error, NoCapacity) or cause in ("capacity", "quota", "ticket", "timeout"):
+        ending.failure = Verdict.NO_CAPACITY
+    else:
+        ending.failure = Verdict.TEST_FAILED if cause in own_causes else Verdict.INFRASTRUCTURE_FAILED
+    ending.message, ending.may_relaunch = str(error), error.retryable or cause == "timeout"
 
 
 def extended(request: Mapping[str, Any], extra: Mapping[str, Any], path: str) -> dict[str, Any]:

@@ -12,17 +12,15 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr
 
-from mlfleet.core.clients.retry import patiently
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.reconcile.steps import Wait
+from mlfleet.sagemaker.request import s3_channel
 from mlfleet.sagemaker.state import SageMakerMemory
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.testjobs import named_secrets, s3
 from mlfleet.testjobs.runner.mlfleet_runner import SETTINGS, scrambled
 
 CHANNEL = "mlfleet_secrets"
-
-_REMOVAL_SECONDS = 30
 
 
 class TrainingWithSecretsGoal(TrainingGoal):
@@ -48,19 +46,7 @@ class TrainingWithSecretsGoal(TrainingGoal):
             self._written = uri, key
         return await super().start()
 
-    async def cancel(self) -> None:
-        try:
-            await super().cancel()
-        finally:
-            await self._remove()
-
-    async def wrap_up(self) -> None:
-        try:
-            await patiently(self._remove, _REMOVAL_SECONDS)
-        finally:
-            await super().wrap_up()
-
-    async def _remove(self) -> None:
+    async def clean_up(self) -> None:
         if self.memory.carrier:
             self._written = None
             await s3.remove_for_good(self.place, self.memory.carrier)
@@ -71,7 +57,6 @@ class TrainingWithSecretsGoal(TrainingGoal):
             (uri, key), arguments = self._written, request["HyperParameters"]
             path = f"$SM_CHANNEL_{CHANNEL.upper()}/{uri.rpartition('/')[2]}"
             arguments[SETTINGS] = json.dumps(json.loads(arguments[SETTINGS]) | {"secrets": path, "secrets_key": key})
-            data = {"S3DataType": "S3Prefix", "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}
-            channel = {"ChannelName": CHANNEL, "DataSource": {"S3DataSource": data}, "InputMode": "File"}
+            channel = s3_channel(CHANNEL, uri) | {"InputMode": "File"}
             request["InputDataConfig"] = [*request.get("InputDataConfig", ()), channel]
         return request

@@ -11,7 +11,7 @@ from typing import Any
 
 from mlfleet.core.aws.cloudwatch import LogGroup
 from mlfleet.core.aws.console import console_of
-from mlfleet.core.errors import NoCapacity, WrongRequest, prefixed
+from mlfleet.core.errors import WrongRequest, prefixed
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.steps import Done, Fail
@@ -23,23 +23,29 @@ from mlfleet.sagemaker.api import TRAINING
 from mlfleet.sagemaker.endpoints import request as endpoint_config
 from mlfleet.sagemaker.endpoints.goal import EndpointGoal
 from mlfleet.sagemaker.endpoints.model import JOB_TYPE, pages_of, size_of
-from mlfleet.sagemaker.request import fallback_types, load_config, set_instance_type
+from mlfleet.sagemaker.model import OWN_CAUSES
+from mlfleet.sagemaker.request import fallback_types, load_config, s3_channel, set_instance_type
 from mlfleet.sagemaker.training import TrainingGoal
 from mlfleet.testjobs import runner, s3
-from mlfleet.testjobs.backends import SECRETS_FOLDER, Backend, BackendRequest, JobFiles, cloudwatch, endpoint, extended
+from mlfleet.testjobs.backends import (
+    SECRETS_FOLDER,
+    Backend,
+    BackendRequest,
+    JobFiles,
+    cloudwatch,
+    endpoint,
+    extended,
+    note_failure,
+)
 from mlfleet.testjobs.backends.carrier import TrainingWithSecretsGoal
 from mlfleet.testjobs.backends.outputs import MAX_ARCHIVE_BYTES, MAX_FILE_BYTES, OutputFile, extract, too_large
 from mlfleet.testjobs.backends.served import ServedJobGoal
 from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.matrix.needs import MODEL_CHANNEL
-from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest, Verdict
+from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest
 from mlfleet.testjobs.runner.records import JobOutput
 
 OWNER_TAG = "mlfleet-owner"
-#: The causes of a failed job that are the test's own doing. ``TrainingJobOperator`` does not retry these.
-_OWN_CAUSES = ("workload", "max_runtime", "rule", "request")
-#: A job meets our own "timeout" before its MaxRuntimeInSeconds only if its machines came late.
-_CAPACITY_CAUSES = ("capacity", "quota", "ticket", "timeout")
 
 
 class SageMakerBackend(Backend):
@@ -78,7 +84,7 @@ class SageMakerBackend(Backend):
             "StoppingCondition": {"MaxRuntimeInSeconds": test.timeout},
         }
         if channels:
-            request["InputDataConfig"] = [_channel(name, uri) for name, uri in channels.items()]
+            request["InputDataConfig"] = [s3_channel(name, uri) for name, uri in channels.items()]
         if test.environment:
             request["Environment"] = test.environment
         request = extended(request, test.config, "config")
@@ -168,17 +174,14 @@ class SageMakerBackend(Backend):
 
     def with_model(self, planned: PlannedTest, address: str) -> PlannedTest:
         # The runner unpacks it there, which needs a channel that can be written to.
-        model = _channel(MODEL_CHANNEL, address) | {"InputMode": "File"}
+        model = s3_channel(MODEL_CHANNEL, address) | {"InputMode": "File"}
         config = planned.config | {"InputDataConfig": [*planned.config.get("InputDataConfig", ()), model]}
         served = planned.endpoint and endpoint.serving(planned.endpoint, address)
         return planned.model_copy(update={"config": config, "endpoint": served})
 
     def ending(self, goal: TrainingGoal | ServedJobGoal, step: Done | Fail) -> JobEnding:
-        if isinstance(goal, ServedJobGoal):
-            return goal.with_endpoint(self._ending(goal, step if isinstance(step, Fail) else goal.job_step))
-        return self._ending(goal, step)
-
-    def _ending(self, goal: TrainingGoal | ServedJobGoal, step: Done | Fail) -> JobEnding:
+        if isinstance(goal, ServedJobGoal) and isinstance(step, Done):
+            step = goal.job_step
         result = step.result if isinstance(step, Done) else step.error.details
         attempts, ticket = [*goal.memory.earlier, result], result.get("ticket") or {}
         ending = JobEnding(
@@ -191,11 +194,9 @@ class SageMakerBackend(Backend):
                 ending.jobs.append(
                     JobSummary(job_name=goal.memory.name, status="Not seen to end", billable_seconds=None)
                 )
-            cause, ending.message = result.get("cause"), str(step.error)
-            starved = isinstance(step.error, NoCapacity) or cause in _CAPACITY_CAUSES
-            own = Verdict.TEST_FAILED if cause in _OWN_CAUSES else Verdict.INFRASTRUCTURE_FAILED
-            ending.failure = Verdict.NO_CAPACITY if starved else own
-            ending.may_relaunch = step.error.retryable or cause == "timeout"
+            note_failure(ending, step.error, OWN_CAUSES)
+        if isinstance(goal, ServedJobGoal):
+            goal.add_endpoint(ending)
         return ending
 
     async def room(self, planned: PlannedTest) -> int:
@@ -266,11 +267,6 @@ def _launcher(test: Cell) -> dict[str, str]:
     else:
         settings |= {"sagemaker_mpi_enabled": True, "sagemaker_mpi_custom_mpi_options": ""}
     return {name: json.dumps(value) for name, value in settings.items() if name not in test.hyperparameters}
-
-
-def _channel(name: str, uri: str) -> dict[str, Any]:
-    data = {"S3DataType": "S3Prefix", "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}
-    return {"ChannelName": name, "DataSource": {"S3DataSource": data}}
 
 
 BACKEND = SageMakerBackend

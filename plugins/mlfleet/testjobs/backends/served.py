@@ -27,9 +27,11 @@ from mlfleet.sagemaker.endpoints.goal import EndpointGoal
 from mlfleet.sagemaker.endpoints.model import cause_of
 from mlfleet.sagemaker.endpoints.state import EndpointMemory
 from mlfleet.sagemaker.endpoints.teardown import DeleteEndpointGoal
+from mlfleet.sagemaker.model import OWN_CAUSES
 from mlfleet.sagemaker.resource import Kind
 from mlfleet.sagemaker.state import SageMakerMemory
 from mlfleet.sagemaker.training import TrainingGoal
+from mlfleet.testjobs.backends import note_failure
 from mlfleet.testjobs.matrix.endpoint import ENDPOINT_VARIABLE, STARTUP_METRIC
 from mlfleet.testjobs.model import JobEnding, JobSummary, Verdict
 
@@ -189,42 +191,31 @@ class ServedJobGoal(Goal[bool | None]):
         ending = endings.get(Stage.RUN) or endings.get(Stage.RESERVE)
         return ending.step if ending else Done("It was never started", {})
 
-    def with_endpoint(self, ending: JobEnding) -> JobEnding:
-        """Return the job's ending with the endpoint's part in it."""
+    def add_endpoint(self, ending: JobEnding) -> None:
+        """Write the endpoint's part into the job's ending."""
         memory = self.memory
         served, deleted = memory.endings.get(Stage.SERVE), memory.endings.get(Stage.DELETE)
-        attempts = [*memory.endpoint.earlier]
-        changes: dict[str, Any] = {}
-        if served and served.error:
-            attempts.append(served.result)
-            changes = _failure(served)
+        last = served.result if served else {}
+        if served and isinstance(step := served.step, Fail):
+            note_failure(ending, step.error, OWN_CAUSES)
+            ending.log_tail = log = last.get("log", "").splitlines()
+            ending.message = ending.message.partition("\n")[0] + (f" Its log ends: {log[-1][:300]}" if log else "")
         elif served:
             gone_at = deleted.at if deleted and not deleted.error else None
-            attempts.append(
-                served.result | {"status": "Deleted" if gone_at else "Not seen to end", "ended_at": gone_at}
-            )
-            changes = {"measured": {STARTUP_METRIC: served.result["startup_seconds"]}}
-            lost = {"failure": Verdict.INFRASTRUCTURE_FAILED, "may_relaunch": memory.cut_off}
+            last = last | {"status": "Deleted" if gone_at else "Not seen to end", "ended_at": gone_at}
+            ending.measured = {STARTUP_METRIC: last["startup_seconds"]}
+            trouble = f"endpoint {memory.endpoint.name} stopped serving before the job ended" if memory.cut_off else ""
             if deleted and deleted.error:
-                changes |= lost | {"message": f"its endpoint could not be deleted: {deleted.error['message']}"}
-            elif memory.cut_off:
-                changes |= lost | {"message": f"endpoint {memory.endpoint.name} stopped serving before the job ended"}
+                trouble = f"its endpoint could not be deleted: {deleted.error['message']}"
+            if trouble:
+                ending.failure, ending.message = Verdict.INFRASTRUCTURE_FAILED, trouble
+                ending.may_relaunch = memory.cut_off
         elif memory.endpoint.started_at:
-            attempts.append({"endpoint_name": memory.endpoint.name, "status": "Not seen to end"})
-        endpoints = [_summary(each) for each in attempts if each.get("created_at") or each.get("status")]
-        waited = served and (served.result.get("ticket") or {}).get("queue_seconds")
-        changes |= {"queue_seconds": (ending.queue_seconds or 0) + waited} if waited else {}
-        return ending.model_copy(update=changes | {"jobs": [*endpoints, *ending.jobs]})
-
-
-def _failure(served: PartEnding) -> dict[str, Any]:
-    assert served.error
-    cause, kind, log = served.result.get("cause"), served.error["kind"], served.result.get("log", "").splitlines()
-    verdict = Verdict.TEST_FAILED if cause in ("workload", "request") else Verdict.INFRASTRUCTURE_FAILED
-    if kind == "no_capacity" or cause in ("capacity", "timeout"):
-        verdict = Verdict.NO_CAPACITY
-    message = served.error["message"].partition("\n")[0] + (f" Its log ends: {log[-1][:300]}" if log else "")
-    return {"failure": verdict, "message": message, "may_relaunch": served.error["retryable"], "log_tail": log}
+            last = {"endpoint_name": memory.endpoint.name, "status": "Not seen to end"}
+        attempts = (*memory.endpoint.earlier, last)
+        ending.jobs[:0] = [_summary(each) for each in attempts if each.get("created_at") or each.get("status")]
+        if waited := (last.get("ticket") or {}).get("queue_seconds"):
+            ending.queue_seconds = (ending.queue_seconds or 0) + waited
 
 
 def _summary(attempt: Mapping[str, Any]) -> JobSummary:

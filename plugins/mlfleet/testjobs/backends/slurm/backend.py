@@ -18,13 +18,13 @@ from mlfleet.slurm import hostlist
 from mlfleet.slurm.jobs.request import check_options
 from mlfleet.slurm.jobs.status import OWN_CAUSES, Cause
 from mlfleet.testjobs import s3
-from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles
+from mlfleet.testjobs.backends import Backend, BackendRequest, JobFiles, note_failure
 from mlfleet.testjobs.backends.outputs import MAX_FILE_BYTES, OutputFile, too_large
 from mlfleet.testjobs.backends.slurm.model import HOSTS, LOGS, MODEL, SlurmTest
 from mlfleet.testjobs.backends.slurm.mpi import rank_options
 from mlfleet.testjobs.matrix.model import Cell, Matrix
 from mlfleet.testjobs.matrix.needs import MODEL_CHANNEL
-from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest, Verdict
+from mlfleet.testjobs.model import Expectation, JobEnding, JobSummary, Order, PlannedTest
 from mlfleet.testjobs.runner.console import Console
 from mlfleet.testjobs.runner.folder import read_folder
 from mlfleet.testjobs.runner.records import JobOutput, Lines
@@ -125,11 +125,7 @@ class SlurmBackend(Backend):
     def ending(self, goal: Any, step: Done | Fail) -> JobEnding:
         result, ending = step.result if isinstance(step, Done) else step.error.details, JobEnding()
         if isinstance(step, Fail):
-            cause, ending.message, ending.may_relaunch = result.get("cause"), str(step.error), step.error.retryable
-            # A job meets our own timeout before its time limit only if its nodes came late.
-            starved = cause in (Cause.CAPACITY, Cause.TIMEOUT)
-            own = Verdict.TEST_FAILED if cause in (*OWN_CAUSES, Cause.REQUEST) else Verdict.INFRASTRUCTURE_FAILED
-            ending.failure = Verdict.NO_CAPACITY if starved else own
+            note_failure(ending, step.error, (*OWN_CAUSES, Cause.REQUEST))
         if result.get("job_id"):
             job = _summary(goal.place_conn_id, result, ending.message or None)
             ending.jobs, ending.queued_at = [job], job.created_at

@@ -11,7 +11,6 @@ from pydantic import Field, PrivateAttr
 
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.aws.s3 import S3Address
-from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import TryAgain, WrongRequest
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.slurm import hostlist
@@ -28,7 +27,6 @@ from mlfleet.testjobs.backends.slurm.model import CODE, DATA, HOST_SCRIPT, RUNNE
 MAX_CHANNEL_BYTES = 10 << 30
 MAX_CHANNEL_OBJECTS = 10_000
 _PIECE_BYTES = 16 << 20
-_REMOVAL_SECONDS = 30
 
 
 async def cluster_files(conn_id: str) -> ClusterFiles:
@@ -98,25 +96,7 @@ class SlurmTestGoal(SlurmJobGoal):
         options = await avoiding(self.avoid, test.options, files) | {"chdir": folder}
         return JobRequest(script=scripts.batch_script(test, folder), options=options, environment=test.environment)
 
-    async def cancel(self) -> None:
-        try:
-            await super().cancel()
-        finally:
-            await self._unstage()
-
-    async def wrap_up(self) -> None:
-        try:
-            await patiently(self._unstage, _REMOVAL_SECONDS)
-        finally:
-            await super().wrap_up()
-
-    async def _write(self, files: ClusterFiles, path: str, data: bytes, offset: int = 0) -> None:
-        async with self._writing:
-            if self._withdrawn:
-                raise TryAgain(f"{self.label} has been withdrawn, so its copy ends here")
-            await files.write(path, data, offset)
-
-    async def _unstage(self) -> None:
+    async def clean_up(self) -> None:
         """Delete the copied data and the secrets, with the runner's settings, whose hyperparameters may hold more."""
         if not (self.memory.submissions or self.memory.job):  # It is counted before anything is copied.
             return
@@ -126,6 +106,12 @@ class SlurmTestGoal(SlurmJobGoal):
             self.notes.staging = ""
             paths = (f"{folder}/{name}" for name in (SECRETS, RUNNER_SETTINGS, DATA))
             await files.shell("delete the copied data", 'rm -rf -- "$@"', *paths)
+
+    async def _write(self, files: ClusterFiles, path: str, data: bytes, offset: int = 0) -> None:
+        async with self._writing:
+            if self._withdrawn:
+                raise TryAgain(f"{self.label} has been withdrawn, so its copy ends here")
+            await files.write(path, data, offset)
 
     async def _objects(self, channel: str, uri: str) -> list[tuple[str, dict[str, str], int]]:
         """Return each object's path among the channels' folders, the request that reads it, and its size."""
