@@ -141,6 +141,15 @@ def test_it_names_only_the_files_own_buckets_roles_and_keys_in_their_partition(p
     ]
 
 
+def test_an_endpoints_image_may_be_looked_up_like_its_jobs(printed):
+    client, server = (f"123456789012.dkr.ecr.us-east-1.amazonaws.com/{name}:1" for name in ("client", "server"))
+    test = {"name": "a", "owner": "o", "image": client, "instance_type": "ml.m5.large"}
+    test["endpoint"] = {"image": server, "instance_type": "ml.m5.large"}
+    matrix = {"role": samples.ROLE, "pool_bucket": "pool", "artifacts": "s3://out/tests", "tests": [test]}
+    allowed = resources(printed(files={"matrix.yaml": matrix}), "ecr:BatchGetImage")
+    assert [arn.rpartition("/")[2] for arn in allowed] == ["client", "server"]
+
+
 def test_agents_are_passed_only_the_roles_that_their_pools_name(include, capsys):
     pool = {"labels": ["a"], "launch_template": "agent", "max_agents": 1}
     (include / "jenkins").mkdir()

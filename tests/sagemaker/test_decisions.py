@@ -51,6 +51,12 @@ def test_endings_are_sorted_by_cause(status, secondary, reason, kind, cause, alw
     assert isinstance(decide(*ending, fallback_types=["ml.g5.xlarge"]), Remember) == (cause == "capacity")
 
 
+def test_a_stockout_that_is_seen_after_the_deadline_stays_a_stockout():
+    ending = {"FailureReason": "CapacityError: none"}
+    step = decide("Failed", "Failed", ending, now=DEADLINE, fallback_types=["ml.g5.xlarge"])
+    assert (type(step), step.error.details["cause"]) == (Fail, "capacity")
+
+
 def test_a_job_stopped_after_the_deadline_has_timed_out_whoever_sent_the_stop():
     times = {"TrainingStartTime": START, "TrainingEndTime": DEADLINE}
     error = decide("Stopped", "Stopped", times, now=DEADLINE).error

@@ -1,16 +1,19 @@
 """The two endpoint operators, and the janitor behind them, against the stand-in."""
 
+import asyncio
 import math
 import time
 
 import pytest
 from airflow.sdk import DAG
 
+from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.identity import Owner, OwnerTags
+from mlfleet.core.reconcile.packing import unpack_goal
 from mlfleet.pool import ReleaseTicketOperator
 from mlfleet.sagemaker import DeleteEndpointOperator, EndpointOperator
 from mlfleet.sagemaker.system import SYSTEM, Region
-from mlfleet.sandbox.faults import Rule
+from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker.hosted import GONE, NO_PING
 from mlfleet.sandbox.sagemaker.output import LogStream
@@ -48,6 +51,15 @@ class Site(Yard):
     def down(self, given, **options):
         options |= {"task_id": "down", "endpoint": given, "poll_interval": 0.03, "deferrable": self.deferrable}
         return self.airflow.task(lambda: DeleteEndpointOperator(**options), run_id="run")
+
+    def down_with_no_output(self):
+        def teardown():
+            with DAG("dag"):
+                operator = DeleteEndpointOperator(task_id="down", endpoint=self.maker()().output, poll_interval=0.03)
+            operator.endpoint = None  # As Airflow renders it.
+            return operator
+
+        return self.airflow.task(teardown, run_id="run")
 
     def left(self):
         tickets = [name for each in (TYPE, OTHER_TYPE) for name in self.held(each, "inference")]
@@ -182,16 +194,51 @@ def test_a_teardown_finds_the_endpoint_of_a_task_that_has_no_output(site):
     task, name = site.creating(ticket_pool=BUCKET)
     task.crash()
 
-    def teardown():
-        with DAG("dag"):
-            operator = DeleteEndpointOperator(task_id="down", endpoint=site.maker()().output, poll_interval=0.03)
-        operator.endpoint = None  # As Airflow renders it.
-        return operator
-
-    shows(down := site.airflow.task(teardown, run_id="run").start(), "refuses while it is Creating")
+    shows(down := site.down_with_no_output().start(), "refuses while it is Creating")
     site.hosting.move(name, "Failed")
     down.wait("success")
     assert site.left() == []
+
+
+def test_a_teardown_waits_for_an_endpoint_that_a_dead_task_had_only_just_asked_for(site):
+    task = site.up(ticket_pool=BUCKET)
+    site.aws.faults.add(Rule("sagemaker.CreateEndpoint", after=lambda _: task.crash()))
+    task.start().wait("crashed")
+    site.hosting.created[0].created_at += 2  # Out of sight until then.
+    site.down_with_no_output().run()
+    assert site.left() == []
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "arn:aws:sagemaker:us-east-1:123456789012:endpoint/e",
+        {"endpoint_name": ""},
+        {"endpoint_name": "e", "endpoint_arn": "e"},
+        {"endpoint_name": "e", "place": "us-east-1"},
+    ],
+)
+def test_a_teardown_refuses_what_names_no_endpoint(site, given):
+    assert str(site.down(given).start().wait("failed").error).startswith("endpoint: ")
+
+
+def test_a_last_try_that_cannot_see_its_endpoint_ends_with_the_lifetime(site, clock):
+    task, _ = site.creating(lifetime=3600)
+    site.aws.faults.inject(Fault.ERROR, "sagemaker.DescribeEndpoint", times=math.inf, status=403)
+    shows(task, "Cannot see")
+    wait_until(lambda: clock.advance(hours=1) or task.error, "the end of the lifetime", 20)
+    assert task.xcom["outcome"]["kind"] == "cannot_see"
+
+
+def test_tasks_that_do_not_wait_get_their_results_from_no_listing(site):
+    site.deferrable = True
+    tasks = [site.creating(run_id=run)[0] for run in "ab"]
+    goals = [run_sync(unpack_goal(task._life.trigger.packed)) for task in tasks]
+
+    async def look_together():
+        return await asyncio.gather(*(goal.model_copy(update={"awaits_service": False}).observe() for goal in goals))
+
+    assert [seen.job.config["EndpointConfigName"] for seen in run_sync(look_together())] == list(site.hosting.configs)
 
 
 @pytest.mark.parametrize("status", ["Deleting", GONE])

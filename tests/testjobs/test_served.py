@@ -152,6 +152,20 @@ def test_a_retry_gets_a_new_endpoint_of_the_type_that_the_first_fell_back_to(sui
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("fallbacks", [[GPU, GPU, OTHER_GPU], [GPU, OTHER_GPU, CPU]])
+def test_a_type_that_is_listed_twice_is_tried_once_and_hides_no_other(suite, sagemaker, fallbacks):
+    for instance_type in (GPU, OTHER_GPU):
+        run_sync(set_limit(PoolRef.at(Aws(), "pools", instance_type, "training"), 1))
+    sagemaker.no_capacity |= {CPU, GPU}
+    suite.plan(quick({"name": "one", "fallback_instance_types": fallbacks}))
+    train = suite.train().start()
+    wait_until(lambda: len(sagemaker.jobs) >= 3, "three jobs")
+    tried = [job.request["ResourceConfig"]["InstanceType"] for job in list(sagemaker.jobs.values())]
+    assert tried == [CPU, GPU, OTHER_GPU]
+    assert suite.ended(train).state == "success"
+
+
+@pytest.mark.long
 def test_a_comparison_serves_the_needed_tests_one_model_from_each_sides_image(suite, sagemaker, aws):
     seen = []
 

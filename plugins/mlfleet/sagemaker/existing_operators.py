@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,8 @@ from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.operator import ReconcileOperator, ReconcileSensor
 from mlfleet.sagemaker.existing import AwaitTrainingJob, StopTrainingJob
 from mlfleet.sagemaker.operators import TrainingJobOperator
+from mlfleet.sagemaker.request import LEGAL_NAME
 from mlfleet.sagemaker.tasks import SageMakerTask
-
-_JOB_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 
 
 class _ExistingJobTask(SageMakerTask):
@@ -28,7 +26,7 @@ class _ExistingJobTask(SageMakerTask):
         self.job_name = job_name
 
     def _job(self) -> dict[str, Any]:
-        if is_unset(name := self.job_name) or not isinstance(name, str) or not _JOB_NAME.fullmatch(name.strip()):
+        if is_unset(name := self.job_name) or not isinstance(name, str) or not LEGAL_NAME.fullmatch(name.strip()):
             raise WrongRequest(
                 f"job_name: {str(name)[:100]!r} is not a job's name; give up to 63 letters, digits and hyphens, such "
                 "as the job_name in a TrainingJobOperator's result"

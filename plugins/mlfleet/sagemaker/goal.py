@@ -159,7 +159,7 @@ class SageMakerGoal(CreatingGoal[SageMakerJob]):
         cause, message = self._ending(job)
         if cause is Cause.STOPPED and self.terms.overdue(job.ended_at):
             return Fail(self.timed_out(sighting))  # A kill hook cannot record that the stop was ours.
-        if cause is Cause.CAPACITY and self.untried_types:
+        if cause is Cause.CAPACITY and self.untried_types and not self.terms.overdue(now):
             memory = self.fresh_memory(self.memory.generation + 1)
             return Remember(
                 f"There is no capacity of {instances_of(job.description)[0]}; trying {self.untried_types[0]}",

@@ -22,6 +22,7 @@ from mlfleet.sagemaker.schema import fit_request, is_instance_type
 
 MAX_TAGS = 50
 MAX_FALLBACKS = 10
+LEGAL_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 #: What ``job_name`` makes.
 OUR_NAME = re.compile(r".+-[0-9a-f]{16}-\d+")
 

@@ -78,6 +78,11 @@ class EndpointGoal(CreatingGoal[Found]):
     def stop_grace(self) -> timedelta:
         return removal.LONGEST_CREATION
 
+    @property
+    def work_deadline(self) -> datetime | None:
+        began = self.memory.started_at
+        return began + timedelta(seconds=self.lifetime) + self.stop_grace if began else None
+
     def size(self) -> tuple[str, int]:
         instance_type, instances = self.request.size
         return self.fallback_type or instance_type or "", instances
@@ -169,7 +174,9 @@ class EndpointGoal(CreatingGoal[Found]):
         await hook.create(self.place, Kind.ENDPOINT, self._endpoint_request(), self.owner_tags.to_tags())
 
     async def _watch(self) -> Resource | None:
-        return await watcher.read(self.place, SYSTEM, Kind.ENDPOINT, self.memory.name, self.memory.created_at)
+        # A task that does not wait ends with a description, which no listing has.
+        created_at = self.memory.created_at if self.awaits_service else None
+        return await watcher.read(self.place, SYSTEM, Kind.ENDPOINT, self.memory.name, created_at)
 
     async def _look(self) -> Resource | None:
         memory = self.memory

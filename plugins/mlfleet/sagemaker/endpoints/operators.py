@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
 from airflow.sdk import Context, XComArg
+from pydantic import Field, ValidationError
 
 from mlfleet.core.airflow import runtime
 from mlfleet.core.airflow.run_check import CheckedTeardown
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.inputs import config as user_config
 from mlfleet.core.inputs.arguments import Duration, flag, is_unset, optional_seconds
@@ -26,6 +28,15 @@ from mlfleet.sagemaker.endpoints.teardown import DeleteEndpointGoal
 from mlfleet.sagemaker.tasks import CreatingOperator, SageMakerTask
 
 _ASK_SECONDS = 60
+
+
+class _Made(Frozen):
+    """What a teardown reads of an ``EndpointOperator``'s output."""
+
+    endpoint_name: str = Field(pattern=f"^{request.LEGAL_NAME.pattern}$")
+    endpoint_arn: str = Field(default="", pattern="^(arn(:[^:]*){5})?$")
+    place: dict[str, Any] | None = None
+    ticket: dict[str, Any] | None = None
 
 
 class EndpointOperator(CreatingOperator):
@@ -105,13 +116,17 @@ class DeleteEndpointOperator(CheckedTeardown, SageMakerTask, ReconcileOperator):
             given = user_config.read(given, "endpoint")[0] if "{" in given else {"endpoint_name": given.strip()}
         if given is None:
             return DeleteEndpointGoal(terms=terms)
-        if not isinstance(given, Mapping) or not isinstance(given.get("endpoint_name"), str):
-            raise WrongRequest("endpoint: give the output of an EndpointOperator, or the name of its endpoint")
-        aws = self._aws()
-        if "place" in given:
-            aws = aws.but(**{key: given["place"].get(key) for key in ("conn_id", "region_name", "verify")})
-        name, arn = given["endpoint_name"], given.get("endpoint_arn", "")
-        return DeleteEndpointGoal(terms=terms, aws=aws, name=name, arn=arn, ticket=given.get("ticket"))
+        try:
+            made, aws = _Made.model_validate(given), self._aws()
+        except ValidationError:
+            raise WrongRequest(
+                "endpoint: give the output of an EndpointOperator, or the name of its endpoint"
+            ) from None
+        if made.place is not None:
+            aws = aws.but(**{key: made.place.get(key) for key in ("conn_id", "region_name", "verify")})
+        return DeleteEndpointGoal(
+            terms=terms, aws=aws, name=made.endpoint_name, arn=made.endpoint_arn, ticket=made.ticket
+        )
 
     def _unfinished(self, terms: Terms) -> dict[str, Any] | None:
         """A task that failed or was marked has no output, but it has published what it was making."""

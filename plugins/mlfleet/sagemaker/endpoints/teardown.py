@@ -94,6 +94,10 @@ class DeleteEndpointGoal(Goal[Resource | None]):
             return
         found, tags = await removal.remains(self.aws, self.name) or (None, None)
         if found and tags and await installation.owns(await installation.current(), tags.owner, self.name):
+            settling = utcnow() < self.terms.started_at + hook.SETTLE_TIME and not self.terms.overdue(utcnow())
+            if found.kind == Kind.CONFIG and not self.arn and settling:
+                # Its task never saw the endpoint, and may have died just after the Create.
+                raise TryAgain(f"Endpoint {self.name} may not be visible yet, so its config stays for now")
             self.notes.owner = tags.owner
             self.notes.created_at = found.created_at if found.kind == Kind.ENDPOINT else None
         elif found:

@@ -47,7 +47,8 @@ def _on_scratch(matrix: Matrix) -> Iterator[Grant]:
 
 
 def _on_images(matrix: Matrix) -> Iterator[Grant]:
-    for reference in filter(None, map(Reference.parse, {test.image for test in matrix.tests})):
+    images = {each.image for test in matrix.tests for each in (test, test.endpoint) if each}
+    for reference in filter(None, map(Reference.parse, images)):
         if host := ecr.HOST.fullmatch(reference.registry):
             arn = f"arn:aws:ecr:{host['region']}:{host['account']}:repository/{reference.repository}"
             yield Grant("Look up images' digests, and list builds", ("ecr:BatchGetImage", "ecr:DescribeImages"), (arn,))

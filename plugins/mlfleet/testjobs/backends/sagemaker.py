@@ -113,7 +113,7 @@ class SageMakerBackend(Backend):
                         raise WrongRequest(f"it needs {instances} {name}, over the limit of {limit}; run '{fix}'")
 
     def goal(self, planned: PlannedTest, order: Order, terms: Terms) -> TrainingGoal | ServedJobGoal:
-        fallbacks = () if order.instance_type else tuple(planned.fallbacks)
+        fallbacks = () if order.instance_type else fallback_types(planned.fallbacks, planned.test.instance_type)
         if not planned.endpoint:
             config = _repeated(planned.config, order.instance_type) if order.instance_type else planned.config
             return self._training(planned, config, fallbacks, terms)
