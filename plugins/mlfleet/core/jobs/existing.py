@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from datetime import datetime, timedelta
-from typing import Any, ClassVar, Generic
+from typing import ClassVar, Generic
 
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import TimedOut
-from mlfleet.core.jobs.state import JobAction, JobState, JobT, Sighting
+from mlfleet.core.jobs.state import JobState, JobT, Sighting
 from mlfleet.core.reconcile.goal import Goal, Restart
 from mlfleet.core.reconcile.steps import Act, Fail, Memory, Step, Wait
 
@@ -42,7 +42,7 @@ class ExistingJob(Goal[Sighting[JobT]], Generic[JobT]):
     def begin(self, restart: Restart | None) -> ExistingMemory:
         return type(self.memory)()
 
-    async def act(self, action: Any) -> None:
+    async def _send_stop(self) -> None:
         self.memory = self.memory.but(stop_asked=True)  # Set first: the stop may take effect and lose its reply.
         await self.stop()
         self.memory = self.memory.but(stop_answered=True)
@@ -66,7 +66,7 @@ class AwaitJob(ExistingJob[JobT], Generic[JobT]):
         if not isinstance(step, Wait) or not self.terms.overdue(now) or snapshot.state is JobState.STOPPING:
             return step
         if self.stop_on_timeout and snapshot.state is JobState.RUNNING:
-            return Act(f"Stopping {self.label}: the deadline has passed", JobAction.STOP)
+            return Act.calling(f"Stopping {self.label}: the deadline has passed", self._send_stop)
         return Fail(TimedOut(f"The deadline passed, and nothing was stopped. {step.reason}"))
 
     async def cancel(self) -> None:
@@ -80,7 +80,7 @@ class StopJob(ExistingJob[JobT], Generic[JobT]):
     wait: bool = True
 
     def decide(self, snapshot: Sighting[JobT], now: datetime) -> Step:
-        stop = Act(f"Stopping {self.label}", JobAction.STOP)
+        stop = Act.calling(f"Stopping {self.label}", self._send_stop)
         if snapshot.state is JobState.RUNNING and not self.memory.stop_answered:
             return stop
         if snapshot.state not in (JobState.RUNNING, JobState.STOPPING) or not self.wait:

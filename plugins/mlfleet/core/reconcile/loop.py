@@ -17,7 +17,7 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import CannotSee, FleetError, TimedOut, TryAgain, WrongRequest
 from mlfleet.core.reconcile import withdrawal
 from mlfleet.core.reconcile.goal import Goal, task_log
-from mlfleet.core.reconcile.steps import Act, Done, Fail, Part, Remember, RunParts, Step, Wait
+from mlfleet.core.reconcile.steps import Act, Acted, Done, Fail, Part, Remember, RunParts, Step, Wait
 from mlfleet.core.secrets import hide
 
 #: How many passes in a row may fail after the deadline.
@@ -59,7 +59,7 @@ class Loop:
         self._publish = publish
         self._save = save
         self._saved = goal.memory
-        self._acting: asyncio.Task[Wait | None] | None = None
+        self._acting: asyncio.Task[Acted] | None = None
         self._sleeping: asyncio.Task[None] | None = None
         self._last_act: Act | None = None
         self._failures = 0
@@ -108,7 +108,7 @@ class Loop:
         for action in self._actions():
             action.cancel()
 
-    def _actions(self) -> list[asyncio.Task[Wait | None]]:
+    def _actions(self) -> list[asyncio.Task[Acted]]:
         return [*filter(None, [self._acting]), *(each for part in self._parts.values() for each in part._actions())]
 
     async def _advance(self) -> Exit:
@@ -215,9 +215,9 @@ class Loop:
         work = step.action(*step.arguments) if callable(step.action) else self.goal.act(step.action)
         self._acting = asyncio.create_task(work)
         with self._waiting_out_refusals(acting=True):
-            pause = await asyncio.shield(self._acting)
+            acted = await asyncio.shield(self._acting)
         self._acting, self._last_act = None, step
-        return pause
+        return acted
 
     @contextmanager
     def _waiting_out_refusals(self, *, acting: bool) -> Iterator[None]:

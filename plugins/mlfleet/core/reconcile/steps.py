@@ -64,7 +64,7 @@ class Act:
 
     @classmethod
     def calling(
-        cls, reason: str, method: Callable[[*Ts], Awaitable[Wait | None]], *arguments: *Ts, intent: Memory | None = None
+        cls, reason: str, method: Callable[[*Ts], Awaitable[Acted]], *arguments: *Ts, intent: Memory | None = None
     ) -> Act:
         """Have one of the goal's own methods called in place of ``act``."""
         return cls(reason, method, intent, arguments)
@@ -107,4 +107,6 @@ class RunParts:
     parts: Mapping[int, Part]
 
 
+#: What an action returns: None to look again at once, a pause, or the ending if the action itself settles the task.
+Acted = Wait | Done | Fail | None
 Step = Wait | Act | Remember | RunParts | Done | Fail

@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass
 from datetime import datetime
-from enum import Enum, auto
 from typing import Any
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field
 
 from mlfleet.core.airflow import metrics
 from mlfleet.core.clock import utcnow
@@ -58,19 +57,12 @@ class AcquireNotes(Notes):
     problems: list[str] = Field(default_factory=list)
 
 
-class AcquireAction(Enum):
-    JOIN = auto()
-    CONFIRM = auto()
-    DISCARD = auto()
-    TIME_OUT = auto()
-
-
 @dataclass(frozen=True)
 class AcquireSnapshot:
     location: Location
-    fate: Status | str | None = None
-    #: The grant has been written to the established keys.
-    confirmed: bool = False
+    fate: Status | str | None
+    #: Set when this process frees instances after the look.
+    news: asyncio.Event
 
 
 class AcquireGoal(Goal[AcquireSnapshot]):
@@ -80,9 +72,6 @@ class AcquireGoal(Goal[AcquireSnapshot]):
     request: TicketRequest | None = None
     #: Tasks run one at a time, as under ``airflow dags test``.
     alone: bool = False
-
-    _last: AcquireSnapshot | None = PrivateAttr(default=None)
-    _news: asyncio.Event | None = PrivateAttr(default=None)
 
     @property
     def ticket(self) -> Ticket:
@@ -105,9 +94,7 @@ class AcquireGoal(Goal[AcquireSnapshot]):
         return self._fresh(0, self.terms.started_at)
 
     async def observe(self) -> AcquireSnapshot:
-        if self._last and self._last.confirmed:
-            return self._last
-        self._news = pool_at(self.ticket).ledger.news
+        news = pool_at(self.ticket).ledger.news
         if self.memory.inherited:
             location = await tickets.locate(self.ticket, Look.WAIT)
         else:  # No job has seen it yet, so there is no exchange to follow.
@@ -118,48 +105,25 @@ class AcquireGoal(Goal[AcquireSnapshot]):
                 task_log.warning("%s", problem)
         # A join whose reply was lost may have been granted and have lapsed since. It must not be sent again then.
         ended = not location.live and (self.memory.sent == self.ticket.name or not location.gone or self.memory.joined)
-        self._last = AcquireSnapshot(location, await tickets.fate(location) if ended else None)
-        return self._last
+        return AcquireSnapshot(location, await tickets.fate(location) if ended else None, news)
 
     def decide(self, snapshot: AcquireSnapshot, now: datetime) -> Step:
         location, name = snapshot.location, self.ticket.name
         holder = location.holder
-        if snapshot.confirmed:
-            granted = self.ticket.but(granted_at=now, queue_seconds=self._waited(now))
-            return Done(f"Ticket {name} holds {granted.instances} of {granted.pool}", granted.model_dump(mode="json"))
         if self.memory.inherited and not (location.live and self._unchanged() and not (holder and holder.closing)):
             if holder and holder.closing and self.terms.overdue(now):
-                return Fail(self._timed_out(now))
+                return Fail(self._timed_out(holder.granted_at))
             why = "it has ended" if self._unchanged() else "the request has changed"
-            return Act(f"Replacing ticket {name}: {why}", AcquireAction.DISCARD)
+            return Act.calling(f"Replacing ticket {name}: {why}", self._replace)
         if holder and not holder.closing:
-            return Act(f"Taking up the grant of ticket {name}", AcquireAction.CONFIRM)
+            return Act.calling(f"Taking up the grant of ticket {name}", self._take_up, location.ticket)
         if location.queued:
-            return self._decide_queued(location, now)
+            return self._decide_queued(snapshot, now)
         if snapshot.fate or self.memory.joined or not location.gone:
             return self._decide_ended(snapshot, now)
         if self.ticket.instances > location.view.ledger.limit:
             return Fail(over_limit(self.ticket.instances, self.ticket.pool, location.view.ledger.limit))
-        return Act(f"Joining the queue of {self.ticket.pool} as {name}", AcquireAction.JOIN)
-
-    async def act(self, action: Any) -> Wait | None:
-        ticket = self.ticket
-        if action is AcquireAction.JOIN:
-            assert self._last
-            self.memory, terms = self.memory.but(sent=ticket.name), self.terms
-            timeout = (terms.deadline - terms.started_at).total_seconds() if terms.deadline else None
-            await tickets.join(self._last.location, terms, timeout)
-            self.memory = self.memory.but(joined=True)
-        elif action is AcquireAction.CONFIRM:
-            await self._confirm()
-        elif action is AcquireAction.TIME_OUT:
-            self.memory = self.memory.but(timed_out=True)
-            await tickets.end(ticket, Ending(reason=Reason.TIMEOUT))
-        elif job := (await self._withdraw()).job:
-            return Wait(f"Waiting for job {job.name} on the earlier ticket to stop")
-        else:
-            self.memory = self._fresh(self.memory.generation + 1, utcnow())
-        return None
+        return Act.calling(f"Joining the queue of {self.ticket.pool} as {name}", self._join, location)
 
     async def cancel(self) -> None:
         if self.memory.ticket:
@@ -174,11 +138,12 @@ class AcquireGoal(Goal[AcquireSnapshot]):
                 await pool.bucket.delete(request_key(self.ticket.name))
                 await pool.bucket.delete(pool.queue.key(self.ticket.entry))
 
-    def _decide_queued(self, location: Location, now: datetime) -> Step:
+    def _decide_queued(self, seen: AcquireSnapshot, now: datetime) -> Step:
+        location = seen.location
         if not self.memory.joined:
             return Remember(f"Found ticket {self.ticket.name} in the queue", self.memory.but(joined=True))
         if self.terms.overdue(now):
-            return Act(f"Leaving the queue of {self.ticket.pool}: the deadline has passed", AcquireAction.TIME_OUT)
+            return Act.calling(f"Leaving the queue of {self.ticket.pool}: the deadline has passed", self._time_out)
         standing = location.view.standing(location.ticket.name)
         if self.alone and location.view.waits_on_own_run(location.ticket.entry):
             raise NoCapacity(
@@ -186,7 +151,7 @@ class AcquireGoal(Goal[AcquireSnapshot]):
                 f"this one waits. Use a scheduler, run fewer tests or raise the limit. {standing}",
                 retryable=False,
             )
-        return Wait(standing, self.ticket.longest_pause, self._news)
+        return Wait(standing, self.ticket.longest_pause, seen.news)
 
     def _decide_ended(self, seen: AcquireSnapshot, now: datetime) -> Step:
         ticket = self.ticket
@@ -196,27 +161,42 @@ class AcquireGoal(Goal[AcquireSnapshot]):
             return Fail(over_limit(ticket.instances, ticket.pool, seen.location.view.ledger.limit))
         # A ticket with a status had been granted, and this task stalled for its whole lease without noticing.
         if seen.fate == Reason.LAPSED or isinstance(seen.fate, Status):
-            return Act(
-                f"Replacing ticket {ticket.name}: its grant lapsed before this task saw it", AcquireAction.DISCARD
-            )
+            return Act.calling(f"Replacing ticket {ticket.name}: its grant lapsed before it was seen", self._replace)
         how = "superseded by a newer one" if seen.fate == Reason.DUPLICATE else "cancelled by someone else"
         return Fail(NoCapacity(f"Ticket {ticket.name} was {how}", retryable=False, details=self._details(now)))
 
-    async def _confirm(self) -> None:
-        assert self._last
-        location = self._last.location
-        pool, entry = pool_at(location.ticket), location.ticket.entry
+    async def _join(self, location: Location) -> None:
+        self.memory, terms = self.memory.but(sent=self.ticket.name), self.terms
+        timeout = (terms.deadline - terms.started_at).total_seconds() if terms.deadline else None
+        await tickets.join(location, terms, timeout)
+        self.memory = self.memory.but(joined=True)
+
+    async def _time_out(self) -> None:
+        self.memory = self.memory.but(timed_out=True)
+        await tickets.end(self.ticket, Ending(reason=Reason.TIMEOUT))
+
+    async def _replace(self) -> Wait | None:
+        if job := (await self._withdraw()).job:
+            return Wait(f"Waiting for job {job.name} on the earlier ticket to stop")
+        self.memory = self._fresh(self.memory.generation + 1, utcnow())
+        return None
+
+    async def _take_up(self, latest: Ticket) -> Done | None:
+        """Write the grant to the established keys. ``latest`` is the ticket after any exchanges."""
+        pool, ticket, queued_until = pool_at(latest), self.ticket, utcnow()
         if self.memory.inherited:
             try:
-                holder = await tickets.extend(location.ticket)
+                holder = await tickets.extend(latest)
             except LeaseLost:
-                return
-            await pool.mirror.advance(entry, holder.status)
-            await pool.bucket.delete(request_key(entry.name))
+                return None
+            await pool.mirror.advance(latest.entry, holder.status)
+            await pool.bucket.delete(request_key(latest.name))
+            queued_until = min(queued_until, holder.granted_at)  # An earlier try's holding it was not queueing.
         else:
-            await pool.mirror.show_granted(entry)
-        metrics.timing("pool.queue_time", self._waited(utcnow()), pool=self.ticket.pool)
-        self._last = AcquireSnapshot(location, confirmed=True)
+            await pool.mirror.show_granted(latest.entry)
+        metrics.timing("pool.queue_time", waited := ticket.waited(queued_until), pool=ticket.pool)
+        granted = ticket.but(granted_at=utcnow(), queue_seconds=waited).model_dump(mode="json")
+        return Done(f"Ticket {ticket.name} holds {ticket.instances} of {ticket.pool}", granted)
 
     async def _withdraw(self) -> tickets.Ended:
         ended = await tickets.end(self.ticket, Ending(reason=Reason.WITHDRAWN))
@@ -241,11 +221,5 @@ class AcquireGoal(Goal[AcquireSnapshot]):
     def _details(self, now: datetime) -> dict[str, Any]:
         return self.ticket.model_dump(mode="json", include={"requested_at"}) | {
             "ticket": self.ticket.name,
-            "queue_seconds": self._waited(now),
+            "queue_seconds": self.ticket.waited(now),
         }
-
-    def _waited(self, now: datetime) -> float:
-        holder = self._last.location.holder if self._last else None
-        if holder and self.memory.inherited:
-            now = min(now, holder.granted_at)  # The time for which an earlier try held it was not queueing.
-        return self.ticket.waited(now)

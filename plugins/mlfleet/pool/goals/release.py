@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any
 
 from pydantic import Field, PrivateAttr
 
 from mlfleet.core.errors import TimedOut, WorkFailed
 from mlfleet.core.jobs.lease import JobRef
 from mlfleet.core.reconcile.goal import Goal, task_log
-from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Notes, Step, Wait
+from mlfleet.core.reconcile.steps import Act, Acted, Done, Fail, Memory, Notes, Step, Wait
 from mlfleet.core.registry import systems
 from mlfleet.pool import logs
 from mlfleet.pool.model import Ending, Reason, Status, Ticket
@@ -36,14 +35,11 @@ class ReleaseNotes(Notes):
 
 @dataclass(frozen=True)
 class ReleaseSnapshot:
-    location: Location | None = None
-    job_is_live: bool = False
-    ended: Ended | None = None
-    #: How the ticket was taken away before work that is to be called completed had ended.
-    cut_short: str | None = None
+    location: Location
+    job_is_live: bool
 
 
-class ReleaseGoal(Goal[ReleaseSnapshot]):
+class ReleaseGoal(Goal[ReleaseSnapshot | None]):
     memory: ReleaseMemory = ReleaseMemory()
     notes: ReleaseNotes = Field(default_factory=ReleaseNotes)
     ticket: Ticket | None = None
@@ -52,43 +48,32 @@ class ReleaseGoal(Goal[ReleaseSnapshot]):
     upstream: list[str] = Field(default_factory=list)
     report: str | None = None
 
-    _seen: ReleaseSnapshot = PrivateAttr(default=ReleaseSnapshot())
+    #: The ticket as it was released, after any exchanges.
+    _released: Ticket | None = PrivateAttr(default=None)
 
-    async def observe(self) -> ReleaseSnapshot:
-        if self.ticket and not self._seen.ended:
-            location = await tickets.locate(self.ticket)
-            live = location.holder is not None and await pool_at(location.ticket).job_is_live(
-                location.holder, location.view.now
-            )
-            self._seen = ReleaseSnapshot(location, live)
-        return self._seen
+    async def observe(self) -> ReleaseSnapshot | None:
+        if self.ticket is None:
+            return None
+        location = await tickets.locate(self.ticket)
+        pool, holder = pool_at(location.ticket), location.holder
+        return ReleaseSnapshot(location, holder is not None and await pool.job_is_live(holder, location.view.now))
 
-    def decide(self, snapshot: ReleaseSnapshot, now: datetime) -> Step:
-        if self.ticket is None or snapshot.location is None:
+    def decide(self, snapshot: ReleaseSnapshot | None, now: datetime) -> Step:
+        if self.ticket is None or snapshot is None:
             return Done("There is no ticket to release", {"ticket": None, "status": None, "released": False})
         name, holder = self.ticket.name, snapshot.location.holder
-        if snapshot.cut_short:
-            message = (
-                f"Ticket {name} was taken away ({snapshot.cut_short}) before this release, so its work may have run "
-                "over the pool's limit. To keep a ticket, move it to running before the work or give a longer lease"
-            )
-            return Fail(WorkFailed(message, retryable=False))
-        if snapshot.ended:
-            result = {"ticket": name, "status": snapshot.ended.status, "released": True}
-            return Done(f"Ticket {name} holds nothing now ({snapshot.ended.status or 'never granted'})", result)
         memory = self.memory.but(job=holder.job) if holder else self.memory
         if not (snapshot.job_is_live and holder and holder.job):
             # An intent keeps this on a worker, where the report's file is.
-            return Act(f"Releasing ticket {name}", snapshot, memory)
+            return Act.calling(f"Releasing ticket {name}", self._release, name, snapshot, intent=memory)
         if self.notes.stopped != holder.starts:
-            return Act(f"Stopping job {holder.job.name}, which is on ticket {name}", snapshot, memory.but(stopped=True))
+            reason = f"Stopping job {holder.job.name}, which is on ticket {name}"
+            return Act.calling(reason, self._release, name, snapshot, intent=memory.but(stopped=True))
         if self.terms.overdue(now):
             return Fail(TimedOut(f"Job {holder.job.name} has not ended; the pool frees ticket {name} once it has"))
         return Wait(f"Waiting for job {holder.job.name} to end before its instances are freed")
 
-    async def act(self, action: Any) -> Wait | None:
-        seen: ReleaseSnapshot = action
-        assert seen.location
+    async def _release(self, name: str, seen: ReleaseSnapshot) -> Acted:
         ticket, view = seen.location.ticket, seen.location.view
         pool, status = pool_at(ticket), await self._status()
         attached = partial(logs.of_job, ticket.aws, self.memory.job, self.report)
@@ -104,26 +89,29 @@ class ReleaseGoal(Goal[ReleaseSnapshot]):
             ended = await tickets.end_entry(
                 pool, ticket.entry, view, ending, job_is_live=seen.job_is_live, logs=attached
             )
-        if ended.done:
-            overruled = status is Status.COMPLETED and ended.status is Status.RUNTIME_ERROR
-            cut_short = await pool.mirror.why_cut_short(ticket.entry) if overruled else None
-            self._seen = ReleaseSnapshot(seen.location, ended=ended, cut_short=cut_short)
-        elif ended.job and seen.location.holder and not await self._may_yet_appear(ended.job):
-            self.notes.stopped = seen.location.holder.starts
-        elif ended.job:
+        if ended.job and await systems.job_kind(ended.job).is_live(ended.job) is None:
             return Wait(f"Waiting in case job {ended.job.name} is still being created")
-        return None
+        if ended.job and seen.location.holder:
+            self.notes.stopped = seen.location.holder.starts
+        if not ended.done:
+            return None
+        self._released, overruled = ticket, status is Status.COMPLETED and ended.status is Status.RUNTIME_ERROR
+        if overruled and (how := await pool.mirror.why_cut_short(ticket.entry)):
+            message = (
+                f"Ticket {name} was taken away ({how}) before this release, so its work may have run "
+                "over the pool's limit. To keep a ticket, move it to running before the work or give a longer lease"
+            )
+            return Fail(WorkFailed(message, retryable=False))
+        result = {"ticket": name, "status": ended.status, "released": True}
+        return Done(f"Ticket {name} holds nothing now ({ended.status or 'never granted'})", result)
 
     async def cancel(self) -> None:
         if self.ticket:
             await tickets.end(self.ticket, Ending(reason=Reason.RELEASED, status=self.status or Status.RUNTIME_ERROR))
 
     async def wrap_up(self) -> None:
-        if self._seen.ended and self._seen.location:
-            await pool_at(self._seen.location.ticket).grant_to_old_requesters()
-
-    async def _may_yet_appear(self, job: JobRef) -> bool:
-        return await systems.job_kind(job).is_live(job) is None
+        if self._released:
+            await pool_at(self._released).grant_to_old_requesters()
 
     async def _status(self) -> Status:
         if self.status:

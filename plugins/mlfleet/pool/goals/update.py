@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Any
-
-from pydantic import PrivateAttr
 
 from mlfleet.core.errors import TimedOut
 from mlfleet.core.reconcile.goal import Goal
@@ -14,38 +11,29 @@ from mlfleet.pool import upkeep
 from mlfleet.pool.model import Ledger, PoolRef, Status, Ticket
 from mlfleet.pool.store import tickets
 from mlfleet.pool.store.pool import over_limit, pool_at
-
-Result = dict[str, Any] | None
-
-
-class _OneWrite(Goal[Result]):
-    """A change that is safe to repeat and has nothing to wait for."""
-
-    _result: Result = PrivateAttr(default=None)
-
-    async def observe(self) -> Result:
-        return self._result
+from mlfleet.pool.store.tickets import Location
 
 
-class SetLimitGoal(_OneWrite):
+class SetLimitGoal(Goal[None]):
     ref: PoolRef
     limit: int
     ageing: float | None = None
 
-    def decide(self, snapshot: Result, now: datetime) -> Step:
-        if snapshot:
-            return Done(f"{self.ref.pool} has a limit of {self.limit}, and {snapshot['in_use']} in use", snapshot)
+    async def observe(self) -> None:
+        return None
+
+    def decide(self, snapshot: None, now: datetime) -> Step:
         if self.terms.overdue(now) and self.notes.acted:
             return Fail(TimedOut(f"The deadline passed before the limit of {self.ref.pool} could be set"))
-        return Act(f"Setting the limit of {self.ref.pool} to {self.limit}", None)
+        return Act.calling(f"Setting the limit of {self.ref.pool} to {self.limit}", self._set)
 
-    async def act(self, action: Any) -> None:
+    async def _set(self) -> Done:
         ledger = await upkeep.set_limit(self.ref, self.limit, self.ageing)
-        self._result = {"pool": self.ref.pool, "limit": ledger.limit, "in_use": ledger.in_use}
+        result = {"pool": self.ref.pool, "limit": ledger.limit, "in_use": ledger.in_use}
+        return Done(f"{self.ref.pool} has a limit of {self.limit}, and {ledger.in_use} in use", result)
 
     async def wrap_up(self) -> None:
-        if self._result:
-            await pool_at(self.ref).grant_to_old_requesters()
+        await pool_at(self.ref).grant_to_old_requesters()
 
 
 class CheckPoolGoal(Goal[Ledger]):
@@ -62,24 +50,23 @@ class CheckPoolGoal(Goal[Ledger]):
         return Done(f"{pool} has a limit of {limit}", {"pool": pool, "limit": limit, "in_use": snapshot.in_use})
 
 
-class UpdateGoal(_OneWrite):
+class UpdateGoal(Goal[Location]):
     ticket: Ticket
     status: Status
 
-    def decide(self, snapshot: Result, now: datetime) -> Step:
-        if snapshot:
-            return Done(f"Ticket {self.ticket.name} is {snapshot['status']}", snapshot)
-        if self.terms.overdue(now) and self.notes.acted:
-            return Fail(TimedOut(f"The deadline passed before ticket {self.ticket.name} could be updated"))
-        return Act(f"Moving ticket {self.ticket.name} to {self.status}", None)
+    async def observe(self) -> Location:
+        return await tickets.locate(self.ticket)
 
-    async def act(self, action: Any) -> Wait | None:
-        location = await tickets.locate(self.ticket)
-        if location.queued:
-            return Wait(location.view.standing(location.ticket.name))
+    def decide(self, snapshot: Location, now: datetime) -> Step:
+        if self.terms.overdue(now) and (self.notes.acted or snapshot.queued):
+            return Fail(TimedOut(f"The deadline passed before ticket {self.ticket.name} could be updated"))
+        if snapshot.queued:
+            return Wait(snapshot.view.standing(snapshot.ticket.name))
+        return Act.calling(f"Moving ticket {self.ticket.name} to {self.status}", self._move, snapshot)
+
+    async def _move(self, location: Location) -> Done:
         if not location.live:
             raise tickets.lost(self.ticket.name, await tickets.fate(location))
-        holder = await tickets.extend(location.ticket, self.status)
+        holder, name = await tickets.extend(location.ticket, self.status), self.ticket.name
         status = await pool_at(location.ticket).mirror.advance(holder.entry, holder.status)
-        self._result = {"ticket": self.ticket.name, "status": status, "released": False}
-        return None
+        return Done(f"Ticket {name} is {status}", {"ticket": name, "status": status, "released": False})

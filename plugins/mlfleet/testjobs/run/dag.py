@@ -63,7 +63,9 @@ def suite_dag(
     :param options: go to Airflow's ``DAG``, such as ``tags`` or ``default_args``.
     """
     account = {"aws_conn_id": aws_conn_id, "region_name": region_name}
-    options["default_args"] = {"signed_link": signed_link} | options.get("default_args", {})
+    defaults = {"deferrable": True, "retries": 2, "signed_link": signed_link} | options.get("default_args", {})
+    tags = ["mlfleet", "training", *options.get("tags", ())]
+    options = {"max_active_runs": _MAX_ACTIVE_RUNS} | options | {"default_args": defaults, "tags": tags}
     # Each task parses this file again, and needs no schedule and no other DAG.
     in_own_task = get_parsing_context().dag_id == dag_id
     if other_matrices and not in_own_task:
@@ -88,13 +90,10 @@ def _dag(
     usual: dict[str, Any] = {
         "schedule": CronTriggerTimetable(timing.schedule, timezone="UTC") if timing.schedule else None,
         "catchup": False,
-        "max_active_runs": _MAX_ACTIVE_RUNS,
         "description": f"The tests of {matrix}",
         "doc_md": _ABOUT,
     }
-    fields: dict[str, Any] = usual | options
-    fields |= {"tags": ["mlfleet", "training", *options.get("tags", ())], "params": params}
-    fields["default_args"] = {"deferrable": True, "retries": 2} | options.get("default_args", {})
+    fields = usual | options | {"params": params}
     if timing.problem:
         # Raising would take every DAG of the file with it.
         quoted = "".join(f"    {line}\n" for line in timing.problem.splitlines())
@@ -118,11 +117,9 @@ def _question_dag(
         | question.params()
         | {"time_limit": suites["time_limit"]}
     )
-    fields: dict[str, Any] = {"max_active_runs": _MAX_ACTIVE_RUNS} | options | {"params": params}
+    fields: dict[str, Any] = options | {"params": params}
     # With no schedule there is nothing to pause, and a search that a suite starts must not wait for a person.
     fields |= {"description": question.description, "doc_md": question.about, "is_paused_upon_creation": False}
-    fields["tags"] = ["mlfleet", "training", *options.get("tags", ())]
-    fields["default_args"] = {"deferrable": True, "retries": 2} | options.get("default_args", {})
     fields.pop("dag_display_name", None)
     with DAG(f"{suite_id}_{question.name}", **fields) as dag:
         asked: dict[str, Any] = {name: dag.param(name) for name in params}

@@ -50,7 +50,6 @@ T = TypeVar("T")
 _GENERATIONS_PER_JOB = 100
 #: How long S3 or a log may stay away between two jobs before the try fails.
 _PATIENCE_SECONDS = 600
-_JUDGE = "judge"
 
 
 class RunningJob(Frozen):
@@ -165,9 +164,9 @@ class ExperimentGoal(Goal[Snapshot]):
     def decide(self, snapshot: Snapshot, now: datetime) -> Step:
         memory = self.memory
         if snapshot is None:
-            if any(job.ending for job in memory.running):
+            if job := next((job for job in memory.running if job.ending), None):
                 # The intent keeps this on a worker: logs, regexes and archives would stall a triggerer.
-                return Act(f"Judging job {min(job.number for job in memory.running if job.ending) + 1}", _JUDGE, memory)
+                return Act.calling(f"Judging job {job.number + 1}", self._finish, job, intent=memory)
             return self._run_or_pause(now)
         if isinstance(snapshot, Wait | Remember):
             return snapshot
@@ -185,8 +184,7 @@ class ExperimentGoal(Goal[Snapshot]):
         reasons = (f"{_title(job)}: {job.order.why}" if job.order.why else _title(job) for job in running)
         return Remember("; ".join(reasons), memory.but(running=running, concluded=False))
 
-    async def act(self, action: Any) -> None:
-        job = next(job for job in self.memory.running if job.ending)
+    async def _finish(self, job: RunningJob) -> None:
         await self._insisting(lambda: self._record(job))
         running = tuple(each for each in self.memory.running if each is not job)
         self.memory = self.memory.but(running=running, last_job={key: job.memory.get(key) for key in ("name", "arn")})

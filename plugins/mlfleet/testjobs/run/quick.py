@@ -20,16 +20,12 @@ class QuickGoal(Goal[None]):
 
     reason: str
     work: Callable[[], Awaitable[Done]]
-    done: Done | None = None
 
     async def observe(self) -> None:
         return None
 
     def decide(self, snapshot: None, now: datetime) -> Step:
-        return self.done or Act(self.reason, None)
-
-    async def act(self, action: Any) -> None:
-        self.done = await self.work()
+        return Act.calling(self.reason, self.work)
 
 
 class QuickOperator(AwsTask, ReconcileOperator):

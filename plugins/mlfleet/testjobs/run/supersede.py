@@ -29,7 +29,6 @@ SUPERSEDED_KEY = "superseded_by"
 OVERDUE_KEY = "overdue_after"
 _ABOUT = "A run that a newer one with the same key will end. It is void once that run has ended."
 _FIRST_IN_LINE = 1000
-_ANNOUNCE, _RETRACT = "announce", "retract"
 
 TaskInstance = tuple[str, int]
 
@@ -82,7 +81,8 @@ class SupersedeGoal(Goal[Rivals]):
         ending = bool(newer) or self.memory.overdue
         if ending and snapshot.skippable:
             # The intent keeps this on a worker: a triggerer cannot skip tasks.
-            return Act(f"Skipping {len(snapshot.skippable)} unfinished tasks", snapshot.skippable, self.memory)
+            reason = f"Skipping {len(snapshot.skippable)} unfinished tasks"
+            return Act.calling(reason, self._skip, snapshot.skippable, intent=self.memory)
         if not ending and snapshot.newer and snapshot.unfinished:
             return Remember(f"Superseded by {snapshot.newer}", SupersedeMemory(superseded_by=snapshot.newer))
         if not ending and snapshot.unfinished and self.ends_at and now >= self.ends_at:
@@ -90,7 +90,8 @@ class SupersedeGoal(Goal[Rivals]):
         # A short run stays announced until the older one has seen it.
         needed = bool(self.key) and not ending and (snapshot.unfinished or snapshot.older is not None)
         if needed != snapshot.announced:
-            return Act(f"{'Taking' if needed else 'Giving up'} the key {self.key!r}", _ANNOUNCE if needed else _RETRACT)
+            verb, action = ("Taking", self._announce) if needed else ("Giving up", self.cancel)
+            return Act.calling(f"{verb} the key {self.key!r}", action)
         if ending:
             status = f"Superseded by {newer}" if newer else f"The time limit of {self.time_limit:g} s has passed"
             return Wait(status, 1) if snapshot.unfinished else Done(status, {SUPERSEDED_KEY: newer})
@@ -100,19 +101,15 @@ class SupersedeGoal(Goal[Rivals]):
             return Done("No newer run took over" if self.key else "The run ended in time", {SUPERSEDED_KEY: None})
         return Wait(f"Ending the older run {snapshot.older}" if snapshot.older else f"Holding the key {self.key!r}")
 
-    async def act(self, action: Any) -> None:
-        owner = self.terms.owner
-        if action == _ANNOUNCE:
-            await variables.write(self._name, Announcement(key=self.key, run_id=owner.run_id).model_dump_json(), _ABOUT)
-        elif action == _RETRACT:
-            await self.cancel()
-        else:
-            # First, because the skip lets the report start.
-            if self.memory.overdue:
-                await runtime.publish(owner, OVERDUE_KEY, self.time_limit)
-            else:
-                await runtime.publish(owner, SUPERSEDED_KEY, self.memory.superseded_by)
-            await runtime.skip_tasks(action)
+    async def _announce(self) -> None:
+        announcement = Announcement(key=self.key, run_id=self.terms.owner.run_id)
+        await variables.write(self._name, announcement.model_dump_json(), _ABOUT)
+
+    async def _skip(self, tasks: tuple[TaskInstance, ...]) -> None:
+        memory = self.memory
+        why = (OVERDUE_KEY, self.time_limit) if memory.overdue else (SUPERSEDED_KEY, memory.superseded_by)
+        await runtime.publish(self.terms.owner, *why)  # First, because the skip lets the report start.
+        await runtime.skip_tasks(tasks)
 
     async def cancel(self) -> None:
         if self.key:
