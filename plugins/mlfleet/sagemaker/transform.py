@@ -54,7 +54,7 @@ class TransformGoal(SageMakerGoal):
         return request | {"ModelName": self._model()["ModelName"]} if request.pop("Model", None) else request
 
     def _model(self) -> dict[str, Any]:
-        """A model cannot be changed, so its name tells its definition. One of that name is then this very model."""
+        """The name ends in a hash of the definition. A model cannot be changed, so one of that name can be reused."""
         if not (model := json.loads(self.request).get("Model")):
             return {}
         return dict(model, ModelName=job_name(model.get("ModelName", ""), self.terms.owner, fingerprint(model, 8)))

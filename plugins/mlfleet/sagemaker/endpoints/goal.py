@@ -43,10 +43,10 @@ Seen = Sighting[Found]
 
 
 class EndpointGoal(CreatingGoal[Found]):
-    """It is done while the endpoint runs, so the endpoint and its ticket pass to a ``DeleteEndpointGoal``."""
+    """The goal is reached while the endpoint runs. A ``DeleteEndpointGoal`` deletes it and returns its ticket."""
 
     noun: ClassVar[str] = "endpoint"
-    #: A task that was marked has no output, so its teardown reads this.
+    #: A task that was marked has no output, so its teardown finds the endpoint in the published memory.
     publishes_memory: ClassVar[bool] = True
 
     memory: EndpointMemory = EndpointMemory()
@@ -156,7 +156,8 @@ class EndpointGoal(CreatingGoal[Found]):
             await self._is_ours(endpoint)
         if waiting := await removal.remove(self.place, self.memory.name, self.terms.owner):
             raise TryAgain(waiting.reason)
-        self.notes.start_refused = self.memory.name  # So its ticket is freed at once.
+        # As after a refused start, nothing has the name now, so the pool may free the ticket at once.
+        self.notes.start_refused = self.memory.name
 
     async def cancel(self) -> None:
         # A kill is given only seconds. A triggerer goes on after its hook has been cut off; a worker cannot.
@@ -185,7 +186,7 @@ class EndpointGoal(CreatingGoal[Found]):
             return None
         if self.notes.blocked and not (memory.started_at or memory.doom):
             async with hook.side_turn(self.place, "queued"):
-                pass
+                pass  # Those who wait for quota take turns, as each look is followed by a Create.
         endpoint = await self._watch()
         self._free = "" if endpoint else fingerprint([memory.name, memory.place])
         return endpoint
@@ -289,7 +290,7 @@ class EndpointGoal(CreatingGoal[Found]):
         fresh = self.fresh_memory(memory.generation + 1)
         fresh = fresh.after(attempt) if doom.cause else fresh
         error = doom.error(retry_failed_workload=self.retry_failed_workload)
-        # Had the last try lived to see its container fail, there would be no retry. Another endpoint could hide that.
+        # The last try died before it saw its container fail, which allows no retry. Report that, and make no other.
         final = memory.inherited is Restart.RETRY and doom.cause is Cause.WORKLOAD and not error.retryable
         if doom.cause is None or (self._is_earlier and not final):
             return Remember(f"Nothing is left of {self.label}", fresh)

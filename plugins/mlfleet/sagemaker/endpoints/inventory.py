@@ -26,7 +26,7 @@ class Endpoints(JobKind):
     serves_run = True
 
     async def live_jobs(self, place: AwsPlace) -> list[LiveJob]:
-        """A listing shows no tags, and Search knows no configs. So what is named like ours and not found is read."""
+        """Search lags and knows no configs, so whatever else is named like ours is read directly."""
         aws = place.aws
         found = {each.name: (each, tags) async for each, tags in hook.search(aws, Kind.ENDPOINT)}
         named = {each.name for kind in Kind for each in await hook.named_like_ours(aws, kind)}
@@ -42,7 +42,7 @@ class Endpoints(JobKind):
         aws = await self._reach(job)
         if await hook.read(aws, Kind.ENDPOINT, job.name):
             return True
-        # Its config was there before it was recorded on its ticket, and no Create can succeed without that.
+        # The config is made before the endpoint goes on a ticket. While the config exists, a Create may yet succeed.
         return None if await hook.read(aws, Kind.CONFIG, job.name) else False
 
     async def stop(self, job: JobRef) -> None:
@@ -53,7 +53,7 @@ class Endpoints(JobKind):
 
     async def log_tail(self, job: JobRef) -> str:
         model = await hook.read(aws_of(job), Kind.MODEL, job.name)
-        # Its model may have gone before its ticket, and then only its own task knows what to hide.
+        # The model's variables are hidden in the log. Once the model is deleted, they cannot be looked up.
         return without_variables(await log_tail(aws_of(job), job.name), model.description if model else {})
 
     async def _reach(self, job: JobRef) -> Aws:

@@ -22,7 +22,7 @@ MODEL_DATA = tuple(
     for address in ("ModelDataUrl", "ModelDataSource.S3DataSource.S3Uri")
 )
 
-#: It stands in the requests wherever one of them names another. No real name is like it.
+#: Stands in for the generation's name, which the model, the config and the endpoint share. It is no legal name.
 _OURS = "*"
 
 

@@ -26,7 +26,7 @@ class TeardownNotes(Notes):
     owner: Owner | None = None
     created_at: datetime | None = None
     gone_at: datetime | None = None
-    #: Why it is not to be deleted.
+    #: Why what has the name must not be deleted.
     refusal: str = ""
 
 

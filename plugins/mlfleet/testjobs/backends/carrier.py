@@ -1,4 +1,4 @@
-"""A training job that is brought its secrets as an input channel, since Describe returns all of a request.
+"""A training job that gets its secrets through an input channel, since Describe would show them in its request.
 
 The object in S3 is encrypted, and its key is in the request. So neither a reader of the bucket, such as another
 test's job, nor a caller of Describe has the values. Once the object has been deleted, nobody has.

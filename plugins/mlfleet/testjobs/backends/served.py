@@ -82,7 +82,7 @@ class ServedNotes(Notes):
 
 
 class ServedJobGoal(Goal[bool | None]):
-    """It runs one part at a time. Its snapshot says, at ``Stage.CHECK``, whether the endpoint still serves."""
+    """Run each ``Stage`` in turn. At ``Stage.CHECK`` the snapshot says whether the endpoint still serves."""
 
     memory: ServedMemory = ServedMemory()
     notes: ServedNotes = Field(default_factory=ServedNotes)
@@ -137,7 +137,7 @@ class ServedJobGoal(Goal[bool | None]):
         self.memory = memory
 
     async def accompany(self) -> None:
-        """Renew the ticket that the present part does not know of. One that is lost stops no running work here."""
+        """Renew the job's ticket while the endpoint starts, and the endpoint's while the job runs."""
 
         def idle_ticket() -> Mapping[str, Any] | None:
             memory = self.memory
