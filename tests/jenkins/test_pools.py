@@ -3,7 +3,7 @@ from airflow.sdk import Connection
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs.config import load
-from mlfleet.jenkins.controller import base_url
+from mlfleet.jenkins.controller import Controller, base_url
 from mlfleet.jenkins.pools import Pools
 from tests.jenkins.world import gpu_pool
 
@@ -69,3 +69,9 @@ def test_the_controllers_address(fields, url):
 def test_a_connection_needs_a_host():
     with pytest.raises(WrongRequest, match="host"):
         base_url(Connection(conn_id="jenkins", conn_type="jenkins"))
+
+
+async def test_a_port_that_cannot_exist_is_named(connect):
+    connect({"jenkins": {"conn_type": "jenkins", "host": "127.0.0.1:80800"}})
+    with pytest.raises(WrongRequest, match=r"'jenkins'.*the port 80800 does not exist"):
+        await Controller("jenkins").queue()

@@ -52,6 +52,7 @@ def test_airflow_knows_the_connection_type(slurmrestd):
     [
         ({"password": "an-expired-token"}, "refused the token (HTTP 511)"),
         ({"password": "two\nlines"}, "check its host, port and credentials"),
+        ({"host": "127.0.0.1", "port": 68200}, "the port 68200 does not exist"),
         ({"password": None}, "a token from 'scontrol token'"),
         ({"extra": {"transport": "http"}}, "transport: must be 'local', 'ssh' or 'rest'"),
         ({"extra": {"transprot": "rest"}}, "did you mean 'transport'?"),

@@ -78,6 +78,8 @@ class HttpService:
     ) -> httpx.Response:
         # Errors are named by their type alone: their text can quote a header, and so a token.
         where = f"{call} on connection {self.conn_id!r}"
+        if not 0 <= (port := client.base_url.port or 0) < 2**16:  # httpx takes it, and the socket then overflows.
+            raise WrongRequest(f"Cannot send {where}: the port {port} does not exist; correct it in the connection")
         try:
             return await client.request(method, url, **options)
         except (httpx.UnsupportedProtocol, httpx.InvalidURL, httpx.LocalProtocolError) as error:
