@@ -19,7 +19,7 @@ from mlfleet.core.errors import Throttled, TryAgain, WrongRequest
 from mlfleet.dsort.connection import build_client
 from mlfleet.dsort.model import DsortJob, JobInfo
 from mlfleet.dsort.prefetch import PrefetchShare
-from mlfleet.dsort.spec import scope
+from mlfleet.dsort.spec import namespace_of
 
 T = TypeVar("T")
 
@@ -114,12 +114,11 @@ class AIStoreHook(BaseHook):
 
     async def start_prefetch(self, bucket: dict[str, Any], names: dict[str, Any]) -> str:
         """Copy objects from the cloud into the cluster, unless it has their latest version. Return the id."""
-        space = bucket.get("namespace", {})
         response = await self._send(
             "Prefetch",
             "POST",
             f"v1/buckets/{bucket['name']}",
-            params={"provider": bucket["provider"], "namespace": scope(space.get("uuid", ""), space.get("name", ""))},
+            params={"provider": bucket["provider"], "namespace": namespace_of(bucket)},
             json={"action": _PREFETCH, "value": names | {"latest-ver": True}},
             timeout=_SLOW_CALL,
         )

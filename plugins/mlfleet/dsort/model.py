@@ -156,7 +156,7 @@ class DsortJob:
             archived=entry.archived,
             started_at=at if (at := entry.started_time) and at.year > 1 else None,
             phase=entry.phase,
-            output_bucket=_uri(entry.destination),
+            output_bucket=bucket_uri(entry.destination),
             input_shards=entry.phases[0].total_count,
             shards_read=entry.shards_read,
         )
@@ -220,9 +220,3 @@ class DsortJob:
 
 def _messages(of_targets: Iterable[list[str] | None]) -> list[str]:
     return list(dict.fromkeys(text[:_MAX_MESSAGE_LENGTH] for texts in of_targets for text in texts or () if text))
-
-
-def _uri(bucket: dict[str, Any]) -> str:
-    space = bucket.get("namespace") or {}
-    provider, name = bucket.get("provider") or "ais", bucket.get("name", "")
-    return bucket_uri(provider, name, space.get("uuid", ""), space.get("name", ""))

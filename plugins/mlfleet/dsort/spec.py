@@ -129,17 +129,18 @@ class Bucket(_Section):
 
     @property
     def uri(self) -> str:
-        space = self.namespace or Namespace()
-        return bucket_uri(self.provider, self.name, space.uuid, space.name)
+        return bucket_uri(self.model_dump())
 
 
-def bucket_uri(provider: str, name: str, cluster: str = "", namespace: str = "") -> str:
-    where = scope(cluster, namespace)
-    return f"{_SCHEMES.get(provider, provider)}://{where}{'/' if where else ''}{name}/"
+def bucket_uri(bucket: Mapping[str, Any]) -> str:
+    """Write a bucket that is given as AIStore's JSON."""
+    provider, where = bucket.get("provider") or "ais", namespace_of(bucket)
+    return f"{_SCHEMES.get(provider, provider)}://{where}{'/' if where else ''}{bucket.get('name', '')}/"
 
 
-def scope(cluster: str, namespace: str) -> str:
-    return (f"@{cluster}" if cluster else "") + (f"#{namespace}" if namespace else "")
+def namespace_of(bucket: Mapping[str, Any]) -> str:
+    space = bucket.get("namespace") or {}
+    return "".join(sign + space[key] for sign, key in (("@", "uuid"), ("#", "name")) if space.get(key))
 
 
 class InputFormat(_Section):
