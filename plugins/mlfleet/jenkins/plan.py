@@ -16,7 +16,7 @@ from mlfleet.jenkins.health import count_failures, failed_starts, moment, prove
 from mlfleet.jenkins.logbook import Health, Logbook, State
 from mlfleet.jenkins.model import FleetSnapshot
 from mlfleet.jenkins.pools import Pool, Pools
-from mlfleet.jenkins.retirement import Restoration, Retirement, choose_restorations, choose_retirements
+from mlfleet.jenkins.retirement import AgentChange, choose_restorations, choose_retirements
 from mlfleet.jenkins.strangers import wrong_controller
 
 MAX_RETIREMENTS = 200
@@ -90,8 +90,8 @@ class RoundPlan:
     pools: list[PoolPlan]
     logbook: Logbook
     launches: list[Launch] = field(default_factory=list)
-    retirements: list[Retirement] = field(default_factory=list)
-    restorations: list[Restoration] = field(default_factory=list)
+    retirements: list[AgentChange] = field(default_factory=list)
+    restorations: list[AgentChange] = field(default_factory=list)
     #: Name to pool. They are made first, and then the queue is read again.
     new_placeholders: dict[str, str] = field(default_factory=dict)
     stale_placeholders: list[str] = field(default_factory=list)
@@ -190,7 +190,7 @@ def _read_demand(config: Pools, snapshot: FleetSnapshot, census: Census, now: fl
     return demand
 
 
-def _retire(plans: list[PoolPlan], census: Census, demand: Demand, now: float) -> tuple[list[Retirement], list[str]]:
+def _retire(plans: list[PoolPlan], census: Census, demand: Demand, now: float) -> tuple[list[AgentChange], list[str]]:
     retirements, reasons = [], []
     for plan in plans:
         _keep_warm(plan)
@@ -202,7 +202,7 @@ def _retire(plans: list[PoolPlan], census: Census, demand: Demand, now: float) -
     del retirements[MAX_RETIREMENTS:]
     idle = {each.agent.name: each.agent for each in retirements if each.agent.state is State.IDLE}
     prove(idle.values(), census.logbook)
-    # With the agent gone, the build would look like demand again, and so on for as long as it waits.
+    # Pause the builds that these agents refused. Each would otherwise launch one idle agent after another.
     turned_down = census.logbook.turned_down
     for number in (each for by, builds in demand.refusals.items() if idle.keys() & by for each in builds):
         if number in turned_down or len(turned_down) < _MAX_TURNED_DOWN:
@@ -274,7 +274,7 @@ def _keep_warm(plan: PoolPlan) -> None:
 
 
 def _share_round(
-    config: Pools, plans: list[PoolPlan], launched: Mapping[str, int], retirements: list[Retirement]
+    config: Pools, plans: list[PoolPlan], launched: Mapping[str, int], retirements: list[AgentChange]
 ) -> list[Launch]:
     """Give the pools a launch each in turn, the oldest demand first. Warm agents come after every build."""
     leaving = {each.agent.name for each in retirements}

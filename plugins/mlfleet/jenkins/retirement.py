@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from mlfleet.jenkins.agents import Agent
 from mlfleet.jenkins.demand import listing
@@ -22,39 +23,26 @@ _CHEAPEST_FIRST = (State.IDLE, State.STARTING, State.BUSY)
 
 
 @dataclass(frozen=True)
-class Retirement:
-    """An agent to take offline, and to remove if it is then idle."""
+class AgentChange:
+    """To drain or retire an agent is to take it offline, and to remove it if it is then idle."""
 
     agent: Agent
+    verb: Literal["drain", "retire", "put back online"]
     reason: str
 
-    @property
-    def verb(self) -> str:
-        return "drain" if self.agent.busy else "retire"
-
     def __str__(self) -> str:
         return f"{self.agent.pool}: {self.verb} {self.agent.name}: {self.reason}"
 
 
-@dataclass(frozen=True)
-class Restoration:
-    """An agent on its way out, to put back online. Jenkins aborts a Pipeline that cannot resume within five minutes."""
-
-    agent: Agent
-    verb = "put back online"
+def choose_restorations(agents: Sequence[Agent]) -> list[AgentChange]:
+    """Bring back agents on their way out, since Jenkins aborts a Pipeline that cannot resume within five minutes."""
     reason = "a Pipeline must resume there after the controller's restart; it drains again afterwards"
-
-    def __str__(self) -> str:
-        return f"{self.agent.pool}: {self.verb} {self.agent.name}: {self.reason}"
-
-
-def choose_restorations(agents: Sequence[Agent]) -> list[Restoration]:
-    return [Restoration(agent) for agent in agents if agent.awaited and agent.state in _AT_ONCE]
+    return [AgentChange(each, "put back online", reason) for each in agents if each.awaited and each.state in _AT_ONCE]
 
 
 def choose_retirements(
     pool: Pool, agents: Sequence[Agent], now: float, *, in_demand: bool
-) -> tuple[list[Retirement], list[str]]:
+) -> tuple[list[AgentChange], list[str]]:
     """Return the retirements, and notes on the agents that are left alone."""
     reasons = {agent.name: reason for agent in agents if not agent.kept and (reason := _unfit(pool, agent, now))}
     staying = [agent for agent in agents if agent.name not in reasons]
@@ -71,7 +59,7 @@ def choose_retirements(
         if agent.name in reasons and agent.awaited:
             left.setdefault("a Pipeline is waiting to resume there", []).append(agent)
         elif agent.name in reasons and (agent.state is State.BUSY or not agent.busy):
-            retirements.append(Retirement(agent, reasons[agent.name]))
+            retirements.append(AgentChange(agent, "drain" if agent.busy else "retire", reasons[agent.name]))
         elif agent.name in reasons:
             left.setdefault("a build is still running there", []).append(agent)
         elif agent.kept or agent.state is State.HELD:

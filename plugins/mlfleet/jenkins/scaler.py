@@ -21,7 +21,7 @@ from mlfleet.jenkins.machines import Machines
 from mlfleet.jenkins.model import ADDRESS_TAG, RETIRING, SESSION_TAG, Fleet, FleetSnapshot
 from mlfleet.jenkins.plan import Launch, RoundPlan
 from mlfleet.jenkins.pools import LaunchOption, Pool, Pools
-from mlfleet.jenkins.retirement import Retirement
+from mlfleet.jenkins.retirement import AgentChange
 from mlfleet.jenkins.user_data import user_data
 
 #: For the nodes of no pool, which no build may ask for.
@@ -95,20 +95,14 @@ class Scaler:
         """Take a node with no machine through an agent's whole life. Jenkins's API cannot say what a user may do."""
         name = self.fleet.trial_node
         # As a placeholder of no pool, it is cleared up if it is left behind.
-        about = (
-            f"{self.fleet.signature('placeholder', '-', name)} Never connects. It tests the autoscaler's permissions."
-        )
-        await self.controller.create_node(name, about, _NO_POOL, exclusive=True, tunnel=None)
+        await self._add_placeholder(name, "-", "It tests the autoscaler's permissions.")
         await self.controller.secret(name)
         await self.controller.mark_offline(name, RETIRING)
         await self.controller.delete_node(name)
 
     async def add_placeholders(self, plan: RoundPlan) -> None:
         for name, pool in plan.new_placeholders.items():
-            about = f"{self.fleet.signature('placeholder', pool, name)} Never connects. It makes the queue name labels."
-            await self.controller.create_node(
-                name, about, self.config.pools.get(pool, _NO_POOL), exclusive=True, tunnel=None
-            )
+            await self._add_placeholder(name, pool, "It makes the queue name labels.")
 
     async def carry_out(
         self, plan: RoundPlan, names: Sequence[str], outcome: RoundChanges, deadline: float | None = None
@@ -154,7 +148,12 @@ class Scaler:
                 await self.controller.delete_node(node.name)
                 task_log.info("Deleted the node %s, which has no instance", node.name)
 
-    async def _retire(self, retirements: Sequence[Retirement], logbook: Logbook, outcome: RoundChanges) -> None:
+    async def _add_placeholder(self, name: str, pool: str, purpose: str) -> None:
+        about = f"{self.fleet.signature('placeholder', pool, name)} Never connects. {purpose}"
+        settings = self.config.pools.get(pool, _NO_POOL)
+        await self.controller.create_node(name, about, settings, exclusive=True, tunnel=None)
+
+    async def _retire(self, retirements: Sequence[AgentChange], logbook: Logbook, outcome: RoundChanges) -> None:
         if not retirements:
             return
         for each in retirements:
@@ -176,7 +175,7 @@ class Scaler:
             elif node or agent.node is None:
                 await self._remove(each, outcome)
 
-    async def _remove(self, retirement: Retirement, outcome: RoundChanges) -> None:
+    async def _remove(self, retirement: AgentChange, outcome: RoundChanges) -> None:
         agent = retirement.agent
         try:
             for instance in agent.instances:

@@ -9,7 +9,6 @@ from mlfleet.core.reconcile.goal import task_log
 from mlfleet.core.text import log_table
 from mlfleet.jenkins.logbook import State
 from mlfleet.jenkins.plan import RoundPlan
-from mlfleet.jenkins.retirement import Restoration, Retirement
 
 _SHOWN = (State.STARTING, State.IDLE, State.BUSY, State.DRAINING)
 
@@ -23,10 +22,9 @@ def log_plan(plan: RoundPlan, *, dry_run: bool) -> None:
         rows.append([pool.name, pool.waiting, *shown, other, pool.pool.max_agents, pool.launch, leaving[pool.name]])
     title = "Dry run: a round would" if dry_run else "This round will"
     log_table("Pools", ["pool", "waiting", *_SHOWN, "other", "max", "launch", "retire"], rows)
-    agents: list[Restoration | Retirement] = [*plan.restorations, *plan.retirements]
     changes: list[Sequence[object]] = [
         *([pool.name, "launch", pool.launch, pool.reason] for pool in plan.pools if pool.launch),
-        *([each.agent.pool, each.verb, each.agent.name, each.reason] for each in agents),
+        *([each.agent.pool, each.verb, each.agent.name, each.reason] for each in plan.restorations + plan.retirements),
         *([pool, "add", name, "a placeholder node"] for name, pool in plan.new_placeholders.items()),
         *(["-", "delete", name, "a placeholder node that no pool needs"] for name in plan.stale_placeholders),
     ]
