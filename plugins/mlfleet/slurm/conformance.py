@@ -30,7 +30,7 @@ class ComputeSuite(ConformanceSuite):
             raise WrongRequest(f"There is no {CLUSTER_FILE}, which names the project and the templates")
         google = GoogleHook(self.conn_id, cluster.project, cluster.name)
         plain = [each for each in cluster.nodeset.values() if not (each.dws_flex.enabled or each.future_reservation)]
-        if not (choices := [(await google.template(each), each) for each in plain]):
+        if not (choices := [(await google.template(each.instance_template), each) for each in plain]):
             raise WrongRequest(f"{CLUSTER_FILE}: every nodeset queues for its VMs; add one that does not")
         await google.vms()
         template, self._nodeset = min(choices, key=lambda choice: (choice[0].gpus, choice[0].spot))
@@ -47,7 +47,7 @@ class ComputeSuite(ConformanceSuite):
         self._sent: list[Operation] = []
         run.undo(f"the VM {request.nodes[0]}", lambda: self._remove(run))
 
-        missing = await refusal_of(google.template(nodeset.but(instance_template=cluster.name)), NotFound)
+        missing = await refusal_of(google.template(cluster.name), NotFound)
         run.expect("A missing template is reported as missing", missing)
         first, again = await self._send(call), await self._send(call)
         run.expect("A repeated requestId returns the first operation", again.path == first.path)

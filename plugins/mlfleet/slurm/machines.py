@@ -1,4 +1,4 @@
-"""The cluster's machines as Google lists them, for suspend, sync and the inventory."""
+"""The cluster's machines as Google lists them, for suspend, sync and ``mlfleet doctor``."""
 
 from __future__ import annotations
 

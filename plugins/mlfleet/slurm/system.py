@@ -72,7 +72,7 @@ async def _check_compute(conn_id: str, cluster: Cluster) -> str:
     for name, nodeset in cluster.nodesets.items():
         if isinstance(nodeset, Nodeset):
             try:
-                template = await hook.template(nodeset)
+                template = await hook.template(nodeset.instance_template)
             except WrongRequest as error:
                 problems.append(f"nodeset.{name}.instance_template: {error}")
                 continue

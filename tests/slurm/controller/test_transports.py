@@ -189,7 +189,7 @@ async def test_each_node_gets_its_own_address(site, slurm):
 
 async def test_a_reservation_is_made_moved_and_deleted(site, slurm):
     names, soon = site.take(1), datetime.now(UTC) + timedelta(hours=1)
-    assert await slurm.reservations() == set()
+    assert await slurm.reservations() == (None if site.rest else set())
     if site.rest:
         with pytest.raises(Unsupported, match="local or ssh"):
             await slurm.reserve("end-of-life", names, soon, timedelta(minutes=10))

@@ -137,11 +137,6 @@ class Nodeset(_Nodes):
             return None
         return f"provisioning_engine {self.provisioning_engine[:40]} is not supported; use BULK_INSERT"
 
-    def template_path(self, project: str) -> str:
-        path = re.sub(f"^{_LINK}", "", self.instance_template)
-        path = path if "/" in path else f"global/instanceTemplates/{path}"
-        return path if path.startswith("projects/") else f"projects/{project}/{path}"
-
     def forbidden_mix(self, machine_type: str, *, spot: bool) -> str | None:
         """Say what Compute Engine would refuse, given what is known of the instance template."""
         flex, reserved = self.dws_flex.enabled, self.reservation_name or self.future_reservation

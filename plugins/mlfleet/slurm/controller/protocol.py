@@ -48,8 +48,8 @@ class Controller(Protocol):
     async def notify(self, job_id: int, text: str) -> bool:
         """Print on a job's ``srun`` terminal, before its nodes go down. False if it is gone, or over REST."""
 
-    async def reservations(self) -> set[str]:
-        """Return the names of Slurm's own reservations."""
+    async def reservations(self) -> set[str] | None:
+        """Return the names of Slurm's own reservations. None over REST, which cannot make any."""
 
     async def reserve(self, name: str, nodes: Iterable[str], start: datetime, duration: timedelta) -> None:
         """Make or move a maintenance reservation, so that no job runs into it. ``Unsupported`` over REST."""

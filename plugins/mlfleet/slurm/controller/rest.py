@@ -54,9 +54,8 @@ class RestController:
     async def notify(self, job_id: int, text: str) -> bool:
         return False
 
-    async def reservations(self) -> set[str]:
-        reply = replies.document(await self._call("GetReservations", "GET", "reservations"), self._where)
-        return {entry["name"] for entry in reply.get("reservations", ())}
+    async def reservations(self) -> None:
+        return None
 
     async def reserve(self, name: str, nodes: Iterable[str], start: datetime, duration: timedelta) -> None:
         raise Unsupported(f"{self._where} cannot make reservations; use the transport local or ssh")

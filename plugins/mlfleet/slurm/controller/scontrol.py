@@ -20,7 +20,6 @@ from mlfleet.slurm.controller.protocol import Refused, checked_reason
 #: Linux allows 128 KiB in one argument, and over SSH the whole command is one.
 _MAX_HOSTLIST_LENGTH = 100_000
 _ADDRESSES_PER_CALL = 500
-_RESERVATION_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 
 
 class ScontrolController:
@@ -78,7 +77,7 @@ class ScontrolController:
         # scontrol reads a date in its own time zone, which we do not know.
         lead = max(math.ceil((start - utcnow()).total_seconds()), 0)
         fields = [
-            f"reservationname={_reservation_name(name)}",
+            f"reservationname={name}",
             f"nodes={hostlist.compress(set(nodes))}",
             f"starttime=now+{lead}",
             f"duration={math.ceil(duration.total_seconds() / 60)}",
@@ -88,7 +87,7 @@ class ScontrolController:
         await self._run("scontrol", "create", "reservation", *fields, "users=root", "flags=maint,ignore_jobs")
 
     async def unreserve(self, name: str) -> None:
-        if _reservation_name(name) in await self.reservations():
+        if name in await self.reservations():
             await self._run("scontrol", "delete", f"reservationname={name}")
 
     async def _update_all(self, names: Iterable[str], *fields: str) -> None:
@@ -125,9 +124,3 @@ def _address(text: str) -> str:
         return str(ipaddress.ip_address(text))
     except ValueError:
         raise WrongRequest(f"{text[:80]!r} is not an IP address") from None
-
-
-def _reservation_name(name: str) -> str:
-    if not _RESERVATION_NAME.fullmatch(name):
-        raise WrongRequest(f"{name[:80]!r} cannot name a Slurm reservation; use letters, digits, '_', '-' and '.'")
-    return name

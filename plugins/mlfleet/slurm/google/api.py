@@ -32,6 +32,13 @@ def path_of(link: str) -> str:
     return _LINK_PREFIX.sub("", link)
 
 
+def template_path(link: str, project: str) -> str:
+    """Complete an instance template's name, path or self link."""
+    path = path_of(link)
+    path = path if "/" in path else f"global/instanceTemplates/{path}"
+    return path if path.startswith("projects/") else f"projects/{project}/{path}"
+
+
 async def unless_gone(parse: Callable[[Json], T], call: Awaitable[Json]) -> T | None:
     with suppress(errors.NotFound):
         return parse(await call)

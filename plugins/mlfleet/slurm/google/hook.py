@@ -14,12 +14,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from mlfleet.core.clients.watch import shared_listing, shared_read
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import fingerprint
-from mlfleet.slurm.google.api import GoogleApi, Json, path_of, unless_gone
+from mlfleet.slurm.google.api import GoogleApi, Json, path_of, template_path, unless_gone
 from mlfleet.slurm.google.errors import Forbidden, GoogleCause, NotFound, real_cause
 from mlfleet.slurm.google.model import (
     Group,
@@ -42,21 +42,6 @@ _REPORT = "instances.reportHostAsFaulty"
 def request_id(*parts: Any) -> str:
     """Derive a ``requestId``. Compute Engine answers a repeat with the first operation, even one that failed."""
     return str(uuid.UUID(fingerprint(parts, 32), version=4))
-
-
-class Placement(Protocol):
-    """What the hook reads of a nodeset."""
-
-    @property
-    def zones(self) -> Sequence[str]: ...
-
-    @property
-    def reservation_name(self) -> str: ...
-
-    @property
-    def future_reservation(self) -> str: ...
-
-    def template_path(self, project: str) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -134,20 +119,31 @@ class GoogleHook:
                     causes[each.target] = cause
         return causes
 
-    async def template(self, nodeset: Placement) -> InstanceTemplate:
-        return InstanceTemplate.parse(
-            await self.compute.call("instanceTemplates.get", "GET", nodeset.template_path(self.project))
-        )
+    async def template(self, link: str) -> InstanceTemplate:
+        path = template_path(link, self.project)
+        return InstanceTemplate.parse(await self.compute.call("instanceTemplates.get", "GET", path))
 
-    async def reservation(self, nodeset: Placement) -> Reservation | None:
-        """Return the nodeset's reservation or future reservation, if it names one."""
-        if nodeset.future_reservation:
-            return await self._future_reservation(nodeset)
-        if not (name := nodeset.reservation_name):
-            return None
+    async def reservation(self, name: str, zone: str) -> Reservation:
         affinity = name if name.startswith("projects/") else f"projects/{self.project}/reservations/{name}"
         _, project, _, name, *_ = affinity.split("/")
-        return await self._reservation(f"projects/{project}/zones/{nodeset.zones[0]}/reservations/{name}", affinity)
+        return await self._reservation(f"projects/{project}/zones/{zone}/reservations/{name}", affinity)
+
+    async def future_reservation(self, link: str, zone: str) -> Reservation:
+        path = path_of(link)
+        if "/" not in path:
+            path = f"projects/{self.project}/zones/{zone}/futureReservations/{path}"
+        found = await self.compute.call("futureReservations.get", "GET", path)
+        window = found.get("timeWindow", {})
+        starts_at, ends_at = time_of(window.get("startTime")), time_of(window.get("endTime"))
+        if starts_at and not ends_at and "duration" in window:
+            ends_at = starts_at + timedelta(seconds=int(window["duration"].get("seconds", 0)))
+        reservation = Reservation(provisioned=False)
+        if made := found.get("status", {}).get("autoCreatedReservations"):
+            affinity = re.sub(r"/zones/[^/]+", "", path_of(made[0])) if found.get("specificReservationRequired") else ""
+            with suppress(NotFound):  # Google deletes the reservation when its time window closes.
+                reservation = await self._reservation(path_of(made[0]), affinity)
+        calendar = reservation.calendar or found.get("reservationMode") == "CALENDAR"
+        return reservation.model_copy(update={"starts_at": starts_at, "ends_at": ends_at, "calendar": calendar})
 
     async def policies(self) -> list[Policy]:
         pattern = f"{self.cluster}-slurmgcp-managed-.*"
@@ -268,20 +264,3 @@ class GoogleHook:
             provisioned=not expires or int(found.get("specificReservation", {}).get("assuredCount", 0)) > 0,
             ends_at=time_of(found["deleteAtTime"]) if expires else None,
         )
-
-    async def _future_reservation(self, nodeset: Placement) -> Reservation:
-        path = path_of(nodeset.future_reservation)
-        if "/" not in path:
-            path = f"projects/{self.project}/zones/{nodeset.zones[0]}/futureReservations/{path}"
-        found = await self.compute.call("futureReservations.get", "GET", path)
-        window = found.get("timeWindow", {})
-        starts_at, ends_at = time_of(window.get("startTime")), time_of(window.get("endTime"))
-        if starts_at and not ends_at and "duration" in window:
-            ends_at = starts_at + timedelta(seconds=int(window["duration"].get("seconds", 0)))
-        reservation = Reservation(provisioned=False)
-        if made := found.get("status", {}).get("autoCreatedReservations"):
-            affinity = re.sub(r"/zones/[^/]+", "", path_of(made[0])) if found.get("specificReservationRequired") else ""
-            with suppress(NotFound):  # Google deletes the reservation when its time window closes.
-                reservation = await self._reservation(path_of(made[0]), affinity)
-        calendar = reservation.calendar or found.get("reservationMode") == "CALENDAR"
-        return reservation.model_copy(update={"starts_at": starts_at, "ends_at": ends_at, "calendar": calendar})

@@ -31,7 +31,6 @@ def time_of(text: str | None) -> datetime | None:
 
 
 def _described(resource: Json) -> dict[str, str]:
-    """Return what we wrote as the description of a resource that takes no labels."""
     try:
         return dict(json.loads(resource.get("description", "")))
     except (ValueError, TypeError):
@@ -42,14 +41,32 @@ def _metadata(resource: Json) -> dict[str, str]:
     return {each["key"]: each.get("value", "") for each in resource.get("metadata", {}).get("items", ())}
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Labelled:
+    """A resource that may say whose it is. One that takes no labels has them as JSON in its description."""
+
+    labels: Mapping[str, str] = field(default_factory=dict)
+    created_at: datetime | None = None
+
+    @property
+    def cluster(self) -> str:
+        return self.labels.get(CLUSTER_LABEL, "")
+
+    @property
+    def resume(self) -> str:
+        return self.labels.get(RESUME_LABEL, "")
+
+    @property
+    def stamp(self) -> str:
+        return self.labels.get(STAMP_LABEL, "")
+
+
 @dataclass(frozen=True, slots=True)
-class Vm:
+class Vm(Labelled):
     name: str
     zone: str
     status: str
     id: str = ""
-    created_at: datetime | None = None
-    labels: Mapping[str, str] = field(default_factory=dict)
     spot: bool = False
     #: When it last began to run. A flex VM can be created hours before that.
     started_at: datetime | None = None
@@ -65,18 +82,6 @@ class Vm:
     @property
     def stopped(self) -> bool:
         return self.status in ("STOPPED", "SUSPENDED", "TERMINATED")
-
-    @property
-    def cluster(self) -> str:
-        return self.labels.get(CLUSTER_LABEL, "")
-
-    @property
-    def resume(self) -> str:
-        return self.labels.get(RESUME_LABEL, "")
-
-    @property
-    def stamp(self) -> str:
-        return self.labels.get(STAMP_LABEL, "")
 
     @classmethod
     def parse(cls, vm: Json) -> Self:
@@ -133,16 +138,14 @@ def _fell_short(status: Json) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class Policy(Labelled):
     name: str
     path: str
-    created_at: datetime | None = None
-    stamp: str = ""
 
     @classmethod
     def parse(cls, policy: Json) -> Self:
-        created_at, stamp = time_of(policy.get("creationTimestamp")), _described(policy).get(STAMP_LABEL, "")
-        return cls(policy["name"], path_of(policy["selfLink"]), created_at, stamp)
+        created_at = time_of(policy.get("creationTimestamp"))
+        return cls(policy["name"], path_of(policy["selfLink"]), labels=_described(policy), created_at=created_at)
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,22 +172,18 @@ class ResizeRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class Group(Labelled):
     """A managed instance group. ``cluster`` and ``resume`` are empty unless we made it."""
 
     name: str
     path: str
     template: str = ""
-    created_at: datetime | None = None
-    cluster: str = ""
-    resume: str = ""
     #: Names of its managed instances, whether or not their VMs exist yet.
     members: frozenset[str] = frozenset()
     requests: tuple[ResizeRequest, ...] = ()
     id: str = ""
     #: The zone of each member that has one. A VM of the same name in another zone is not the group's.
     zones: Mapping[str, str] = field(default_factory=dict)
-    stamp: str = ""
 
     def holds(self, vm: Vm) -> bool:
         return vm.name in self.members and self.zones.get(vm.name, vm.zone) == vm.zone
@@ -200,32 +199,25 @@ class Group:
 
     @classmethod
     def parse(cls, group: Json) -> Self:
-        labels = _described(group)
         template = group.get("instanceTemplate") or (group.get("versions") or [{}])[0].get("instanceTemplate", "")
         return cls(
             name=group["name"],
             path=path_of(group["selfLink"]),
             template=path_of(template),
             created_at=time_of(group.get("creationTimestamp")),
-            cluster=labels.get(CLUSTER_LABEL, ""),
-            resume=labels.get(RESUME_LABEL, ""),
+            labels=_described(group),
             id=str(group.get("id", "")),
-            stamp=labels.get(STAMP_LABEL, ""),
         )
 
 
 @dataclass(frozen=True, slots=True)
-class Tpu:
+class Tpu(Labelled):
     name: str
     zone: str
     state: str
     #: The Slurm nodes that it backs, and their addresses, both in worker order.
     nodes: tuple[str, ...] = ()
     addresses: tuple[str, ...] = ()
-    created_at: datetime | None = None
-    cluster: str = ""
-    resume: str = ""
-    stamp: str = ""
 
     @classmethod
     def parse(cls, node: Json) -> Self:
@@ -240,9 +232,7 @@ class Tpu:
             addresses=tuple(each.get("ipAddress", "") for each in node.get("networkEndpoints", ())),
             created_at=time_of(node.get("createTime")),
             # Cluster Toolkit names the cluster in the metadata only.
-            cluster=labels.get(CLUSTER_LABEL) or metadata.get(CLUSTER_LABEL, ""),
-            resume=labels.get(RESUME_LABEL, ""),
-            stamp=labels.get(STAMP_LABEL, ""),
+            labels=labels | {CLUSTER_LABEL: labels.get(CLUSTER_LABEL) or metadata.get(CLUSTER_LABEL, "")},
         )
 
 

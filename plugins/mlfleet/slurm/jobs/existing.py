@@ -95,7 +95,7 @@ class AwaitSlurmJob(_ExistingSlurmJob, AwaitJob[JobStatus]):
 
 
 def _came_late(records: Sequence[JobRecord]) -> bool:
-    """Say whether an array may have had more elements than these. Slurm tells no size, but forgets the highest last."""
+    """Say whether Slurm may have forgotten some of an array's elements, as a missing index below the highest shows."""
     indices = [part for record in records for part in index_ranges(record.index) or ()]
     if not indices or records[0].array_size or sum(map(len, indices)) >= max(part.stop for part in indices):
         return False

@@ -32,7 +32,7 @@ class Following(BaseModel):
     async def status(self, queue: JobQueue, known: JobRecord, records: Sequence[JobRecord]) -> JobStatus:
         if self.job_id != known.job_id:
             self.job_id, self.tally, self.restarts, self.unfit_since = known.job_id, Tally(), 0, None
-            self.cursors.clear()  # In place, since the side work holds it.
+            self.cursors.clear()  # In place, since the running ``OutputTail`` holds this dict.
         status = await track(queue, known, records, self.tally)
         self.note(status, records)
         self.unfit_since = (self.unfit_since or utcnow()) if status.fits_no_nodes else None

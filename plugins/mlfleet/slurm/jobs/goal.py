@@ -207,7 +207,7 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         return Fail(self.failure(status)) if unknown and memory.inherited is Restart.RETRY else None
 
     async def _tidy(self, queue: JobQueue, jobs_dir: str) -> None:
-        # Otherwise the task's log will not hold all the output, and the file is its only copy.
+        # A job's files expire only if the task's log gets all of its output. Otherwise they are the only copy.
         if self.print_log and not self.detached and not self.request.array_size:
             try:
                 await expire_later(queue, jobs_dir, self.terms.owner.installation, self.memory.name)

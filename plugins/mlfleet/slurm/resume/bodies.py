@@ -10,7 +10,7 @@ from typing import Any
 from mlfleet.core.identity import fingerprint
 from mlfleet.slurm.cluster import WEEK_SECONDS, Cluster, Nodeset, TpuNodeset
 from mlfleet.slurm.google import Reservation, request_id
-from mlfleet.slurm.google.api import Json
+from mlfleet.slurm.google.api import Json, template_path
 from mlfleet.slurm.google.model import CLUSTER_LABEL, JOB_LABEL, RESUME_LABEL, STAMP_LABEL
 from mlfleet.slurm.resume.plan import Kind, NodesetFacts, Request
 
@@ -113,7 +113,7 @@ class Bodies:
         return _filled(
             count=str(len(request.nodes)),
             minCount=str(len(request.nodes) if request.job else 1),
-            sourceInstanceTemplate=nodeset.template_path(self.cluster.project),
+            sourceInstanceTemplate=template_path(nodeset.instance_template, self.cluster.project),
             perInstanceProperties={node: {} for node in request.nodes},
             instanceProperties=properties,
             locationPolicy=_location_policy(request, nodeset),
@@ -126,7 +126,7 @@ class Bodies:
             name=self.group_name(request),
             baseInstanceName=self.group_name(request),
             description=json.dumps(self._whose),  # A group takes no labels.
-            versions=[{"instanceTemplate": nodeset.template_path(self.cluster.project)}],
+            versions=[{"instanceTemplate": template_path(nodeset.instance_template, self.cluster.project)}],
             distributionPolicy=_filled(zones=zones, targetShape="ANY_SINGLE_ZONE"),
             updatePolicy={"instanceRedistributionType": "NONE"},
             instanceLifecyclePolicy={"defaultActionOnFailure": "DO_NOTHING"},

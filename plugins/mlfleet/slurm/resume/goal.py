@@ -34,7 +34,7 @@ _CANCELLED = GoogleCause(code="CANCELLED", message="the resume task was stopped 
 
 
 class ResumeRequest(ClusterGoal[ResumeSnapshot | None]):
-    #: A dry run keeps it as it is, and so loses nothing between two real ones.
+    #: A dry run carries the memory along unchanged, so a real try after it still finds the earlier one's requests.
     memory: ResumeMemory = ResumeMemory()
     nodes: str
     resume_data: ResumeData = ResumeData()

@@ -32,7 +32,11 @@ async def read_facts(google: GoogleHook, nodeset: Nodeset | TpuNodeset) -> Nodes
         facts.rest = (await read_cool_down(google.cluster, nodeset.nodeset_name)).under(nodeset)
     try:
         if isinstance(nodeset, Nodeset):
-            facts.template, facts.reservation = await google.template(nodeset), await google.reservation(nodeset)
+            facts.template = await google.template(nodeset.instance_template)
+            if nodeset.future_reservation:
+                facts.reservation = await google.future_reservation(nodeset.future_reservation, *nodeset.zones)
+            elif nodeset.reservation_name:
+                facts.reservation = await google.reservation(nodeset.reservation_name, *nodeset.zones)
     except WrongRequest:
         # This may be the very failure that the nodeset is resting after.
         if cause := refusal(nodeset, facts, utcnow()):
@@ -64,7 +68,7 @@ class ResumeReader:
         self._claimed: list[str] | None = None
 
     async def look(self, memory: ResumeMemory, pending: list[str]) -> ResumeSnapshot:
-        """The order matters: rivals and operations before the machines that they make, and Slurm's wishes last."""
+        """Read other resumes' claims and our operations before the machines that they make, and Slurm's nodes last."""
         planned, by_nodeset = memory.planned(), self._cluster.by_nodeset(pending)
         unplanned = set(pending) - planned
         taken = await self._claim(pending, again=bool(unplanned))

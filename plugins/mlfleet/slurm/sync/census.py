@@ -10,7 +10,6 @@ from mlfleet.core.reconcile.goal import task_log
 from mlfleet.slurm.claims import node_claims
 from mlfleet.slurm.cluster import Cluster, Nodeset
 from mlfleet.slurm.controller import POWER_FLAGS, Controller, Node, SlurmJob
-from mlfleet.slurm.controller.rest import RestController
 from mlfleet.slurm.cooldown import CoolDown, read_cool_downs
 from mlfleet.slurm.google import GoogleHook, Operation, Policy, Reservation
 from mlfleet.slurm.machines import Machines, read_for, read_machines
@@ -56,10 +55,10 @@ async def take_census(google: GoogleHook, slurm: Controller, cluster: Cluster, *
     stamps = await our_stamps(cluster.name, machines, before, dry_run=dry_run)
     machines = only_ours(machines, stamps)
     census = Census(machines, {}, foreign={*machines.managed, *machines.anothers})
-    for name, nodeset in cluster.nodesets.items():
-        future = isinstance(nodeset, Nodeset) and nodeset.future_reservation and nodeset
-        if future and (reservation := await read_for(machines.unread, [name], google.reservation(future))):
-            census.reservations[name] = reservation
+    for nodeset in (each for each in cluster.nodeset.values() if each.future_reservation):
+        read = google.future_reservation(nodeset.future_reservation, *nodeset.zones)
+        if reservation := await read_for(machines.unread, [nodeset.nodeset_name], read):
+            census.reservations[nodeset.nodeset_name] = reservation
     policies = await read_for(machines.unread, [POLICIES], google.policies()) or []
     census.policies = [policy for policy in policies if policy.stamp in stamps]
     await _read_repairs(census, google, before)
@@ -68,7 +67,7 @@ async def take_census(google: GoogleHook, slurm: Controller, cluster: Cluster, *
     # A second look before any node is taken down. It also finds VMs whose template lacks the label.
     for vm in await google.vms_named([name for name in up if isinstance(cluster.nodeset_of(name), Nodeset)]):
         (census.unsettled if vm.cluster == cluster.name else census.foreign).add(vm.name)
-    if limited_by_job(cluster) and not isinstance(slurm, RestController):
+    if limited_by_job(cluster):
         census.slurm_reservations = await slurm.reservations()
     claimed |= await claims.claimed()
     census.jobs, census.nodes = await slurm.jobs(), await slurm.nodes()
