@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from mlfleet.core.clients.pacing import in_batches
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.errors import TryAgain, Unavailable, WrongRequest
@@ -107,14 +107,13 @@ async def _download(bucket: str, prefix: str, conn_id: str, folder: str) -> dict
     from mlfleet.slurm.google import NotFound
     from mlfleet.slurm.google.api import GoogleApi
 
-    api, objects, turns = GoogleApi("storage", conn_id), f"b/{bucket}/o", asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+    api, objects = GoogleApi("storage", conn_id), f"b/{bucket}/o"
 
     async def text_of(name: str) -> str:
-        async with turns:
-            try:
-                reply = await api.send("objects.get", "GET", f"{objects}/{quote(prefix + name, safe='')}", alt="media")
-            except NotFound:
-                raise TryAgain(f"{folder}/{name} was deleted while it was being read") from None
+        try:
+            reply = await api.send("objects.get", "GET", f"{objects}/{quote(prefix + name, safe='')}", alt="media")
+        except NotFound:
+            raise TryAgain(f"{folder}/{name} was deleted while it was being read") from None
         return reply.text
 
     try:
@@ -127,4 +126,4 @@ async def _download(bucket: str, prefix: str, conn_id: str, folder: str) -> dict
     names = [_CORE, *_chosen(sorted(sizes), folder)]
     if large := [name for name in names if sizes[name] > documents.MAX_BYTES]:
         raise WrongRequest(f"{folder}/{large[0]}: it is larger than the limit of {documents.MAX_BYTES >> 20} MiB")
-    return dict(zip(names, await asyncio.gather(*map(text_of, names)), strict=True))
+    return {name: text async for name, text in in_batches(text_of, names, _DOWNLOADS_AT_ONCE)}
