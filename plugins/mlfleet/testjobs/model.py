@@ -138,6 +138,8 @@ class RunSettings(BaseModel):
     record: bool = False
     #: It tests the files that ``mlfleet test --upload`` sent.
     uploaded: bool = False
+    #: The plan has run before, so its tasks may have had other tests.
+    planned_again: bool = False
     #: Whether a regression that an image caused starts a search for the build.
     bisects: bool = False
 

@@ -98,7 +98,7 @@ def render(
     problems: Sequence[str],
     now: datetime,
 ) -> str:
-    """Return the page. ``series`` has the earlier runs of each test, and ``problems`` are the history's."""
+    """Return the page. ``series`` has the earlier runs of each test, and ``problems`` go at its top."""
     ordered = sorted(results, key=lambda result: (not result.fails_the_run, result.verdict is Verdict.PASSED))
     started_at, bars, ticks = timeline(ordered)
     failing = {result.verdict for result in results if result.fails_the_run}

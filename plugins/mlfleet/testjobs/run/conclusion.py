@@ -27,6 +27,7 @@ from mlfleet.testjobs.model import JobSummary, PlannedTest, Result, RunSettings,
 from mlfleet.testjobs.publish import junit, report
 from mlfleet.testjobs.publish.document import Report
 from mlfleet.testjobs.run.again import store_passes
+from mlfleet.testjobs.run.journal import Journal, with_earlier
 from mlfleet.testjobs.run.results import PLAN, SETTINGS_KEY, SUPERSEDE, TRAIN, gather_results, planned_tests, sibling
 from mlfleet.testjobs.run.supersede import OVERDUE_KEY, SUPERSEDED_KEY
 
@@ -51,11 +52,12 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
     planned, settings = await plan_of(run)
     history = History(aws, settings.artifacts)
     past = await _read(history)
-    results, series = [], {}
-    for index, result in enumerate(await gather_results(aws, run, [each.test for each in planned], settings, past)):
+    tests, results, series = [each.test for each in planned], [], {}
+    strays = await Journal.strays(aws, tests) if settings.planned_again else {}
+    for index, result in enumerate(await gather_results(aws, run, tests, settings, past)):
         series[result.test.name] = earlier = past.series_of(SeriesKey.of(result)).before(settings.started_at)
         noted = result if past.unreadable or result.passed_in else with_history(result, earlier, past, settings)
-        explained = await _with_cause(history, noted)
+        explained = with_earlier(await _with_cause(history, noted), strays.pop(result.test.name, ()))
         results.append(await with_bill(aws, explained, settings, sibling(run, TRAIN, index), base_url))
     results = await _with_cause_of_stop(results, run)
     written = Report(settings, results, s3.join(settings.folder, "report.html"), s3.join(settings.folder, "junit.xml"))
@@ -69,9 +71,12 @@ async def write_report(aws: Aws, run: Owner, base_url: str) -> Report:
             await _insisting(history.summarise)
     except FleetError as error:
         written.problems.append(f"The history could not be brought up to date with this run: {error}")
-    for problem in written.problems:
+    problems = list(written.problems)
+    if unbilled := [job.job_name for outcomes in strays.values() for each in outcomes for job in each.result.jobs]:
+        problems.append(f"Jobs of tests that are no longer in the plan, and not in the cost: {', '.join(unbilled)}")
+    for problem in problems:
         task_log.warning("%s", problem)
-    await store_page(aws, written, report.render(run, settings, results, series, written.problems, utcnow()))
+    await store_page(aws, written, report.render(run, settings, results, series, problems, utcnow()))
     written.files |= await _write_junit(aws, run, results, written.junit_uri)
     return written
 

@@ -93,7 +93,7 @@ def _dag(
         "description": f"The tests of {matrix}",
         "doc_md": _ABOUT,
     }
-    fields = usual | options | {"params": params}
+    fields: dict[str, Any] = usual | options | {"params": params}
     if timing.problem:
         # Raising would take every DAG of the file with it.
         quoted = "".join(f"    {line}\n" for line in timing.problem.splitlines())

@@ -60,6 +60,8 @@ class RunningJob(Frozen):
     #: Where its own deadline counts from.
     asked_at: datetime
     runs_on: str
+    #: The name of its test. A plan that is made again can give the task another.
+    test: str = ""
     #: The memory of its backend's goal.
     memory: dict[str, Any] = Field(default_factory=dict)
     #: The task has been cleared since the job was asked for. Unless it says something of the test, it runs again.
@@ -176,9 +178,9 @@ class ExperimentGoal(Goal[Snapshot]):
             done = Done(said, snapshot.model_dump(mode="json"))  # A blocked test ends in a triggerer.
             return done if memory.concluded else Remember(said, memory.but(concluded=True))
         assert self._journal
-        pause = timedelta(seconds=self.relaunch_pause * any(order.relaunches for order in snapshot))
+        test, pause = self._test, timedelta(seconds=self.relaunch_pause * any(order.relaunches for order in snapshot))
         running = tuple(
-            RunningJob(number=number, order=order, asked_at=now + pause, runs_on=self._test.runs_on)
+            RunningJob(number=number, order=order, asked_at=now + pause, runs_on=test.runs_on, test=test.name)
             for number, order in enumerate(snapshot, self._journal.next_number)
         )
         reasons = (f"{_title(job)}: {job.order.why}" if job.order.why else _title(job) for job in running)
@@ -328,7 +330,7 @@ class ExperimentGoal(Goal[Snapshot]):
         assert ending
         planned = self.planned and self.planned.variant("" if job.unwanted else job.order.variant)
         assert planned
-        test = planned.test.model_copy(update={"round": job.number + 1})
+        test = planned.test.model_copy(update={"round": job.number + 1, "name": job.test or planned.test.name})
         if job.unwanted:
             ending = ending.model_copy(update={"failure": Verdict.STOPPED, "message": "the test was edited"})
         ran = ending.jobs and ending.jobs[-1].created_at and not ending.jobs[-1].is_endpoint

@@ -10,8 +10,11 @@ from pydantic import BaseModel
 
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.grouping import grouped
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.model import Expectation, Outcome, Result, StepSummary
+
+_MOST_TASKS = 100_000
 
 
 class Journal(BaseModel):
@@ -25,6 +28,21 @@ class Journal(BaseModel):
     def uri(test: Expectation, map_index: int) -> str:
         # By task instance, since a plan that is cleared after an edit can give a task another test.
         return s3.join(test.folder.rpartition("/tests/")[0], "jobs", f"{map_index}.json")
+
+    @classmethod
+    async def strays(cls, aws: Aws, tests: Sequence[Expectation]) -> dict[str, list[Outcome]]:
+        """Return, by test, the outcomes that are in the journal of a task which now has another test or none."""
+        names = {cls.uri(test, index): test.name for index, test in enumerate(tests)}
+        folder = cls.uri(tests[0], 0).removesuffix("0.json")
+        uris = [folder + each["Key"].rpartition("/")[2] for each in await s3.listing(aws, folder, _MOST_TASKS)]
+        return grouped(
+            [
+                (each.result.test.name, each)
+                for uri in uris
+                for each in (await cls.read(aws, uri)).outcomes
+                if each.result.test.name != names.get(uri)
+            ]
+        )
 
     @classmethod
     async def read(cls, aws: Aws, uri: str) -> Journal:
@@ -53,15 +71,21 @@ class Journal(BaseModel):
     def billed(self, result: Result, experiment: datetime | None) -> Result:
         """Return the result with every job that has run for its test, those from before a clear included."""
         own = [each for each in self.outcomes if each.result.test.name == result.test.name]
-        steps = [
-            StepSummary(
-                title=each.order.title,
-                why=each.order.why,
-                verdict=each.result.verdict,
-                job_names=[job.job_name for job in each.result.jobs],
-                before_a_clear=each.experiment != experiment,
-            )
-            for each in own
-        ]
-        jobs = [job for each in own for job in each.result.jobs]
-        return result.but(steps=steps, jobs=jobs, jobs_known=all(each.result.jobs_known for each in own))
+        return with_earlier(result.but(steps=[], jobs=[], jobs_known=True), own, experiment)
+
+
+def with_earlier(result: Result, outcomes: Sequence[Outcome], experiment: datetime | None = None) -> Result:
+    """Return the result with these steps and their jobs before its own."""
+    steps = [
+        StepSummary(
+            title=each.order.title,
+            why=each.order.why,
+            verdict=each.result.verdict,
+            job_names=[job.job_name for job in each.result.jobs],
+            before_a_clear=each.experiment != experiment,
+        )
+        for each in outcomes
+    ]
+    jobs = [job for each in outcomes for job in each.result.jobs]
+    known = result.jobs_known and all(each.result.jobs_known for each in outcomes)
+    return result.but(steps=steps + result.steps, jobs=jobs + result.jobs, jobs_known=known)

@@ -114,6 +114,7 @@ class PlanTestsOperator(QuickOperator):
         for runs_on in {planned.test.runs_on for planned in plan.tests}:
             await backend_for(runs_on, aws).check([each for each in plan.tests if each.test.runs_on == runs_on])
         settings = self._settings(plan, started_at)
+        settings.planned_again = terms.try_number > 1
         for warning in plan.sources.warnings:
             task_log.warning("%s", warning)
             said += f". {warning}"
