@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,14 +38,6 @@ _WRONG_REQUEST_CODES = frozenset(
     {"INVALID_NODESET", "INVALID_ARGUMENT", "PARTIAL_TPU", "PERMISSION_DENIED", "NOT_FOUND", "WRONG_REQUEST"}
 )
 _MAX_SHOWN = 200
-
-
-@dataclass(frozen=True)
-class Accept:
-    """Count these nodes as started, once Slurm has the addresses of those that are TPU workers."""
-
-    nodes: tuple[str, ...]
-    addresses: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -85,6 +77,9 @@ class Decision:
     verdicts: Mapping[str, Verdict]
     bodies: Bodies
     overdue: bool
+    #: The goal's methods that count nodes as started, and that make calls to Google.
+    accept: Callable[[tuple[str, ...], Mapping[str, str]], Awaitable[None]]
+    carry_out: Callable[[Work], Awaitable[None]]
 
     def step(self) -> Step:
         return self._fail() or self._ask() or self._accept() or self._work() or self._wait() or self._conclude()
@@ -121,7 +116,8 @@ class Decision:
             return None
         tpus = {thing.name: thing for node in nodes if isinstance(thing := self.machines[node].thing, Tpu)}
         addresses = {node: ip for tpu in tpus.values() for node, ip in zip(tpu.nodes, tpu.addresses, strict=False)}
-        return Act(f"Started {brief(nodes)}", Accept(nodes, {n: addresses[n] for n in nodes if addresses.get(n)}))
+        known = {node: addresses[node] for node in nodes if addresses.get(node)}
+        return Act.calling(f"Started {brief(nodes)}", self.accept, nodes, known)
 
     def _work(self) -> Step | None:
         obstacles = {v.machine.thing.name: v.machine.thing for v in self.verdicts.values() if isinstance(v, Obstructed)}
@@ -134,7 +130,7 @@ class Decision:
             ],
             withdraw=[group for group in self.snapshot.groups if self._is_spare(group)],
         )
-        return Act(str(work), work) if work != Work() else None
+        return Act.calling(str(work), self.carry_out, work) if work != Work() else None
 
     def _wait(self) -> Step | None:
         if not self.verdicts:

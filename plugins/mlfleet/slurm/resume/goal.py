@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Collection, Mapping
 from dataclasses import replace
 from datetime import datetime
 
@@ -11,7 +11,7 @@ from pydantic import Field, PrivateAttr
 
 from mlfleet.core.errors import FleetError, TryAgain, WrongRequest
 from mlfleet.core.identity import fingerprint
-from mlfleet.core.reconcile.goal import Restart, task_log
+from mlfleet.core.reconcile.goal import Restart, SnapshotT, task_log
 from mlfleet.core.reconcile.steps import Act, Step
 from mlfleet.slurm import hostlist
 from mlfleet.slurm.arguments import ClusterGoal
@@ -23,7 +23,7 @@ from mlfleet.slurm.google import GoogleCause, Group, InUse, Tpu, Vm
 from mlfleet.slurm.ownership import stamp_of
 from mlfleet.slurm.resume.bodies import Bodies
 from mlfleet.slurm.resume.calls import Sender, raise_first, withdraw_all, withdraw_group
-from mlfleet.slurm.resume.decide import Accept, Decision, Send, Work, brief
+from mlfleet.slurm.resume.decide import Decision, Send, Work, brief
 from mlfleet.slurm.resume.handback import fail_nodes, hand_back
 from mlfleet.slurm.resume.reader import ResumeReader
 from mlfleet.slurm.resume.standing import Inspection
@@ -33,7 +33,7 @@ from mlfleet.slurm.resume.verdicts import TIMED_OUT, Judge
 _CANCELLED = GoogleCause(code="CANCELLED", message="the resume task was stopped while the node was queued")
 
 
-class ResumeRequest(ClusterGoal[ResumeSnapshot | None]):
+class ResumeRequest(ClusterGoal[SnapshotT]):
     #: A dry run carries the memory along unchanged, so a real try after it still finds the earlier one's requests.
     memory: ResumeMemory = ResumeMemory()
     nodes: str
@@ -42,7 +42,7 @@ class ResumeRequest(ClusterGoal[ResumeSnapshot | None]):
     power_up: bool = False
 
 
-class ResumeGoal(ResumeRequest):
+class ResumeGoal(ResumeRequest[ResumeSnapshot | None]):
     notes: ResumeNotes = Field(default_factory=ResumeNotes)
     cool_down: float = 600
     tpu_startup_script: str = ""
@@ -95,14 +95,8 @@ class ResumeGoal(ResumeRequest):
         inspection = Inspection(self.cluster, snapshot.stamps, bodies.resume, memory.begun_at or now, self.requested_at)
         machines = inspection.machines(snapshot.vms, snapshot.tpus, snapshot.groups)
         judge = Judge(snapshot, machines, bodies, self.terms, now, by_hand=not (self.requested_at or self.power_up))
-        return Decision(memory, snapshot, machines, judge.verdicts(), bodies, overdue).step()
-
-    async def act(self, action: Accept | Work) -> None:
-        if isinstance(action, Accept):
-            await self._accept(action)
-        else:
-            jobs = (*map(self._send, action.send), *map(self._delete, action.delete))
-            raise_first(await asyncio.gather(*jobs, *map(self._withdraw, action.withdraw), return_exceptions=True))
+        verdicts = judge.verdicts()
+        return Decision(memory, snapshot, machines, verdicts, bodies, overdue, self._accept, self._carry_out).step()
 
     async def cancel(self) -> None:
         """Withdraw what is queued. Machines that exist, or are being created, stay: they are Slurm's."""
@@ -160,6 +154,10 @@ class ResumeGoal(ResumeRequest):
         await (await connect(self.slurm_conn_id)).update_nodes(nodes, NodeChange.POWER_UP)
         self.memory = self.memory.but(powered_up=not going_down, asked_up=with_names(self.memory.asked_up, nodes))
 
+    async def _carry_out(self, work: Work) -> None:
+        calls = (*map(self._send, work.send), *map(self._delete, work.delete), *map(self._withdraw, work.withdraw))
+        raise_first(await asyncio.gather(*calls, return_exceptions=True))
+
     async def _send(self, send: Send) -> None:
         known = self.notes.known
         known.findings.progress[send.request.key] = await self.reader.sender.send(
@@ -179,13 +177,14 @@ class ResumeGoal(ResumeRequest):
         await self._for_nodes(group.queued, withdraw_group(self.memory.scope.google, group))
         self.notes.known.findings.withdrawn.append(group.name)
 
-    async def _accept(self, accept: Accept) -> None:
-        if accept.addresses:
+    async def _accept(self, nodes: tuple[str, ...], addresses: Mapping[str, str]) -> None:
+        """Count nodes as started, once Slurm has the addresses of those that are TPU workers."""
+        if addresses:
             try:
-                await (await connect(self.slurm_conn_id)).set_addresses(accept.addresses)
+                await (await connect(self.slurm_conn_id)).set_addresses(addresses)
             except Refused as error:
-                self._give_up(accept.addresses, error)
-        started = [node for node in accept.nodes if node not in self.notes.known.findings.stuck]
+                self._give_up(addresses, error)
+        started = [node for node in nodes if node not in self.notes.known.findings.stuck]
         self.memory = self.memory.but(started=hostlist.compress([*hostlist.expand(self.memory.started), *started]))
 
     async def _for_nodes(self, nodes: Collection[str], call: Awaitable[object]) -> None:

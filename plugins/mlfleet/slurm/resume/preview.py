@@ -33,15 +33,12 @@ _PATIENCE_SECONDS = 30
 _THERE = (Standing.UP, Standing.COMING, Standing.QUEUED)
 
 
-class PreviewGoal(ResumeRequest):
-    _verdict: Done | Fail | None = PrivateAttr(default=None)
+class PreviewGoal(ResumeRequest[ResumeSnapshot]):
     #: Slurm or Google could not be read in full, so the plan rests on assumptions.
     _partial: bool = PrivateAttr(default=False)
 
-    async def observe(self) -> ResumeSnapshot | None:
+    async def observe(self) -> ResumeSnapshot:
         """Return what a real run would see, once it had asked Slurm to power the nodes up."""
-        if self._verdict is not None:
-            return None
         cluster, nodes = self.cluster, hostlist.expand(self.nodes)
         facts = dict.fromkeys(cluster.nodesets, NodesetFacts())
         states, jobs = await self._read_slurm(nodes)
@@ -51,19 +48,16 @@ class PreviewGoal(ResumeRequest):
         await read_stamps(snapshot, cluster.name, self.terms, dry_run=True)
         return snapshot
 
-    def decide(self, snapshot: ResumeSnapshot | None, now: datetime) -> Step:
-        if snapshot:
-            return Act(DRY_RUN, self._foresee(snapshot, now))
-        assert self._verdict
-        return self._verdict
+    def decide(self, snapshot: ResumeSnapshot, now: datetime) -> Step:
+        return Act.calling(DRY_RUN, self._show, self._foresee(snapshot, now))
 
-    async def act(self, action: Done | Fail) -> None:
-        plan: dict[str, Any] = action.result if isinstance(action, Done) else action.error.details
+    async def _show(self, ending: Done | Fail) -> Done | Fail:
+        plan: dict[str, Any] = ending.result if isinstance(ending, Done) else ending.error.details
         rows = [("ask for", request["nodes"], _described(request)) for request in plan["requests"]]
         rows += [("adopt", plan["started"], "the machine is there already")] * bool(plan["started"])
         rows += [("fail", nodes, cause) for cause, nodes in plan["failed"].items()]
         log_table("A real run would", ("do", "nodes", "details"), rows)
-        self._verdict = action
+        return ending
 
     def _foresee(self, snapshot: ResumeSnapshot, now: datetime) -> Done | Fail:
         """End as a real run would, if Google gave it all that it asked for."""

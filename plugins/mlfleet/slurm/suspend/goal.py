@@ -60,7 +60,6 @@ class SuspendProgress(BaseModel):
 
 class SuspendNotes(Notes):
     progress: SuspendProgress = Field(default_factory=SuspendProgress)
-    plan_shown: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,9 +114,11 @@ class SuspendGoal(ClusterGoal[SuspendSnapshot]):
             return Act.calling(in_words(summary(plan.changes, plan.updates)), self._apply, plan, snapshot.nodes)
         return Wait("Waiting for the machines to go") if left else self._verdict(plan, progress)
 
-    async def _show(self, plan: SuspendPlan) -> None:
+    async def _show(self, plan: SuspendPlan) -> Done | Fail:
+        """End as a real run would, if Google took every change."""
         log_plan(plan.entries())
-        self.notes.plan_shown = True
+        _note(progress := SuspendProgress(), [Sent(change, Operation("", done=False)) for change in plan.changes])
+        return self._verdict(plan, progress)
 
     async def _apply(self, plan: SuspendPlan, seen: dict[str, Node]) -> Wait:
         progress = self.notes.progress
@@ -184,12 +185,9 @@ class SuspendGoal(ClusterGoal[SuspendSnapshot]):
     def _dry_run(self, snapshot: SuspendSnapshot, plan: SuspendPlan, now: datetime) -> Step:
         if passing := [error for error in snapshot.machines.unread.values() if isinstance(error, TryAgain)]:
             return Fail(TimedOut(str(passing[0]))) if self.terms.overdue(now) else Wait(str(passing[0]))
-        if not self.notes.plan_shown:
-            return Act.calling(DRY_RUN, self._show, plan)
-        _note(progress := SuspendProgress(), [Sent(change, Operation("", done=False)) for change in plan.changes])
-        return self._verdict(plan, progress)
+        return Act.calling(DRY_RUN, self._show, plan)
 
-    def _verdict(self, plan: SuspendPlan, progress: SuspendProgress) -> Step:
+    def _verdict(self, plan: SuspendPlan, progress: SuspendProgress) -> Done | Fail:
         result = self._result(plan, progress)
         causes = "; ".join(f"{nodes}: {cause}" for cause, nodes in result["failed"].items())
         problems = [f"{'Would' if self.dry_run else 'Could'} not suspend {causes}"] * bool(causes)
