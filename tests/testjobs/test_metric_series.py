@@ -58,6 +58,8 @@ def test_a_value_that_went_to_nan_fails_whatever_is_taken(regex, take, values):
         (("nan", 2), {}, 2),
         (("nan", 2), {"take": "mean"}, SPOILED),
         ((9, "inf", 2), {"take": "mean", "skip": 2}, 2),
+        ((9, "nan", 2), {"skip": 1}, SPOILED),
+        (("nan", "nan", 2), {"skip": 1}, 2),
         (("None", 2, 4), {"take": "mean"}, 3),
         ((2, "None", 4), {"take": "mean"}, SPOILED),
         ((1, 2), {"skip": 2}, SPOILED),

@@ -84,9 +84,9 @@ class Series:
         elif (gap := printed.place - self.last.place) > self.longest_gap:
             self.longest_gap = gap
         self.last = printed
+        self._had_a_number |= value is not None
         if self.count >= self._skip:
             if value is not None:
-                self._had_a_number = True
                 self._recent.append(printed)
                 if printed.unit not in self._units and len(self._units) < 20:
                     self._units[printed.unit] = printed
