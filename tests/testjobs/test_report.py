@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from mlfleet.core import secrets
 from mlfleet.testjobs.backends.outputs import OutputFile, extract
 from mlfleet.testjobs.judge import junit
 from mlfleet.testjobs.model import JUnitCase
@@ -110,6 +111,8 @@ def test_junit_is_red_exactly_when_the_run_is(quarantine, failures, skipped):
             b'<testsuite><testcase><skipped message="Unable to find executable"/></testcase></testsuite>',
             ["error"],
         ),
+        (b'<testsuites errors="1"><testsuite errors="0"><testcase/></testsuite></testsuites>', ["passed", "error"]),
+        (b"<testsuites><error>set-up</error><testsuite><testcase/></testsuite></testsuites>", ["passed", "error"]),
         (b"<testsuite><error>set-up</error><testcase/></testsuite>", ["passed", "error"]),
         ("<testsuite><testcase name='é'><error/></testcase></testsuite>".encode("utf-16"), ["error"]),
     ],
@@ -122,6 +125,11 @@ def test_the_dialects_of_junit_are_read(xml, statuses):
 def test_a_report_that_shows_nothing_is_not_a_pass(xml):
     with pytest.raises(junit.Unusable):
         junit.read_cases(xml)
+
+
+def test_a_report_too_deep_to_take_its_secrets_out_is_refused():
+    with secrets.scope({"hunter22"}), pytest.raises(junit.Unusable, match="nested too deeply"):
+        junit.worst([b"<testsuite>" * 5000 + b"<testcase/>" + b"</testsuite>" * 5000])
 
 
 def test_the_report_is_found_in_the_output_by_its_path():

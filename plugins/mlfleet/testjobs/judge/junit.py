@@ -33,7 +33,10 @@ def worst(reports: Iterable[bytes]) -> tuple[bytes, list[JUnitCase]]:
 
 def _without_secrets(xml: bytes) -> bytes:
     """Return the report as it may be stored. Writing it anew also drops its comments."""
-    return bytes(tostring(secrets.hide_in_xml(_parsed(xml)), encoding="utf-8")) if secrets.known() else xml
+    try:
+        return bytes(tostring(secrets.hide_in_xml(_parsed(xml)), encoding="utf-8")) if secrets.known() else xml
+    except RecursionError:
+        raise Unusable("the script's JUnit report cannot be read: it is nested too deeply") from None
 
 
 def _parsed(xml: bytes) -> Element:
@@ -46,8 +49,8 @@ def _parsed(xml: bytes) -> Element:
 def read_cases(xml: bytes) -> list[JUnitCase]:
     root = _parsed(xml)
     cases = [_case(element) for element in root.iterfind(".//{*}testcase")]
-    # Some runners put a failed set-up straight under the suite.
-    suites = [suite for suite in root.iter() if suite.tag.rpartition("}")[2] == "testsuite"]
+    # Some runners put a failed set-up straight under the suite, or count it only at the report's top.
+    suites = [suite for suite in root.iter() if suite.tag.rpartition("}")[2] in ("testsuite", "testsuites")]
     cases += [case for suite in suites if (case := _case(suite)).failed]
     counts = (suite.get(kind, "").strip() for suite in suites for kind in ("failures", "errors"))
     if not any(case.failed for case in cases) and any(re.match("0*[1-9]", count) for count in counts):
