@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlfleet.testjobs.judge.metrics import MetricReader
+from mlfleet.testjobs.judge.metrics import MetricReader, by_regex
 from mlfleet.testjobs.matrix.fields import Threshold
 from tests.testjobs.reading import SPOILED, measure, outcome
 
@@ -117,6 +117,8 @@ def test_a_metric_whose_name_ends_like_anothers_does_not_lend_its_number():
         (r"loss=(\d\.\d{4})", "loss=0.3000\nloss=1e+09", 1e9),
         (r"loss: ([0-9.]+)", "loss: 0.300000\nloss:      nan", SPOILED),
         (r"acc=\d\.\d\d loss=(\d\.\d{4}e-\d\d)", "acc=0.50 loss=3.0000e-01\nacc=nan loss=nan", SPOILED),
+        (r"head1 loss=([0-9.]+)", "head1 loss=0.3\nhead0 loss=nan\nhead1 loss=nan", SPOILED),
+        (r"head[1-3] loss=([0-9.]+)", "head2 loss=0.3\nhead4 loss=-1.0\nhead2 loss=-2.0", -2),
         (r"acc=\d\.\d\d loss=(\d\.\d)", "acc=0.50 loss=0.3\nacc=nan loss=0.9", 0.9),
         (r"^val step \d+ loss=([0-9.]+)", "val step 1 loss=0.3\ntrain step 2 loss=nan", 0.3),
         (r"([0-9.]+) samples/s", "got 5.5 samples/s\nnan samples/s", SPOILED),
@@ -305,6 +307,19 @@ def test_a_name_that_is_not_found_gets_the_nearest_that_were(log, name, hint):
     assert measured.problem.startswith(f"the job reported no number for {name}; {hint}")
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("other", "value"), [("step 9 loss=12.5000\ndone", 12.5), ("settings: loss=7", 0.3)])
+def test_a_rank_none_of_whose_values_fits_the_regex_still_counts(order, other, value):
+    assert last(["step 10 loss=0.3000", other][::order], regex=r"loss=(\d\.\d{4})", max=1) == value
+
+
+def test_a_long_line_is_not_taken_apart_again_for_each_line_after_it(monkeypatch):
+    looks, label = [], by_regex._label
+    monkeypatch.setattr(by_regex, "_label", lambda *place: looks.append(place) or label(*place))
+    assert last("a=1 " * 500 + "loss=0.3\n" + steps("loss scale {}", "abcdef"), regex=r"loss=([0-9.]+)") == 0.3
+    assert 500 < len(looks) < 1000
+
+
 def test_a_regex_that_would_never_end_is_stopped():
     reader = MetricReader({"loss": Threshold(regex=r"(?:\w|\w\w)*(\w)\1=\d"), "acc": Threshold()}, seconds=0.2)
     reader.read("rank 0", ["acc=1", "ab" * 200 + "=1"])
@@ -327,6 +342,8 @@ def test_a_regex_that_would_never_end_is_stopped():
         "02:00:01 rank {}/2 ",
         "[default{}]:",
         "[GPU{}] ",
+        "\x1b[32m[GPU{}]\x1b[0m ",
+        "\rRank {} ",
     ],
 )
 @pytest.mark.parametrize(("other", "value"), [("1.0", 1), ("nan", SPOILED)])
@@ -367,7 +384,10 @@ def test_what_is_no_number_is_told_what_to_write(text):
     assert "print it as one plain number" in measure(f"loss: 0.1\nloss: {text}").problem
 
 
-@pytest.mark.parametrize("line", ["INFO rank={0} e={0}", "e={0} Rank: {0}", '{{"rank": {0}, "e": {0}}}'])
+@pytest.mark.parametrize(
+    "line",
+    ["INFO rank={0} e={0}", "e={0} Rank: {0}", '{{"rank": {0}, "e": {0}}}', "INFO \x1b[36mrank\x1b[0m={0} e={0}"],
+)
 def test_a_field_named_rank_is_a_process_if_one_is_0(line):
     assert [last(steps(line, ranks), "e", max=9) for ranks in ([1, 0], [5, 3])] == [1, 3]
 

@@ -10,12 +10,14 @@ import re
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import lru_cache
 
 import regex
 
 from mlfleet.testjobs.judge.metrics import units
 from mlfleet.testjobs.judge.metrics.printed import INSIDE_AN_OBJECT, VALUE, Page, Quote, has_nan, lead, number
 from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
+from mlfleet.testjobs.judge.metrics.stopped import RecentLines
 from mlfleet.testjobs.matrix.fields import Threshold
 
 _PADDING = r"(?<! ) *+"
@@ -68,7 +70,8 @@ class BoundedRegex:
 class RegexSearch:
     """Searches one rank's lines."""
 
-    def __init__(self, metric: str, limits: Threshold, pattern: BoundedRegex) -> None:
+    def __init__(self, metric: str, limits: Threshold, pattern: BoundedRegex, recent: RecentLines) -> None:
+        self._recent = recent
         self._pattern = pattern
         self._series = Series(metric, limits)
         self._example: regex.Match[str] | None = None
@@ -83,8 +86,8 @@ class RegexSearch:
     def read(self, page: Page) -> None:
         if self._pattern.wants_escapes:
             page = page.escaped
-        # Lines of these forms were tried again, and are not the metric's.
-        others: set[str] = set()
+        # A line that was tried again and is not the metric's spares those that are like it.
+        likenesses, others = self._pattern.likenesses(page), set[str]()
         for index, matches in enumerate(self._pattern.matches(page)):
             line, place = page.lines[index], page.start + index
             if matches:
@@ -92,10 +95,10 @@ class RegexSearch:
             elif self._example is None:
                 if page.not_finite[index]:
                     self._early.append((place, line))
-            elif page.forms[index] not in others:
+            elif likenesses[index] not in others:
                 may_be_its_own = page.not_finite[index] or (self._label and self._label in line)
                 if may_be_its_own and not self._try_again(self._example, line, place):
-                    others.add(page.forms[index])
+                    others.add(likenesses[index])
 
     def _note(self, matches: list[regex.Match[str]], place: int) -> None:
         if self._example is None:
@@ -134,8 +137,16 @@ class RegexSearch:
         self._series.add(Printed(*units.with_unit(text, line, end), line, place, start))
 
     def result(self, quote: Quote) -> tuple[Measurement, Series, str] | None:
-        if self._example is None and self._pattern.example:
-            self._try_early_lines(self._pattern.example)
+        if self._example is None and (example := self._pattern.example):
+            # None of this rank's values fitted the regex. Look in lines that start as another rank's match does.
+            start = lead(example.string, example.start(1))
+            alike = {
+                place: line
+                for place, line in self._recent.by_place.items()
+                if start and lead(line, len(line)).startswith(start)
+            }
+            self._early, self._example = deque(sorted((alike | dict(self._early)).items())), example
+            self._try_early_lines(example)
         return (self._series.measure(quote), self._series, "") if self._series.count else None
 
 
@@ -158,6 +169,7 @@ def _label(line: str, position: int) -> str:
     return found[1] if found else ""
 
 
+@lru_cache(maxsize=1)
 def _stand_ins(example: regex.Match[str], label: str) -> dict[str, str]:
     """Return the example's values by their labels, each with its padding."""
     line, (start, end) = example.string, example.span(1)

@@ -38,9 +38,13 @@ _ZEROS = str.maketrans("123456789", "0" * 9)
 Quote = Callable[[str, int], str]
 
 
+def without_codes(text: str) -> str:
+    return _TERMINAL_CODE.sub("", text) if "\x1b" in text else text
+
+
 def visible_lines(lines: Sequence[str]) -> list[str]:
     """Return each line and each state of a progress bar, without terminal codes."""
-    text = _TERMINAL_CODE.sub("", "\n".join(lines))
+    text = without_codes("\n".join(lines))
     # A progress bar redraws its line after a carriage return, or after backspaces.
     return list(filter(None, text.replace("\r", "\n").replace("\b", "\n").split("\n")))
 

@@ -12,7 +12,7 @@ from mlfleet.testjobs.judge.metrics.by_name import NameSearch
 from mlfleet.testjobs.judge.metrics.by_regex import BoundedRegex, RegexSearch
 from mlfleet.testjobs.judge.metrics.from_file import measure_file
 from mlfleet.testjobs.judge.metrics.nearest import SeenNames
-from mlfleet.testjobs.judge.metrics.printed import MAX_RANKS, Page, visible_lines
+from mlfleet.testjobs.judge.metrics.printed import MAX_RANKS, Page, visible_lines, without_codes
 from mlfleet.testjobs.judge.metrics.series import Measurement
 from mlfleet.testjobs.judge.metrics.stopped import RecentLines
 from mlfleet.testjobs.judge.metrics.tasks import LeadingNumbers
@@ -72,9 +72,11 @@ class MetricReader:
         """Take the next whole lines of one log. ``rank`` is its name in a reason, such as "rank 1"."""
         for start in range(0, len(lines) if self._in_log else 0, _PAGE_LINES):
             page = lines[start : start + _PAGE_LINES]
-            named = (_RANK_FIELD.search(line) for line in page if "ank" in line or "ANK" in line)
+            plain = [without_codes(line).lstrip("\r") for line in page]
+            named = (_RANK_FIELD.search(line) for line in plain if "ank" in line or "ANK" in line)
             self._has_rank_fields = self._has_rank_fields or any(field and field[1] == "0" for field in named)
-            for writer, its_lines in grouped((self._writer(rank, line), line) for line in page).items():
+            writers = (self._writer(rank, line) for line in plain)
+            for writer, its_lines in grouped(zip(writers, page, strict=True)).items():
                 self._read_page((rank, writer), its_lines)
 
     def _writer(self, log: str, line: str) -> str:
@@ -105,7 +107,7 @@ class MetricReader:
         rank = _Rank({}, LeadingNumbers(), RecentLines())
         for name, limits in self._in_log.items():
             if name in self._regexes:
-                rank.searches[name] = RegexSearch(name, limits, self._regexes[name])
+                rank.searches[name] = RegexSearch(name, limits, self._regexes[name], rank.recent)
             else:
                 rank.searches[name] = NameSearch(name, limits, self._in_log, rank.leading)
         return rank

@@ -54,11 +54,15 @@ class RecentLines:
                 self._around[series] = start, lines[start - first : end - first]
         self._lines = lines[-_KEPT_LINES:]
 
+    @property
+    def by_place(self) -> dict[int, str]:
+        return dict(enumerate(self._lines, self.count - len(self._lines)))
+
     def went_on_without(self, name: str, series: Series, *, only_with_nan: bool) -> str | None:
         """Return the last line that should have had the metric, if it stopped being printed."""
         last, words = series.last, set(name.lower().split())
         start, around = self._around.get(series, (0, []))
-        kept = dict(enumerate(around, start)) | dict(enumerate(self._lines, self.count - len(self._lines)))
+        kept = dict(enumerate(around, start)) | self.by_place
         earlier = [line for place, line in kept.items() if place < last.place]
         # The lines between the metric's last two values.
         last_round = list(map(_outline, earlier[max(len(earlier) - series.longest_gap + 1, 0) :]))
