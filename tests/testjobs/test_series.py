@@ -2,15 +2,18 @@
 
 import json
 import re
+from datetime import timedelta
 
 import pytest
 
 from mlfleet import cli
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
+from mlfleet.core.clock import utcnow
+from mlfleet.testjobs.history.records import RunRecord
 from mlfleet.testjobs.history.store import History
 from mlfleet.testjobs.matrix.model import load_matrix
-from tests.testjobs.samples import matrix
+from tests.testjobs.samples import NOON, matrix
 from tests.testjobs.test_history import SPEED, STEADY, night, one
 
 BIG, SMALL = (one(hyperparameters={"batch": size}) for size in (256, 32))
@@ -141,3 +144,36 @@ def test_accept_finds_all_the_cells_of_another_matrixs_test(suite, command, tmp_
     assert [(words[0], words[-1]) for words in lines] == [("matmul-1", "100"), ("matmul-2", "50")]
     (tmp_path / "third.json").write_text(json.dumps(other))
     assert "other.json and third.json each have a test 'matmul'; choose one" in command("accept", "matmul", code=1).err
+
+
+@pytest.mark.long
+def test_a_test_of_a_large_suite_reads_only_its_own_part_of_the_history(suite, aws, monkeypatch):
+    def store(run_id, day, speed):
+        shared = {"instance_type": "ml.m5.large", "verdict": "passed", "image": "image"}
+        metrics = [{"name": "speed", "value": speed}]
+        tests = [shared | {"name": name, "metrics": metrics} for name in ("one", *map(str, range(499)))]
+        record = RunRecord(run_id=run_id, started_at=NOON - timedelta(days=day), tests=tests)
+        run_sync(History(Aws(), "s3://artifacts/runs").write(record))
+
+    async def call(self, service, operation, params, **options):
+        reply = await real(self, service, operation, params, **options)
+        fetched.append(len(reply["Body"]) if operation == "GetObject" and reply else 0)
+        return reply
+
+    for day in range(5, 0, -1):
+        store(f"night-{day}", day, 100)
+    history = History(Aws(), "s3://artifacts/runs")
+    run_sync(history.summarise())
+    real, fetched = Aws.call, []
+    monkeypatch.setattr(Aws, "call", call)
+    suite.plan(one())
+    suite.play({"one": ["speed=85"] * 6})
+    fetched.clear()
+    train = suite.ended(suite.train().start())
+    assert train.xcom["return_value"]["verdict"] == "regressed"
+    assert sum(fetched) < len(suite.read("runs/history/summary-1.json")) / 10
+
+    # What is recorded after the plan still counts.
+    suite.report()
+    run_sync(history.accept("one", run_sync(history.read()).of_test("one"), utcnow()))
+    assert suite.ended(train.clear()).result["verdict"] == "passed"

@@ -37,6 +37,8 @@ class Controls(BaseModel):
     doubt: str = ""
     #: Whether there is a variant ``MAIN``: the matrix without this run's overrides.
     has_main: bool = False
+    #: Where the test's own part of a large history is, or "" if it is to read the whole summary.
+    extract: str = ""
 
 
 class Sides(BaseModel):

@@ -11,6 +11,7 @@ from mlfleet.core.clients.retry import patiently
 from mlfleet.core.errors import FleetError, WrongRequest
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.core.secrets import HIDDEN
+from mlfleet.testjobs import s3
 from mlfleet.testjobs.backends import Code
 from mlfleet.testjobs.cause.control import build_of, last_good
 from mlfleet.testjobs.cause.model import LAST_GOOD, MAIN, Cause, Controls
@@ -20,6 +21,9 @@ from mlfleet.testjobs.history.series import Point, Series
 from mlfleet.testjobs.history.store import History, Past
 from mlfleet.testjobs.images.reference import described
 from mlfleet.testjobs.model import Expectation, PlannedTest
+
+#: With more series in the history, each test gets an extract of its own. Otherwise every test would read every other's.
+_FEW_SERIES = 20
 
 
 async def pin_images(variants: Variants) -> list[Recipe]:
@@ -36,12 +40,18 @@ async def pin_images(variants: Variants) -> list[Recipe]:
 async def plan_controls(variants: Variants, started_at: datetime) -> None:
     """Nothing that goes wrong here fails the run. It only leaves a cause unknown."""
     plan, recipes, past = variants.plan, await pin_images(variants), Past()
+    history, extracts = History(variants.aws, plan.matrix.artifacts), dict[str, str]()
     try:
-        past = await patiently(History(variants.aws, plan.matrix.artifacts).read, tries=3)
+        past = await patiently(history.read, tries=3)
     except FleetError as error:
         task_log.warning("No control can be planned, as the history cannot be read: %s", error)
+    if len(past.series) > _FEW_SERIES:
+        uris = {each.test.name: s3.join(each.test.folder, "history.json") for each in plan.tests}
+        with suppress(FleetError):  # The tests then read the whole summary.
+            await patiently(lambda: history.write_extracts(uris), tries=3)
+            extracts = uris
     for index, (planned, recipe) in enumerate(zip(plan.tests, recipes, strict=True)):
-        controls, others = Controls(), dict[str, PlannedTest]()
+        controls, others = Controls(extract=extracts.get(planned.test.name, "")), dict[str, PlannedTest]()
         if good := last_good(_likely_series(past, planned.test).before(started_at)):
             controls.build = build_of(good)
             try:

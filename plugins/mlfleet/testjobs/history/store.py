@@ -8,6 +8,7 @@ reader finds what is missing from it in the listing.
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -19,6 +20,7 @@ from mlfleet.core.aws.account import Aws
 from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.clients.pacing import in_batches
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.grouping import grouped
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.history.noise import FEWEST_VALUES
 from mlfleet.testjobs.history.records import Culprit, MetricRecord, ResultRecord, RunRecord, SeriesKey
@@ -29,7 +31,7 @@ from mlfleet.testjobs.history.series import Series, points_of
 MAX_LISTED = 500
 #: Above what the largest matrix writes: 500 tests, each with 40 metrics and 100 long variables.
 _MAX_RECORD_BYTES = 256 << 20
-READS_AT_ONCE = 10
+CALLS_AT_ONCE = 10
 _MAX_CULPRITS = 10_000
 
 
@@ -78,12 +80,16 @@ class Past:
 
 
 class History:
-    """The history under one matrix's ``artifacts``. A failed read raises."""
+    """The history under one matrix's ``artifacts``. A failed read raises.
 
-    def __init__(self, aws: Aws, artifacts: str) -> None:
+    :param extract: read from this file of ``write_extracts`` in place of the summary. Only its test's series are
+        then whole.
+    """
+
+    def __init__(self, aws: Aws, artifacts: str, extract: str = "") -> None:
         self._aws = aws
         self._folder = s3.join(artifacts, "history")
-        self._summary_uri = s3.join(self._folder, "summary-1.json")
+        self._summary_uri = extract or s3.join(self._folder, "summary-1.json")
         self._summary: Summary | None = None
         self._summary_problem: str | None = None
 
@@ -105,7 +111,7 @@ class History:
             for each in summary.series
         }
         packages = dict(summary.packages)
-        async for each, record in in_batches(self.read_record, new, READS_AT_ONCE):
+        async for each, record in in_batches(self.read_record, new, CALLS_AT_ONCE):
             if isinstance(record, str):
                 skipped[each.file_name] = f"{record}, and was skipped"
                 continue
@@ -117,8 +123,7 @@ class History:
         for one in series.values() if new else ():
             one.points.sort(key=lambda point: (point.started_at, point.file_name))
             one.prune()
-        needed = {point.packages for one in series.values() for point in one.last_passes}
-        packages = {key: listed for key, listed in packages.items() if key in needed}
+        packages = _needed(packages, series.values())
         self._summary = Summary(taken_in=etags, skipped=skipped, series=list(series.values()), packages=packages)
         return Past(series, [*filter(None, [self._summary_problem]), *skipped.values()], packages=packages)
 
@@ -135,8 +140,20 @@ class History:
         """Store the summary, for the next reader."""
         await self.read()
         if self._summary and not self._summary_problem:
-            content = self._summary.model_dump_json(exclude_defaults=True).encode()
-            await s3.put(self._aws, self._summary_uri, content, "application/json")
+            await self._store(self._summary_uri, self._summary)
+
+    async def write_extracts(self, uris: Mapping[str, str]) -> None:
+        """After ``read``, store a summary of one test's series at each of these addresses, by the test's name."""
+        assert self._summary
+        whole, by_test = self._summary, grouped((each.key.name, each) for each in self._summary.series)
+
+        async def write(name: str) -> None:
+            own = by_test[name]
+            extract = whole.model_copy(update={"series": own, "packages": _needed(whole.packages, own)})
+            await self._store(uris[name], extract)
+
+        async for _ in in_batches(write, list(uris), CALLS_AT_ONCE):
+            pass
 
     async def accept(self, name: str, series: list[Series], now: datetime) -> RunRecord:
         """Make the present level of each metric of these series its baseline."""
@@ -188,6 +205,9 @@ class History:
         # Apart, so that a busy day of pull requests cannot push the nightly runs out of the listing.
         return s3.join(self._folder, "runs" if recorded else "unrecorded", "")
 
+    async def _store(self, uri: str, summary: Summary) -> None:
+        await s3.put(self._aws, uri, summary.model_dump_json(exclude_defaults=True).encode(), "application/json")
+
     async def _read_summary(self) -> Summary:
         if stored := await self._aws.call("s3", "GetObject", s3.address(self._summary_uri), excused="NoSuchKey"):
             with suppress(ValidationError):
@@ -196,6 +216,12 @@ class History:
                     return summary
             self._summary_problem = f"{self._summary_uri} is damaged, and was skipped; delete it, and it is made again"
         return Summary(taken_in={})
+
+
+def _needed(packages: Mapping[str, dict[str, str]], series: Iterable[Series]) -> dict[str, dict[str, str]]:
+    """Keep the package lists of each series' last good runs."""
+    keys = (point.packages for one in series for point in one.last_passes)
+    return {key: packages[key] for key in keys if key in packages}
 
 
 def _inherit(series: dict[SeriesKey, Series]) -> None:

@@ -305,8 +305,9 @@ class ExperimentGoal(Goal[Snapshot]):
         if isinstance(inquiry, Sides | Search):
             room = await backend_for(test.runs_on, self.aws).room(self.planned)
         elif outcomes and (test.thresholds or outcomes[0].result.verdict is not Verdict.PASSED):
+            history = History(self.aws, self.settings.artifacts, inquiry.extract if inquiry else "")
             try:
-                past = await patiently(History(self.aws, self.settings.artifacts).read, tries=3, on=WrongRequest)
+                past = await patiently(history.read, tries=3, on=WrongRequest)
             except WrongRequest as refusal:
                 past = Past(unreadable=str(refusal))
         step = next_step(test, outcomes, past, self.settings, inquiry, room)

@@ -19,7 +19,7 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.core.identity import Owner, fingerprint
 from mlfleet.testjobs.history.records import ResultRecord, RunRecord
 from mlfleet.testjobs.history.series import Point, points_of
-from mlfleet.testjobs.history.store import READS_AT_ONCE, History, ListedRecord
+from mlfleet.testjobs.history.store import CALLS_AT_ONCE, History, ListedRecord
 from mlfleet.testjobs.matrix.catalogue import matrices
 from mlfleet.testjobs.model import Verdict
 from mlfleet.testjobs.publish.report import Spending
@@ -121,7 +121,7 @@ class SuiteReader:
         listings = [await self._history.list_records(MOST_RUNS, recorded=recorded) for recorded in (True, False)]
         listed = [*listings[0], *listings[1]]
         new = [each for each in listed if each not in self._known]
-        async for each, record in in_batches(self._history.read_record, new, READS_AT_ONCE):
+        async for each, record in in_batches(self._history.read_record, new, CALLS_AT_ONCE):
             self._known[each] = self._kept(record)
         self._known = {each: self._known[each] for each in listed}
         runs, unrecorded = (
