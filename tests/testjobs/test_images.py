@@ -12,12 +12,14 @@ from mlfleet.sandbox import images
 from mlfleet.sandbox.faults import Fault
 from mlfleet.sandbox.server import Response
 from mlfleet.testjobs.backends.slurm.scripts import _for_enroot
+from mlfleet.testjobs.cause.variants import Variants
 from mlfleet.testjobs.images import oci
 from mlfleet.testjobs.images.builds import Build, between, likely_pattern
 from mlfleet.testjobs.images.reference import Reference, pinned
 from mlfleet.testjobs.images.registries import Registries
+from mlfleet.testjobs.run.plan import make_plan
 from tests.testjobs.registries import HostedRegistry, real_registry
-from tests.testjobs.samples import NOON
+from tests.testjobs.samples import NOON, OWNER, matrix
 
 DIGEST = "sha256:" + "ab" * 32
 ECR = "123456789012.dkr.ecr.us-east-1.amazonaws.com/team/train"
@@ -110,7 +112,9 @@ async def test_a_hosted_registry_is_logged_in_to_and_read_page_by_page(hosted, s
     assert await listed(hosted.client, hosted.image, "b*") == pushed
 
 
-@pytest.mark.parametrize("trouble", ["no login", "no connection", "away", "a login page", "a realm elsewhere"])
+@pytest.mark.parametrize(
+    "trouble", ["no login", "no connection", "away", "a login page", "a realm elsewhere", "no realm"]
+)
 async def test_a_registry_that_cannot_be_read_gives_no_digest_and_no_absence(hosted, trouble, monkeypatch):
     hosted.push(1, "nightly")
     logins = {"no login": {}, "no connection": dict.fromkeys(hosted.client.logins, "absent")}
@@ -121,10 +125,24 @@ async def test_a_registry_that_cannot_be_read_gives_no_digest_and_no_absence(hos
         monkeypatch.setattr(hosted, "handle", lambda request: Response(200, b"<html>Sign in</html>"))
     if trouble == "a realm elsewhere":
         hosted.realm = f"http://localhost:{hosted.port}/token"
+    if trouble == "no realm":
+        handle = hosted.handle
+        monkeypatch.setattr(hosted, "handle", lambda asked: Response(404) if "token" in asked.path else handle(asked))
     assert await client.digests([f"{hosted.image}:nightly"]) == {}
     with pytest.raises(FleetError, match=f"the registry {hosted.host}:{hosted.port} cannot be read") as raised:
         await listed(client, hosted.image)
     assert "wörd" not in str(raised.value)
+
+
+async def test_a_registry_that_is_away_holds_up_a_plan_only_once(hosted):
+    document = matrix({"name": "one", "image": f"{hosted.image}:${{tag}}"}, variables={"tag": "a"}, reshard=None)
+    variants = Variants(make_plan(document, None, OWNER), document, Aws())
+    hosted.faults.inject(Fault.ERROR, times=100)
+    requests = []
+    for tag in "abc":
+        await variants.look_up([variants.recipe("one", {"tag": tag})])
+        requests.append(hosted.faults.count())
+    assert requests == [4] * 3
 
 
 async def test_the_offline_environment_lets_no_look_up_leave_this_machine(monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from mlfleet.core import secrets
 from mlfleet.core.aws.account import Aws
@@ -45,7 +46,7 @@ class Variants:
     _archives: dict[str, bool] = field(default_factory=dict)
     _matrices: dict[tuple[tuple[str, str], ...], Matrix] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def registries(self) -> Registries:
         return Registries(self.aws, self.plan.matrix.registries)
 

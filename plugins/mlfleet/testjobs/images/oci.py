@@ -53,6 +53,8 @@ class RegistryLogin(httpx.Auth):
                 return
             reply = yield self._signed(httpx.Request("GET", realm, extensions=request.extensions))
             await reply.aread()
+            if reply.status_code == httpx.codes.NOT_FOUND:  # Passed on, it would read as "there is no such image".
+                raise WrongRequest("its token service answers HTTP 404")
             if not reply.is_success:
                 return
             granted = reply.json()

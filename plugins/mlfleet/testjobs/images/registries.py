@@ -6,7 +6,7 @@ import asyncio
 import ssl
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -31,11 +31,14 @@ class Registries:
     aws: Aws
     #: The matrix's ``registries``: a connection's id by a registry's host.
     logins: Mapping[str, str]
+    #: The registries that gave ``digests`` no answer. Waiting for one again for each test would use up the plan's time.
+    _away: set[str] = field(default_factory=set)
 
     async def digests(self, images: Collection[str]) -> dict[str, str | None]:
         """Return each image's digest, or None if there is no such image. One that cannot be read is left out."""
         found: dict[str, str | None] = {}
-        references = ((reference, image) for image in images if (reference := Reference.parse(image)))
+        parsed = ((Reference.parse(image), image) for image in images)
+        references = ((each, image) for each, image in parsed if each and each.registry not in self._away)
 
         async def look_up(own: list[tuple[Reference, str]]) -> None:
             try:
@@ -45,6 +48,8 @@ class Registries:
                         found[image] = await asyncio.wait_for(ask, _LOOK_UP_SECONDS)
             except FleetError as error:
                 task_log.warning("No digest is known for the images of %s: %s", own[0][0].name, error)
+                if isinstance(error, TryAgain):
+                    self._away.add(own[0][0].registry)
 
         await asyncio.gather(*map(look_up, grouped((each[0].name, each) for each in references).values()))
         return found
