@@ -137,6 +137,12 @@ def test_a_standing_regression_keeps_its_cause_and_gets_no_second_control():
         )
 
 
+def test_no_package_differs_from_a_run_whose_packages_are_not_known():
+    bench = Bench()
+    bench.series.points[-1].packages, bench.series.points[-1].driver = "", "550.54"
+    assert bench.run(by_variant([88], last_good=[100])).diagnosis.packages == []
+
+
 def test_neither_a_stricter_limit_nor_an_unpinned_package_is_put_down_to_the_machines():
     bench = Bench()
     found = bench.run(by_variant([88]), differing=[], packages=OLD | {"torch": "2.4"}, record=False).diagnosis

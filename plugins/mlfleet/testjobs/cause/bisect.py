@@ -11,15 +11,7 @@ from typing import Any
 from mlfleet.core.text import first_few
 from mlfleet.testjobs.cause import compare
 from mlfleet.testjobs.cause.difference import Standing
-from mlfleet.testjobs.cause.jobs import (
-    after_losses,
-    change,
-    differing_packages,
-    fail_alike,
-    installed,
-    is_lost,
-    value_of,
-)
+from mlfleet.testjobs.cause.jobs import after_losses, change, fail_alike, is_lost, packages_between, value_of
 from mlfleet.testjobs.cause.model import Blame, Found, Search, packages_sentence
 from mlfleet.testjobs.cause.search import SURE, Belief, Sample, Worlds, believe, failure_worlds, metric_worlds
 from mlfleet.testjobs.images.reference import pinned
@@ -148,8 +140,7 @@ class _State:
         who, skipped = self._name(bad), [self._name(build) for build in range(good + 1, bad)]
         if skipped:
             who += f", or one of the broken builds before it ({first_few(skipped, 5)}),"
-        lists = (next(filter(None, map(installed, self.jobs(build))), {}) for build in (good, bad))
-        packages, its = differing_packages(*lists), self.jobs(bad)[0].test
+        packages, its = packages_between(self.jobs(good), self.jobs(bad)), self.jobs(bad)[0].test
         sentence = f"{who} did it: {effect} ({_sure(confidence)}). {packages_sentence(packages)}".strip()
         named = {"last_good": self.search.builds[good], "first_bad": self.search.builds[bad], "packages": packages}
         answer = Blame.RANGE if skipped else Blame.CULPRIT

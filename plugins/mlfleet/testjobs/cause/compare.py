@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from mlfleet.testjobs.cause.difference import FEWEST_PAIRS, Difference, Standing, difference
-from mlfleet.testjobs.cause.jobs import after_losses, differing_packages, installed, is_lost, value_of
+from mlfleet.testjobs.cause.jobs import after_losses, is_lost, packages_between, value_of
 from mlfleet.testjobs.cause.model import BASE, NEW, Compared, Sides, packages_sentence
 from mlfleet.testjobs.matrix.fields import Threshold
 from mlfleet.testjobs.model import Expectation, Order, Outcome, Purpose, Result, Verdict
@@ -29,7 +29,7 @@ def next_pairs(test: Expectation, sides: Sides, outcomes: Sequence[Outcome], roo
         if orders := after_losses(interleaved({BASE: sides.base, NEW: sides.new}, pairs, len(outcomes)), outcomes):
             return orders
     standing, lead = _overall(found, base, new)
-    packages = differing_packages(*(next(filter(None, map(installed, jobs)), {}) for jobs in (base, new)))
+    packages = packages_between(base, new)
     parts = [lead, *map(describe, found), _troubles(outcomes), packages_sentence(packages)]
     return Compared(standing=standing, sentence=" ".join(filter(None, parts)), differences=found, packages=packages)
 

@@ -93,9 +93,9 @@ class _Case:
             return standing
         if not (good := last_good(self.series)):
             return Diagnosis()
-        old = self.past.packages.get(good.packages, {}) | ({"GPU driver": good.driver} if good.driver else {})
+        old = installed(self.past.packages.get(good.packages, {}), good.driver)
         found = self._finding(good)
-        found.packages = found.packages or differing_packages(old, installed(self.result))
+        found.packages = found.packages or differing_packages(old, installed(self.result.packages, self.result.driver))
         # A search among the images says nothing about a test whose cause is another.
         found.fall = fall_between(good, self.result.test) if found.cause in (Cause.IMAGE, Cause.UNKNOWN) else ""
         return found

@@ -41,8 +41,15 @@ def after_losses(orders: Sequence[Order], outcomes: Sequence[Outcome]) -> list[O
     return [order.but(relaunches=lost) for order in orders] if lost < _LOST_IN_A_ROW else []
 
 
-def installed(result: Result) -> dict[str, str]:
-    return result.packages | ({"GPU driver": result.driver} if result.driver and result.packages else {})
+def installed(packages: dict[str, str], driver: str) -> dict[str, str]:
+    """Count the driver as a package. A list that is not known stays empty."""
+    return packages | ({"GPU driver": driver} if driver and packages else {})
+
+
+def packages_between(old: Sequence[Result], new: Sequence[Result]) -> list[str]:
+    """Compare the first job of each side that has a list."""
+    lists = (next((installed(job.packages, job.driver) for job in jobs if job.packages), {}) for jobs in (old, new))
+    return differing_packages(*lists)
 
 
 def differing_packages(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
