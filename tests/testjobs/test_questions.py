@@ -5,13 +5,16 @@ import pytest
 from mlfleet.cli import main
 from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
+from mlfleet.core.clock import utcnow
 from mlfleet.pool.upkeep import set_limit
 from mlfleet.sandbox import images
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import SageMakerStandIn
 from mlfleet.testjobs.cause.operators import AnswerOperator, PlanQuestionOperator
 from mlfleet.testjobs.cause.questions import plan_comparison, plan_search
+from mlfleet.testjobs.history.records import RunRecord
 from mlfleet.testjobs.history.store import History
+from mlfleet.testjobs.matrix.model import load_matrix
 from mlfleet.testjobs.publish.notify import NotifyCulpritOperator, NotifyOperator
 from mlfleet.ui.suites.reader import SuiteReader
 from tests.janitor.yard import hurry
@@ -62,6 +65,7 @@ def test_a_wrong_question_is_refused_by_the_plan(ask, aws):
         (sides | {"new": {"tog": "b"}}, "sets 'tog', which the file does not declare; did you mean 'tag'"),
         (sides | {"new": {"tag": "c"}}, f"new: its registry has no image {ECR}:c"),
         (sides | {"tests": ["plain"]}, "there is nothing to compare in plain"),
+        ({"new": {"unused": 2}}, "base and new give every compared test the same job"),
         (sides | {"max_jobs": 7}, "max_jobs: give between 8 and 100"),
         ({"base": {}, "new": None}, "base and new are both empty"),
         (over | {"values": ["a"]}, "values: there are 1; give between 2 and"),
@@ -78,6 +82,19 @@ def test_a_wrong_question_is_refused_by_the_plan(ask, aws):
         assert message in str(plan.error)
     said = "Comparing tag=b with tag=a on one. At most 30 jobs and 15.00 instance-hours, costing 30.00"
     assert ask(**sides).xcom["status"] == said
+    images.push(aws, f"{ECR}:twin", build="same")
+    images.push(aws, f"{ECR}:nightly", build="same")
+    assert [ask(new={"tag": tag}).state for tag in ("nightly", "twin")] == ["success"] * 2
+
+
+def test_a_search_after_a_fall_on_a_fallback_type_is_priced_on_that_type(ask, aws):
+    priced = document(prices={"ml.m5.large": 2, "ml.m5.xlarge": 4})
+    shared = {"name": "one", "instance_type": "ml.m5.xlarge", "definition": load_matrix(priced)[0].tests[0].definition}
+    for tag, verdict in (("a", "passed"), ("b", "test failed")):
+        test = shared | {"verdict": verdict, "image": f"{ECR}:{tag}", "digest": images.push(aws, f"{ECR}:{tag}")}
+        record = RunRecord(run_id=tag, started_at=utcnow(), tests=[test])
+        run_sync(History(Aws(), "s3://artifacts/runs").write(record))
+    assert ask(None, priced, test="one").xcom["status"].endswith("15.00 instance-hours, costing 60.00")
 
 
 def test_a_secret_of_either_side_is_not_in_the_plan(ask):

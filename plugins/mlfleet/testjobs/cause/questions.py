@@ -54,7 +54,7 @@ async def plan_comparison(
     sides = Sides(base=_label(base), new=_label(new), max_jobs=_budget(max_jobs, USUAL_MAX_JOBS, 2 * FEWEST_PAIRS))
     variants = Variants(make_plan(source, names, run, variables=base), source, aws)
     await pin_images(variants)
-    machines = {}
+    machines, differs = {}, False
     for index, planned in enumerate(variants.plan.tests):
         if planned.test.name in names:
             recipes = {BASE: variants.recipe(planned.test.name), NEW: variants.recipe(planned.test.name, new)}
@@ -64,6 +64,10 @@ async def plan_comparison(
                     raise WrongRequest(f"{side}: its registry has no image {recipe.image}")
             made, machines[planned.test.name] = _made(variants, recipes)
             variants.plan.tests[index] = planned.asking(sides, made)
+            differs |= job_of(made[BASE]) != job_of(made[NEW]) or recipes[BASE].image != recipes[NEW].image
+    # Equal values are allowed, as a way to see the noise.
+    if not differs and variants.plan.matrix.variables != variants.recipe(names[0], new).matrix.variables:
+        raise WrongRequest("base and new give every compared test the same job; choose a variable that the tests use")
     return variants.plan, _announcement(variants.plan, machines)
 
 
@@ -104,8 +108,10 @@ async def plan_search(
     made, machines = _made(variants, {str(number): recipe for number, recipe in enumerate(recipes)})
     if all(job_of(each) == job_of(made["0"]) for each in made.values()):
         raise WrongRequest(f"over: every value of {over} gives {name!r} the same job, so there is nothing to search")
-    if len(types := {each.test.instance_type for each in made.values()}) == 1:
-        search.instance_type = search.instance_type or types.pop()
+    if search.instance_type:  # That of the fall, which may have been a fallback. An endpoint's machines come last.
+        machines = [[*each[:-1], replace(each[-1], types=[search.instance_type])] for each in machines]
+    elif len(types := {each.test.instance_type for each in made.values()}) == 1:
+        search.instance_type = types.pop()
     plan.tests[index] = planned.asking(search, made)
     return plan, _announcement(plan, {name: machines})
 
