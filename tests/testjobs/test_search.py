@@ -12,7 +12,7 @@ from mlfleet.testjobs.run.policy import next_step
 from tests.bench import culprits
 from tests.testjobs.samples import expectation, settings
 
-CRASH, NO_IMAGE, LOST = "crash", "no image", "no capacity"
+CRASH, NO_IMAGE, LOST, UNSEEN = "crash", "no image", "no capacity", "infrastructure failed"
 HISTORY = {"metric": "speed", "good": [100, 100.5, 99.5] * 10, "bad": [90, 90.5, 89.5]}
 
 
@@ -24,7 +24,7 @@ def play(inquiry, job, room=1, better="higher"):
         for order in step:
             result = Result(test=test, verdict="passed", reason="", completed=True, hosts=["host"])
             if isinstance(given := job(order.variant), str):
-                verdict = LOST if given == LOST else "test failed"
+                verdict = given if given in (LOST, UNSEEN) else "test failed"
                 result = Result(test=test, verdict=verdict, reason=given, hosts=["host"] * (given == CRASH))
             else:
                 result.readings = [MetricReading(name="speed", value=given)]
@@ -73,11 +73,19 @@ def test_the_first_bad_build_is_named_with_its_package(culprit, known):
         ([CRASH] * 4, HISTORY, "undecided", None),
         ([100] * 40 + [90] * 24, HISTORY | {"max_jobs": 4}, "undecided", None),
         ([LOST] * 8, HISTORY, "undecided", None),
+        ([100, 100, 100, CRASH], {"metric": "speed"}, "undecided", None),
+        ([CRASH, 90, 90, 90], {}, "undecided", None),
     ],
 )
 def test_what_a_search_answers(gives, fields, answer, first_bad):
     found, _ = search(gives, **fields)
     assert (found.answer, found.first_bad) == (answer, first_bad), found.sentence
+
+
+def test_a_job_with_no_verdict_is_no_pass_of_the_last_build():
+    gives = iter([100, *[UNSEEN] * 7])
+    found, _ = play(Search(builds=["a", "b"], max_jobs=8), lambda variant: next(gives), better=None)
+    assert found.answer == "undecided"
 
 
 def test_free_instances_are_used_side_by_side_and_a_stockout_does_not_use_up_the_budget():

@@ -71,9 +71,11 @@ class _State:
                 return self.by_metric(fallen.name, fallen.base, fallen.new)
         said = f"From {self._name(first)} to {self._name(last)}, {' '.join(map(compare.describe, found))}"
         if all(each.standing not in (Standing.UNDECIDED, Standing.WORSE) for each in found):
+            if ends := self.broken & {0, len(self.search.builds) - 1}:
+                return self._undecided(f"{said} But {self._name(max(ends))} gave no value.")
             return self._found(Blame.NOT_THE_IMAGE, f"There is no fall to search for. {said}")
-        ends = compare.interleaved({str(build): self._name(build) for build in (first, last)}, 1, len(own))
-        return self._afford(ends) or self._undecided(said)
+        pair = compare.interleaved({str(build): self._name(build) for build in (first, last)}, 1, len(own))
+        return self._afford(pair) or self._undecided(said)
 
     def by_metric(self, metric: str, good: Sequence[float], bad: Sequence[float]) -> _Step:
         self._measure(metric)
@@ -89,8 +91,9 @@ class _State:
             return self._undecided(f"{self._name(last)} cannot be run.")
         if fault:
             return self._narrow(failure_worlds(self.search.good, self.search.bad))
-        if len(jobs) >= (_PASSES_IF_SEEN if self.search.bad else _PASSES_IF_SAID):
-            said = f"There is no failure to search for: {self._name(last)} passed all {len(jobs)} of its jobs."
+        passes = sum(each.verdict is Verdict.PASSED for each in jobs)
+        if passes >= (_PASSES_IF_SEEN if self.search.bad else _PASSES_IF_SAID):
+            said = f"There is no failure to search for: {self._name(last)} passed {passes} jobs and failed none."
             return self._found(Blame.NOT_THE_IMAGE, said)
         return self._probe([last]) or self._undecided(f"{self._name(last)} has not failed.")
 
