@@ -82,9 +82,9 @@ def _overall(found: Sequence[Difference], base: Sequence[Result], new: Sequence[
             Standing.UNDECIDED,
             f"The new side failed {young} of {len(new)} jobs, and the base side {old} of {len(base)}.",
         )
-    if len(standings) == 1 or Standing.UNDECIDED in standings:
-        return Standing.UNDECIDED if Standing.UNDECIDED in standings else standings.pop(), ""
-    return Standing.NO_WORSE, ""
+    if Standing.UNDECIDED in standings:
+        return Standing.UNDECIDED, ""
+    return standings.pop() if len(standings) == 1 else Standing.NO_WORSE, ""
 
 
 def _troubles(outcomes: Sequence[Outcome]) -> str:

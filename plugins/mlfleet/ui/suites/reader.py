@@ -136,9 +136,9 @@ class SuiteReader:
     async def _with_culprits(self, runs: list[SuiteRun]) -> list[SuiteRun]:
         """A search ends after the run that began it, so its answer is not in that run's record."""
         listed = await self._history.list_culprits() if any(run.falls for run in runs) else {}
-        for fall, etag in listed.items():
-            if self._culprits.get(fall, ("",))[0] != etag and (found := await self._history.culprit(fall)):
-                self._culprits[fall] = etag, found.sentence
+        for fall in listed.keys() & {fall for run in runs for fall in run.falls.values()}:
+            if self._culprits.get(fall, ("",))[0] != listed[fall] and (found := await self._history.culprit(fall)):
+                self._culprits[fall] = listed[fall], found.sentence
 
         def told(run: SuiteRun) -> SuiteRun:
             known = {name: self._culprits[fall][1] for name, fall in run.falls.items() if fall in self._culprits}

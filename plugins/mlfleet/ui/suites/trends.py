@@ -16,7 +16,6 @@ NIGHTS = 90
 @dataclass(frozen=True)
 class ChartPoint:
     run: SuiteRun
-    code: str
     value: float
     x: float
     y: float
@@ -26,8 +25,7 @@ class ChartPoint:
 
 @dataclass(frozen=True)
 class MetricChart:
-    metric: str
-    machines: str
+    key: MetricKey
     points: Sequence[ChartPoint]
     scale: Scale
     first_night: date
@@ -37,7 +35,6 @@ class MetricChart:
 
 def trends(suite: Suite, runs: Sequence[SuiteRun], test: str, until: date) -> Iterator[MetricChart]:
     """Yield a chart for each metric of each series, over at most the ``NIGHTS`` nights up to ``until``."""
-    row = suite.rows[test]
     runs = [run for run in runs if until - timedelta(days=NIGHTS) < run.night <= until]
     measured = {
         key: found
@@ -49,19 +46,16 @@ def trends(suite: Suite, runs: Sequence[SuiteRun], test: str, until: date) -> It
         # As in the baselines, runs with no definition lead into the first that has one.
         charts[key] = charts.pop(key._replace(definition=""), []) + found
     for key, found in charts.items():
-        yield _trend(key.metric, key.machines, found, row, until)
+        yield _trend(key, found, until)
 
 
-def _trend(
-    metric: str, machines: str, found: Sequence[tuple[SuiteRun, tuple[float, float, float]]], row: int, until: date
-) -> MetricChart:
+def _trend(key: MetricKey, found: Sequence[tuple[SuiteRun, tuple[float, float, float]]], until: date) -> MetricChart:
     edges = [edge for _, (value, base, margin) in found for edge in (value, base - margin, base + margin)]
     scale, first_night = Scale(list(filter(math.isfinite, edges)), 0, 100), found[0][0].night
     width = 100 / ((until - first_night).days + 1)
     points = [
         ChartPoint(
             run,
-            run.code(row),
             value,
             round(((run.night - first_night).days + 0.5) * width, 2),
             scale.y(value),
@@ -69,4 +63,4 @@ def _trend(
         )
         for run, (value, base, margin) in found
     ]
-    return MetricChart(metric, machines, points, scale, first_night, round(width, 3))
+    return MetricChart(key, points, scale, first_night, round(width, 3))
