@@ -17,11 +17,11 @@ from mlfleet.testjobs.cause.search import SURE, Belief, Sample, Worlds, believe,
 from mlfleet.testjobs.images.reference import pinned
 from mlfleet.testjobs.model import Expectation, Order, Outcome, Purpose, Result, Verdict
 
-#: More at once saves next to no time. Each one more costs jobs, so it is allowed only while the budget is ample.
+#: Jobs that run side by side cannot learn from each other, so a search runs several only while its budget is ample.
 _MOST_AT_ONCE, _JOBS_LEFT_FOR_EACH = 4, 6
 #: The search checks both ends again, so they need fewer jobs than a comparison does.
 _PAIRS_FOR_THE_ENDS = 3
-#: How often the last build may pass before it is taken not to fail: if a user says that it does, and if a run saw it.
+#: After this many passes the last build counts as good. It takes more if a recorded run saw it fail.
 _PASSES_IF_SAID, _PASSES_IF_SEEN = 4, 12
 
 _Step = list[Order] | Found
@@ -84,7 +84,7 @@ class _State:
     def by_failure(self) -> _Step:
         last = len(self.search.builds) - 1
         jobs = self.jobs(last)
-        # Its failure shows which fault to look for. A build that fails in another way is broken.
+        # The last build's failure is the fault to look for. A build that fails in another way is broken.
         fault = next((each for each in jobs if each.verdict is Verdict.TEST_FAILED), None)
         self._take(lambda job: 0 if job.verdict is Verdict.PASSED else 1 if fault and fail_alike(job, fault) else None)
         if last in self.broken:

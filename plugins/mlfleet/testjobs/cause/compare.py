@@ -23,7 +23,7 @@ def next_pairs(test: Expectation, sides: Sides, outcomes: Sequence[Outcome], roo
         for jobs, values in ((base, (each.base for each in found)), (new, (each.new for each in found)))
     )
     if not (hopeless or all(each.standing.is_settled for each in found)):
-        # Past the fewest that can settle it, each pair may be the last, so no more than two run at once.
+        # After FEWEST_PAIRS, any pair may settle the answer. More than two pairs at once would then waste jobs.
         at_once = min(max(room // 2, 1), max(FEWEST_PAIRS - min(len(base), len(new)), 2))
         pairs = min(at_once, (sides.max_jobs - len(outcomes)) // 2)
         if orders := after_losses(interleaved({BASE: sides.base, NEW: sides.new}, pairs, len(outcomes)), outcomes):

@@ -160,7 +160,7 @@ class _Case:
         """``repeat`` had the last good run's build, and was bad too."""
         if repeat is not self.result and not trial.is_as_bad(LAST_GOOD):
             return Diagnosis(evidence=f"{said} That accounts for only a part of the fall.")
-        # The control shares this run's other settings, and main does not.
+        # The control has this run's settings, apart from the build. If main is good, one of those settings did it.
         if self.controls.has_main and trial.is_bad(MAIN) is False:
             return Diagnosis(evidence=f"{said} Yet without this run's changes the test {trial.said(MAIN)}.")
         excused = not self.recorded

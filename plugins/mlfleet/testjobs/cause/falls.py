@@ -73,7 +73,7 @@ def _take_levels(before: Series, bad: Point, test: Expectation, search: Search) 
             f"its history has no fall of {search.metric or 'a present metric'} in {bad.run_id}; {_INSTEAD}"
         )
     else:
-        # Only the failures that were no more than one night long say how often a good build fails.
+        # How often a good build fails. An earlier spell of failures counts once, as its later nights were no chance.
         search.good = [float(point.passed_on_retry) for point in before.judged if point.verdict is Verdict.PASSED]
         search.good += [1.0 for _, point in _falls(before) if point.verdict is Verdict.TEST_FAILED]
         search.metric, search.bad = "", [1.0]

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 from mlfleet.core.text import first_few
 from mlfleet.testjobs.cause.difference import Difference, Standing
 
-#: The names of a test's variants. A control's others are named for the part that they put back, and a search's
-#: for their build's number.
+#: The names of a test's variants. One that puts back a single part of the last good run is named for that part,
+#: such as "image". A search names each variant by its build's number.
 LAST_GOOD, MAIN, BASE, NEW = "last good", "main", "base", "new"
 _NAMED_PACKAGES = 8
 
@@ -87,11 +87,11 @@ class Diagnosis(BaseModel):
     #: Those that differ from the last good run's, such as ``nccl 2.21 → 2.23``.
     packages: list[str] = []
     nodes: list[str] = []
-    #: This run feeds no baseline, and did no worse than main or the machines already do.
+    #: The run feeds no baseline, and the main branch or the machines give as bad a result without its changes.
     excused: bool = False
     #: The earlier run that found this, if the regression or the failure is a standing one.
     since: str = ""
-    #: Names the two images that it fell between, if they are of one repository. A search is stored under it.
+    #: A digest of the last good and the first bad image, if they are of one repository. It keys a search's answer.
     fall: str = ""
     #: What that search found.
     culprit: str = ""

@@ -158,7 +158,7 @@ def believe(builds: int, worlds: Worlds, samples: Sequence[Sample], broken: Coll
     priors[0] += _BLAMELESS
     priors[-1] += _BLAMELESS
     steps = [prior * cuts[bisect_left(numbers, build)] for prior, build in zip(priors, [*usable, builds], strict=True)]
-    # Between two builds a slope is a step.
+    # With only two usable builds, a slope cannot be told from a step.
     slope *= _BLAMELESS * (len(usable) > 2)
     total = sum(steps) + slope
     return Belief(usable, [each / total for each in steps], slope / total)

@@ -13,7 +13,8 @@ from mlfleet.testjobs.model import Order, Outcome, Purpose, Result, Verdict
 
 #: The most that naming a cause adds to a test's jobs, and the most for one variant.
 MOST_JOBS, _MOST_FOR_ONE = 8, 4
-#: Logarithms of odds. One clearly good job settles it. A bad one may have met a slow host, so it takes two.
+#: Logarithms of the odds that a variant is good, which add up over its jobs. One clearly good job settles a variant.
+#: A bad job may have met a slow host, so it takes two.
 _SETTLED, _ONE_GOOD_JOB, _ONE_BAD_JOB = 4.0, 4.5, -3.0
 #: For a test that has failed by chance before, it takes three failures.
 _ONE_FLAKY_FAILURE = -1.5
@@ -25,6 +26,8 @@ _WHY = {
 
 
 class JobWanted(Exception):
+    """Ends a diagnosis that needs another job. The diagnosis is made again from the start once that job has run."""
+
     def __init__(self, order: Order) -> None:
         self.order = order
 

@@ -20,7 +20,7 @@ from mlfleet.testjobs.matrix.fields import Threshold
 
 #: The baseline is made of the last ``WINDOW`` good runs. Drift is from the first ``ORIGIN`` to the last ``RECENT``.
 WINDOW, ORIGIN, RECENT = 30, 20, 7
-#: For this many good runs, a small gain may be given back.
+#: A small gain within the last ``MEMORY`` good runs may have been luck, so losing it again is no regression.
 MEMORY = 45
 #: How many values it takes to confirm or end a regression, and the most that one run asks for.
 FEWEST_JOBS, MOST_JOBS = 3, 8

@@ -50,7 +50,7 @@ class Series(BaseModel):
 
     @property
     def last_passes(self) -> list[Point]:
-        """Two, since a run whose report is cleared looks at the one before itself."""
+        """The last two passes. If the last one's report is cleared, its last good run is the pass before it."""
         return [point for point in self.points if point.verdict is Verdict.PASSED][-2:]
 
     @property

@@ -72,7 +72,7 @@ class Heard(BaseModel):
     condition: Condition
     #: When the run that last showed it was triggered.
     at: AwareDatetime
-    #: The largest that were told. None if an earlier release did the telling.
+    #: The largest loss of each metric that a message has named. None in a file of the first release.
     regressions: dict[str, float] | None = None
     matrix: str = ""
 
