@@ -79,6 +79,7 @@ def last(log, name="loss", **keys):
         ("step 0: train loss 4.2, val loss 4.3", "loss", SPOILED),
         ("test accuracy: 0.9", "accuracy", 0.9),
         ("val_loss=1", "loss", None),
+        ("f1=0.25\nf2=0.75", "f1", 0.25),
         ("loss=0.25\nloss: info follows\ncomputed the loss 3 times", "loss", 0.25),
         # No number, or more than one
         *((f"loss=0.1\nloss: {text}", "loss", SPOILED) for text in ("    nan", "-Infinity", "nan.0", "-nan(ind)")),
@@ -106,6 +107,7 @@ def test_what_frameworks_print_needs_no_regex(log, name, value):
 
 def test_a_metric_whose_name_ends_like_anothers_does_not_lend_its_number():
     assert last("time=9\nstep time=1", "time", others=["time", "step time"]) == 9
+    assert last("pass 2 time=9\npass 1 time=1", "time", others=["pass 1 time"]) == 9
 
 
 @pytest.mark.parametrize(
@@ -118,6 +120,8 @@ def test_a_metric_whose_name_ends_like_anothers_does_not_lend_its_number():
         (r"loss: ([0-9.]+)", "loss: 0.300000\nloss:      nan", SPOILED),
         (r"acc=\d\.\d\d loss=(\d\.\d{4}e-\d\d)", "acc=0.50 loss=3.0000e-01\nacc=nan loss=nan", SPOILED),
         (r"head1 loss=([0-9.]+)", "head1 loss=0.3\nhead0 loss=nan\nhead1 loss=nan", SPOILED),
+        (r"ids 0-9 loss=([0-9.]+)", "ids 0-9 loss=0.3\nids 1-9 loss=0.9", 0.3),
+        (r"(?P<v>\d) is (?P=v)", "3 is 3\n4 is 5", 3),
         (r"head[1-3] loss=([0-9.]+)", "head2 loss=0.3\nhead4 loss=-1.0\nhead2 loss=-2.0", -2),
         (r"acc=\d\.\d\d loss=(\d\.\d)", "acc=0.50 loss=0.3\nacc=nan loss=0.9", 0.9),
         (r"^val step \d+ loss=([0-9.]+)", "val step 1 loss=0.3\ntrain step 2 loss=nan", 0.3),

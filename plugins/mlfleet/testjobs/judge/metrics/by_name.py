@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from mlfleet.testjobs.judge.metrics import labels, units
-from mlfleet.testjobs.judge.metrics.printed import INSIDE_AN_OBJECT, VALUE, Page, Quote, lead, lower
+from mlfleet.testjobs.judge.metrics.printed import INSIDE_AN_OBJECT, VALUE, Page, Quote, is_plain, lead, lower
 from mlfleet.testjobs.judge.metrics.series import Measurement, Printed, Series
 from mlfleet.testjobs.judge.metrics.tasks import LeadingNumbers
 from mlfleet.testjobs.matrix.fields import Threshold
@@ -43,6 +43,7 @@ _LONGER_NUMBER = re.compile(
 #: Nothing, or an object with a number in it. Other words after a name may be a setting or a line of source code.
 _IN_PLACE_OF_A_VALUE = re.compile(rf"\W*+\Z|{INSIDE_AN_OBJECT}(?:[0-9]+\.[0-9]|(?i:nan|inf)\b)")
 _GROUP = "([-0-9.]+)"
+_DIGIT = re.compile(r"[0-9]")
 _NOT_A_COUNT = re.compile(r"(?i)nan|inf|\.|[0-9]e")
 
 
@@ -65,6 +66,13 @@ class _Spelling:
     def place(self) -> int:
         return self.series.last.place
 
+    def add(self, printed: Printed, beside: Printed | None, task: int | None) -> None:
+        last = self.series.last
+        self.beside = last if last.place == printed.place and self.series.count else beside
+        self.series.add(printed)
+        if task is not None and task < _COMPARED_TASKS:
+            self.by_task[task] = printed
+
 
 class NameSearch:
     """Searches one rank's lines.
@@ -83,21 +91,28 @@ class NameSearch:
         self._without_value = re.compile(rf"{name}[\"']?\s*+[=:]\s*+")
         self._spellings: dict[tuple[str, str, bool, bool], _Spelling] = {}
         self._leading = leading
+        #: For a line's shape and the name's place in it: the spelling, and where the value starts and ends.
+        self._known: dict[tuple[str, int], tuple[_Spelling, int, int]] = {}
 
     @property
     def series(self) -> Collection[Series]:
         return [spelling.series for spelling in self._spellings.values()]
 
     def read(self, page: Page) -> None:
-        name, match_at = self._lowered, self._pattern.match
+        name, known = self._lowered, self._known
         for index, lowered in enumerate(page.lowered):
             start = lowered.find(name)
             while start >= 0:
-                if match := match_at(page.lines[index], start):
+                line, place = page.lines[index], page.start + index
+                if same := known.get((page.shapes[index], start)):
+                    spelling, column, end = same
+                    spelling.add(Printed(line[column:end], "", line, place, column), None, page.leading_numbers[index])
+                elif match := self._pattern.match(line, start):
                     self._note(match, page, index)
-                elif start < _REACH and (match := self._without_value.match(page.lines[index], start)):
-                    self._note_no_value(match, page.start + index)
+                elif start < _REACH and (match := self._without_value.match(line, start)):
+                    self._note_no_value(match, place)
                 start = lowered.find(name, start + 1)
+        known.clear()
 
     def _note(self, match: re.Match[str], page: Page, index: int) -> None:
         line, (start, end), column = match.string, match.span(), match.start("value")
@@ -123,17 +138,14 @@ class NameSearch:
             if label and len(self._spellings) >= _MAX_SPELLINGS:
                 return
             spelling = self._spellings[key] = _Spelling(Series(self._metric, self._limits), *key)
-        series, printed = spelling.series, Printed(text, unit, line, page.start + index, column)
-        if series.last.place == printed.place and series.count:
-            spelling.beside = series.last
-        elif total:
-            spelling.beside = printed._replace(text=f"{text}/{total[1]}", column=end)
-        else:
-            spelling.beside = printed._replace(text=second["value"]) if second else None
-        series.add(printed)
-        task = page.leading_numbers[index]
-        if task is not None and task < _COMPARED_TASKS:
-            spelling.by_task[task] = printed
+        printed = Printed(text, unit, line, page.start + index, column)
+        beside = printed._replace(text=second["value"]) if second else None
+        if total:
+            beside = printed._replace(text=f"{text}/{total[1]}", column=end)
+        spelling.add(printed, beside, page.leading_numbers[index])
+        # Other lines of this shape differ only in digits. Those could matter in a word, or in what follows the value.
+        if ending is not None and is_plain(text) and not _DIGIT.search("".join((label, phase, *self._longer))):
+            self._known[page.shapes[index], start] = spelling, column, end
 
     def _note_no_value(self, match: re.Match[str], place: int) -> None:
         """Keep an earlier number from standing in for a value that cannot be read."""

@@ -25,6 +25,10 @@ _PADDED_VALUE = re.compile(rf"{_PADDING}(?<![A-Za-z])({VALUE})")
 _PADDED_FLOAT = re.compile(rf"{_PADDING}[-+]?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?")
 _WRAPPED_NAN = re.compile(rf"(?<=[=:\s]){INSIDE_AN_OBJECT}((?i:nan|inf))\b")
 _LABEL = re.compile(r"([^\W\d]+)\W*\Z")
+#: In a user's pattern, ``0-9`` within brackets and a repeat such as ``{4}``, which treat all digits alike.
+_ANY_DIGIT_OR_A_COUNT = re.compile(r"0-9(?=[^\[\]]*(?<!\\)\])|(?<![\\\[])\{[0-9,]+\}")
+#: What else could tell one digit from another: a digit, a backreference, or a character by its name.
+_ONE_DIGIT = re.compile(r"[0-9]|\(\?P=|\\N")
 
 
 class BoundedRegex:
@@ -33,8 +37,7 @@ class BoundedRegex:
     def __init__(self, pattern: str, seconds: float) -> None:
         # A pattern that was written for SageMaker's own matching spells a control character as # and its octal code.
         self.wants_escapes = bool(re.search(r"#0[0-3][0-7]", pattern))
-        # Only a digit of its own, a backreference or a character's name lets a pattern tell one digit from another.
-        self._tells_digits = bool(re.search(r"[0-9]|\(\?P=|\\N", re.sub(r"0-9(?=.*\])|\{[0-9,]+\}", "", pattern)))
+        self._tells_digits = bool(_ONE_DIGIT.search(_ANY_DIGIT_OR_A_COUNT.sub("", pattern)))
         self._pattern = regex.compile(pattern)
         self._seconds = seconds
         self.too_slow = False
@@ -46,25 +49,27 @@ class BoundedRegex:
         return page.lines if self._tells_digits else page.shapes
 
     def matches(self, page: Page) -> list[list[regex.Match[str]]]:
-        """Return each line's matches. Once its time is spent, it matches no more."""
-        lines, likenesses = page.lines, self.likenesses(page)
-        self._seconds += (sum(map(len, lines)) + len(lines)) / 1e6
-        found: list[list[regex.Match[str]]] = []
-        search, timed = self._pattern.finditer, set[str]()
-        while len(found) < len(lines) and not self.too_slow:
+        """Return each line's matches, or those of a line like it, which lie in the same places.
+
+        Once its time is spent, it returns nothing.
+        """
+        likenesses = self.likenesses(page)
+        waiting = dict(zip(likenesses, page.lines, strict=True))
+        self._seconds += (sum(map(len, page.lines)) + len(page.lines)) / 1e6
+        found: dict[str, list[regex.Match[str]]] = {}
+        while waiting and not self.too_slow:
             # The thread's own clock is fair on a busy machine, but too slow to read for each line.
             began, pause = time.thread_time(), time.monotonic() + 0.05
             try:
-                while (index := len(found)) < len(lines) and time.monotonic() < pause:
-                    # A timeout costs five times as much as a search, and a line takes no longer than its like did.
-                    matches = search(lines[index], timeout=None if likenesses[index] in timed else self._seconds)
-                    timed.add(likenesses[index])
-                    found.append([each for each in matches if each[1] is not None])
+                while waiting and time.monotonic() < pause:
+                    likeness, line = waiting.popitem()
+                    matches = self._pattern.finditer(line, timeout=self._seconds)
+                    found[likeness] = [each for each in matches if each[1] is not None]
             except TimeoutError:
                 self.too_slow = True
             self._seconds -= time.thread_time() - began
             self.too_slow |= self._seconds <= 0
-        return found
+        return [] if self.too_slow else [found[likeness] for likeness in likenesses]
 
 
 class RegexSearch:
@@ -91,7 +96,7 @@ class RegexSearch:
         for index, matches in enumerate(self._pattern.matches(page)):
             line, place = page.lines[index], page.start + index
             if matches:
-                self._note(matches, place)
+                self._note(matches, line, place)
             elif self._example is None:
                 if page.not_finite[index]:
                     self._early.append((place, line))
@@ -100,13 +105,12 @@ class RegexSearch:
                 if may_be_its_own and not self._try_again(self._example, line, place):
                     others.add(likenesses[index])
 
-    def _note(self, matches: list[regex.Match[str]], place: int) -> None:
+    def _note(self, matches: list[regex.Match[str]], line: str, place: int) -> None:
         if self._example is None:
             self._try_early_lines(matches[0])
         self._example = self._pattern.example = matches[-1]
-        line = matches[-1].string
         for match in matches:
-            text, end = _whole_number(match)
+            text, end = _whole_number(match, line)
             self._add(text, line, place, match.start(1), end)
         rest = line[matches[-1].end() :]
         # Its own label again, on the same line, is rare; so the costly second try is kept for a nan.
@@ -150,17 +154,17 @@ class RegexSearch:
         return (self._series.measure(quote), self._series, "") if self._series.count else None
 
 
-def _whole_number(match: regex.Match[str]) -> tuple[str, int]:
+def _whole_number(match: regex.Match[str], line: str) -> tuple[str, int]:
     """Return the matched value, and where it ends.
 
     A group such as ``([0-9.]+)`` stops short in 1.5e+10 and 12,500, and takes the full stop of a sentence.
     """
-    (start, end), line = match.span(1), match.string
+    start, end = match.span(1)
     if end == match.end() and (line[end : end + 1] not in " " or not line[end - 1 : end].isdigit()):
         whole = _PADDED_VALUE.match(line[start : start + 100])
         if whole and "/" not in whole[1] and number(whole[1]) is not None:
             return whole[1], start + whole.end()
-    return match[1], end
+    return line[start:end], end
 
 
 def _label(line: str, position: int) -> str:

@@ -92,8 +92,9 @@ class Page:
 
     @cached_property
     def shapes(self) -> list[str]:
-        """The lines with a 0 for each digit."""
-        return [line.translate(_ZEROS) for line in self.lines]
+        """The lines with a 0 for each digit. Equal shapes are one object, so that a long one is compared at once."""
+        first: dict[str, str] = {}
+        return [first.setdefault(shape, shape) for shape in (line.translate(_ZEROS) for line in self.lines)]
 
 
 def has_nan(text: str) -> bool:
@@ -110,9 +111,14 @@ def lower(text: str) -> str:
     return text.replace("\u0130", "I").lower()
 
 
+def is_plain(text: str) -> bool:
+    """Whether a value has only the characters of a number such as -1.5e-3."""
+    return not text.strip("0123456789.eE+-")
+
+
 def number(text: str) -> float | None:
     """Read "12,500", "1e-3", "1.2k" or "98/100". None is for nan, infinity, and anything that is not one number."""
-    digits, total = _parts(text) if text.strip("0123456789.e+-") else (text, 1)
+    digits, total = (text, 1) if is_plain(text) else _parts(text)
     try:
         value = float(digits) / total
     except (ValueError, ZeroDivisionError):
