@@ -1,9 +1,11 @@
 """What every shipped DAG, every example in the docs and every system's import must hold to."""
 
+import inspect
 import re
 import runpy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from airflow.dag_processing.dagbag import DagBag
@@ -46,6 +48,14 @@ def test_a_dag_explains_itself_and_waits_deferred(dags, dag_id):
     assert waiting
     assert all(task.deferrable for task in waiting)
     assert DagSerialization.from_dict(DagSerialization.to_dict(dag)).task_ids == dag.task_ids
+
+
+@pytest.mark.parametrize("dag_id", QUESTIONS)
+def test_a_questions_form_reaches_its_planner(dags, dag_id):
+    plan, run = dags[dag_id].get_task("plan").prepare_for_execution(), SimpleNamespace(conf={"max_jobs": 9})
+    plan.render_template_fields({"dag_run": run, "params": dags[dag_id].params.dump()})
+    assert plan.asked.keys() == set(inspect.getfullargspec(plan.planner).kwonlyargs)
+    assert plan.asked["max_jobs"] == 9
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

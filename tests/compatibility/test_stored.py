@@ -106,7 +106,7 @@ def test_a_pools_records_open(name, value):
 
 @each("history")
 def test_the_suites_history_opens(name, value):
-    opened = (Summary if "summary" in name else RunRecord).model_validate(value)
+    opened = (RunRecord if "/runs/" in name else Summary).model_validate(value)
     assert lost(value, opened) == set()
     assert isinstance(opened, Summary) or name.endswith(opened.file_name)
 
