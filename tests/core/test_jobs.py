@@ -8,7 +8,7 @@ import pytest
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import Throttled, TryAgain, WorkFailed, WrongRequest
 from mlfleet.core.identity import Owner
-from mlfleet.core.jobs.goal import JobAction, JobMemory, JobState, Sighting
+from mlfleet.core.jobs.goal import JobMemory, JobState, Sighting
 from mlfleet.core.jobs.state import OwnTicket
 from mlfleet.core.reconcile.goal import Restart, Terms
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Wait
@@ -41,7 +41,7 @@ def goal_of(memory, kind=Named, deadline=None):
 def decided(goal, state, request_hash="same", now=NOW):
     match goal.decide(Sighting(state, request_hash=request_hash), now):
         case Act(action=action):
-            return action.name.lower()
+            return action.__name__.removeprefix("send_")
         case Remember(memory=memory) if memory.generation != goal.memory.generation:
             assert memory == goal.fresh_memory(goal.memory.generation + 1)
             return "replace"
@@ -135,7 +135,7 @@ async def fail_to_start(goal, error, monkeypatch):
 
     monkeypatch.setattr(ToyGoal, "start", start)
     with pytest.raises(error):
-        await goal.act(JobAction.START)
+        await goal.send_start()
 
 
 @pytest.mark.parametrize(("error", "step"), [(TryAgain, "wait"), (Throttled, "timed_out"), (WrongRequest, "timed_out")])
@@ -169,6 +169,6 @@ async def test_a_job_stopped_for_a_lost_ticket_fails_even_if_the_notes_are_lost(
     monkeypatch.setattr(Named, "stop", lambda self: asyncio.sleep(0))
     goal = goal_of(RESERVED | {"started_at": LONG_AGO})
     goal.notes.ticket_lost = "It was cancelled"
-    await goal.act(goal.decide(Sighting(JobState.RUNNING), NOW).action)
+    await goal.decide(Sighting(JobState.RUNNING), NOW).action()
     goal.notes = type(goal.notes)()
     assert decided(goal, JobState.SUCCEEDED) == "no_capacity"

@@ -12,7 +12,7 @@ from mlfleet.core.aws.account import Aws
 from mlfleet.core.clients.shared import run_sync
 from mlfleet.core.clock import utcnow
 from mlfleet.core.identity import Owner
-from mlfleet.core.jobs.goal import JobAction, JobState
+from mlfleet.core.jobs.goal import JobState
 from mlfleet.core.reconcile import loop
 from mlfleet.core.reconcile.goal import Terms
 from mlfleet.core.reconcile.packing import unpack_goal
@@ -197,7 +197,7 @@ def test_a_create_that_is_still_queued_when_its_task_is_killed_is_not_sent(sagem
     async def kill_then_reach_the_front():
         goal = goal_of("queued")
         await goal.cancel()
-        await goal.act(JobAction.START)
+        await goal.send_start()
 
     run_sync(kill_then_reach_the_front())
     assert sagemaker.faults.count(CREATE) == 0

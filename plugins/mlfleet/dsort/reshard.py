@@ -16,7 +16,7 @@ from pydantic import Field
 from mlfleet.core.clients.http import NotSent
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import Throttled, TryAgain, WorkFailed, WrongRequest
-from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobNotes, JobState, Sighting
+from mlfleet.core.jobs.goal import JobGoal, JobMemory, JobNotes, JobState, Sighting
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Memory, Remember, Step, Wait
 from mlfleet.dsort.hook import DEFAULT_CONN_ID, AIStoreHook, Starting, Unanswered
 from mlfleet.dsort.model import Description, DsortJob, token
@@ -126,7 +126,7 @@ class ReshardGoal(JobGoal[TokenJobs]):
             if extra := tuple(job.id for job in found.duplicates if job.running):
                 return Act.calling(f"Aborting {', '.join(extra)}: {self.label} does the same work", self._abort, extra)
         step = super().decide(snapshot, now)
-        if not (isinstance(step, Act) and step.action is JobAction.START and step.intent):
+        if not (self.is_start(step) and step.intent):
             return step
         return self._decide_start(step, step.intent, now)
 

@@ -95,7 +95,7 @@ async def wait_for_grant(ticket: Mapping[str, Any], wish: Mapping[str, Any], ter
     left = (wish["timeout"] or inf) - (utcnow() - max(own.requested_at, terms.started_at)).total_seconds()
     if left <= 0 and (location.queued or fate == Reason.TIMEOUT):
         await tickets.end(own, Ending(reason=Reason.TIMEOUT))
-        details = {"ticket": own.but(queue_seconds=own.waited(utcnow())).model_dump(mode="json")}
+        details = {"cause": "capacity", "ticket": own.but(queue_seconds=own.waited(utcnow())).model_dump(mode="json")}
         raise NoCapacity(f"The time to queue passed before {own.pool} had room for {own.instances}", details=details)
     if not location.queued:
         raise _ended(location, fate or await tickets.fate(location), terms)

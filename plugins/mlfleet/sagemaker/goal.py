@@ -14,9 +14,9 @@ from pydantic import Field, PrivateAttr
 from mlfleet.core.clients.retry import patiently
 from mlfleet.core.clients.shared import spawn
 from mlfleet.core.clock import utcnow
-from mlfleet.core.errors import FleetError, NoCapacity, TimedOut, TryAgain
+from mlfleet.core.errors import FleetError, TimedOut, TryAgain
 from mlfleet.core.identity import OwnerTags, fingerprint
-from mlfleet.core.jobs.goal import JobAction, JobMemory, JobState, Sighting
+from mlfleet.core.jobs.goal import JobMemory, JobState, Sighting
 from mlfleet.core.jobs.lease import JobRef, LeaseLost
 from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
@@ -101,7 +101,9 @@ class SageMakerGoal(CreatingGoal[SageMakerJob]):
         its ticket was given back.
         """
         memory, settled, self._settled = self.memory, self._settled, None
-        where, doubt = (memory.name, memory.place), self.notes.ticket_lost or self.terms.overdue(utcnow())
+        # A ticket that has gone from the queue may have carried a job that another triggerer started.
+        left_queue = settled and settled[1].state is JobState.ABSENT and memory.own_ticket and not self._own_ticket
+        where, doubt = (memory.name, memory.place), left_queue or self.notes.ticket_lost or self.terms.overdue(utcnow())
         seen = settled[1] if settled and settled[0] == where and not doubt else await self._sight()
         unstarted = seen.state is JobState.ABSENT and not memory.started_at and self.notes.start_sent != memory.name
         if unstarted or (seen.state in (JobState.SUCCEEDED, JobState.FAILED) and self._own_ticket):
@@ -135,7 +137,7 @@ class SageMakerGoal(CreatingGoal[SageMakerJob]):
             if cause in OWN_CAUSES and not (failure := self.failure(cause, message, job)).retryable:
                 return Fail(failure)
         step = super().next_step(sighting, now)
-        if isinstance(step, Act) and step.action is JobAction.START and memory.staged != self._to_stage():
+        if self.is_start(step) and memory.staged != self._to_stage():
             # The files to upload are on a worker, and an intent keeps an action there.
             intent = memory if self.s3_operations else None
             return Act.calling(f"Checking the inputs of {self.label}", self._stage, intent=intent)
@@ -189,16 +191,9 @@ class SageMakerGoal(CreatingGoal[SageMakerJob]):
         details |= {"cause": cause.value, "earlier_attempts": list(self.memory.earlier)}
         return (error or cause.error)(message, retryable=retryable, details=details)
 
-    async def act(self, action: Any) -> Wait | None:
-        try:
-            return await super().act(action)
-        except NoCapacity as error:
-            error.details.setdefault("cause", Cause.CAPACITY.value)
-            raise
-        finally:
-            # A ticket that has gone from the queue may have carried a job that another triggerer started.
-            if action is JobAction.START or (action is JobAction.QUEUE and not self._own_ticket):
-                self._settled = None
+    async def send_start(self) -> Wait | None:
+        self._settled = None
+        return await super().send_start()
 
     async def stop(self) -> None:
         if await self._name_is_anothers():

@@ -21,13 +21,13 @@ from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, Throttled, TimedOut, TryAgain, WorkFailed
 from mlfleet.core.identity import OwnerTags, fingerprint
 from mlfleet.core.jobs.lease import LeaseLost
-from mlfleet.core.jobs.state import JobAction, JobMemory, JobNotes, JobState, JobT, Sighting
+from mlfleet.core.jobs.state import JobMemory, JobNotes, JobState, JobT, Sighting
 from mlfleet.core.jobs.ticketed import TicketedGoal
 from mlfleet.core.reconcile.goal import Restart
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.core.registry.systems import tickets
 
-__all__ = ["JobAction", "JobGoal", "JobMemory", "JobNotes", "JobState", "Sighting"]
+__all__ = ["JobGoal", "JobMemory", "JobNotes", "JobState", "Sighting"]
 
 _RESEND_STOP_AFTER = timedelta(seconds=30)
 _CLEAN_UP_SECONDS = 30
@@ -127,7 +127,7 @@ class JobGoal(TicketedGoal[JobT], Generic[JobT]):
         if isinstance(step, Wait) and step.seconds is None and step.news is None:
             step = replace(step, seconds=snapshot.sooner, news=snapshot.news)
         step = self._mind_own_ticket(step, snapshot) if self.ticket_pool or self.memory.own_ticket else step
-        if self.holds_back and isinstance(step, Act) and step.action is JobAction.START:
+        if self.holds_back and self.is_start(step):
             return Done(f"The instances of {self.label} are granted", {})
         return step
 
@@ -163,16 +163,7 @@ class JobGoal(TicketedGoal[JobT], Generic[JobT]):
     def next_generation(self, reason: str) -> Remember:
         return Remember(reason, self.fresh_memory(self.memory.generation + 1))
 
-    async def act(self, action: Any) -> Wait | None:
-        if action is JobAction.STOP:
-            self.memory = self.memory.but(stop_asked=True, ticket_lost=self.notes.ticket_lost)
-            await self.stop()
-            self.memory = self.memory.but(stop_accepted_at=utcnow())
-            return None
-        if action is JobAction.RECORD_ON_TICKET:
-            return await self._record_on_ticket()
-        if action is not JobAction.START:
-            return await self._act_on_own_ticket(action)
+    async def send_start(self) -> Wait | None:
         unsure_before, first = self._unsure_since, self.notes.start_sent != self.memory.name
         self.notes.start_refused = ""
         try:
@@ -211,6 +202,11 @@ class JobGoal(TicketedGoal[JobT], Generic[JobT]):
     async def accompany(self) -> None:
         await asyncio.gather(*self.side_work(), *([self._hold()] if self.ticket or self.ticket_pool else []))
 
+    async def send_stop(self) -> None:
+        self.memory = self.memory.but(stop_asked=True, ticket_lost=self.notes.ticket_lost)
+        await self.stop()
+        self.memory = self.memory.but(stop_accepted_at=utcnow())
+
     async def _start(self) -> Wait | None:
         async with self.turn_to_start():
             if self._withdrawn:
@@ -226,7 +222,7 @@ class JobGoal(TicketedGoal[JobT], Generic[JobT]):
             if lost:
                 return self._stop(f"the pool no longer counts its instances. {lost}", now)
             if (self.ticket or self.ticket_pool) and self.memory.recorded_on != fingerprint(self.held_ticket):
-                return Act(f"Recording {self.label} on its ticket", JobAction.RECORD_ON_TICKET)
+                return Act.calling(f"Recording {self.label} on its ticket", self._record_on_ticket)
         elif lost and self.memory.stop_asked and state is not JobState.STOPPING:
             # Even a job that succeeded fails the task: it ran on instances that the pool may have given to another.
             return Fail(LeaseLost(f"The ticket was lost while {self.label} ran. {lost}", retryable=False))
@@ -250,7 +246,7 @@ class JobGoal(TicketedGoal[JobT], Generic[JobT]):
         if memory.inherited and not memory.found_free:
             return Remember(f"No earlier try started {self.label}", memory.but(found_free=True))
         intent = None if self.unique_names else memory.but(requested_at=now)
-        return Act(f"Starting {self.label}", JobAction.START, intent)
+        return Act.calling(f"Starting {self.label}", self.send_start, intent=intent)
 
     def _has_moved(self) -> bool:
         fresh = self.fresh_memory(self.memory.generation)
@@ -292,7 +288,7 @@ class JobGoal(TicketedGoal[JobT], Generic[JobT]):
     def _stop(self, why: str, now: datetime) -> Step:
         if (accepted_at := self.memory.stop_accepted_at) and now < accepted_at + _RESEND_STOP_AFTER:
             return Wait(f"Waiting for {self.label} to stop")
-        return Act(f"Stopping {self.label}: {why}", JobAction.STOP)
+        return Act.calling(f"Stopping {self.label}: {why}", self.send_stop)
 
     def _forget_request(self) -> None:
         self.memory = self.memory.but(requested_at=None)

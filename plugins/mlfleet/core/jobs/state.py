@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass
 from datetime import datetime
-from enum import Enum, StrEnum, auto
+from enum import StrEnum, auto
 from typing import Any, Generic, TypeVar
 
 from pydantic import ConfigDict, Field
@@ -25,14 +25,6 @@ class JobState(StrEnum):
     SUCCEEDED = auto()
     #: Ended in any way that is not success: failed, stopped or aborted.
     FAILED = auto()
-
-
-class JobAction(Enum):
-    START = auto()
-    STOP = auto()
-    RECORD_ON_TICKET = auto()
-    TAKE_TICKET = auto()
-    QUEUE = auto()
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+from abc import abstractmethod
 from dataclasses import replace
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, TypeGuard
 
 from pydantic import Field, PrivateAttr
 
 from mlfleet.core.identity import fingerprint
 from mlfleet.core.jobs.lease import JobRef, LeaseLost, hold
-from mlfleet.core.jobs.state import JobAction, JobMemory, JobNotes, JobState, JobT, OwnTicket, Sighting
+from mlfleet.core.jobs.state import JobMemory, JobNotes, JobState, JobT, OwnTicket, Sighting
 from mlfleet.core.reconcile.goal import Goal
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.core.registry.systems import tickets
@@ -38,6 +39,12 @@ class TicketedGoal(Goal[Sighting[JobT]], Generic[JobT]):
     async def job_ref(self) -> JobRef:
         """Return what the pool needs in order to ask the job's ``JobKind`` about it."""
         raise NotImplementedError(f"A {self.noun} cannot run on a ticket")
+
+    @abstractmethod
+    async def send_start(self) -> Wait | None: ...
+
+    def is_start(self, step: Step) -> TypeGuard[Act]:
+        return isinstance(step, Act) and step.action == self.send_start
 
     @property
     def label(self) -> str:
@@ -77,44 +84,45 @@ class TicketedGoal(Goal[Sighting[JobT]], Generic[JobT]):
     def _mind_own_ticket(self, step: Step, seen: Sighting[JobT]) -> Step:
         """Put taking the ticket before a start, and giving it back before whatever follows its job."""
         own = self.memory.own_ticket
-        needs_one = isinstance(step, Act) and step.action in (JobAction.START, JobAction.RECORD_ON_TICKET)
+        needs_one = isinstance(step, Act) and step.action in (self.send_start, self._record_on_ticket)
         if own and not own.given_back:
             ended = seen.state in (JobState.SUCCEEDED, JobState.FAILED)
             left = isinstance(step, Fail) or (isinstance(step, Remember) and not getattr(step.memory, "own_ticket", 1))
             unfit = needs_one and seen.state is JobState.ABSENT and own.wanted != self._wanted()
             if ended or left or unfit:
-                return Act(f"Giving back ticket {own.ticket['name']}", seen.state)
+                return Act.calling(f"Giving back ticket {own.ticket['name']}", self._give_back, own, seen.state)
             if needs_one and self.ticket_pool and not self._granted:
-                return Act(f"Queueing as ticket {own.ticket['name']}", JobAction.QUEUE)
+                return Act.calling(f"Queueing as ticket {own.ticket['name']}", self._queue, own)
         elif needs_one and self.ticket_pool:
-            return Act(f"Taking a ticket for {self.label}", JobAction.TAKE_TICKET)
+            return Act.calling(f"Taking a ticket for {self.label}", self._take_ticket)
         if own and isinstance(step, Done):
             return replace(step, result=step.result | {"ticket": own.ticket})
         if own and isinstance(step, Fail):
             return Fail(step.error.with_details(ticket=own.ticket))
         return step
 
-    async def _act_on_own_ticket(self, action: JobAction | JobState) -> Wait | None:
-        """Take the ticket, queue with it or, for the state in which its job was left, give it back."""
-        pool, own, wish = await asyncio.to_thread(tickets), self.memory.own_ticket, self.ticket_pool or {}
-        granted, pause = False, None
-        if own is None or action is JobAction.TAKE_TICKET:
-            own = OwnTicket(ticket=pool.new_ticket(wish, self.terms, *self.size()), wanted=self._wanted())
-        elif action is JobAction.QUEUE:
-            try:
-                pause = await pool.wait_for_grant(own.ticket, wish, self.terms)
-                granted, self.notes.queued = pause is None, pause.reason if pause else ""
-            except LeaseLost as lost:
-                own, pause = own.but(given_back=True), Wait(str(lost), seconds=0)
-                self.notes.ticket_lost = "" if lost.retryable else str(lost)
-        else:
-            ended = self.memory.name if action in (JobState.SUCCEEDED, JobState.FAILED) else ""
-            # Renewals stop first, or one would report the returned ticket as lost.
-            self.memory = self.memory.but(recorded_on="")
-            ticket = await pool.give_back(own.ticket, ended=ended, succeeded=action is JobState.SUCCEEDED)
-            own = own.but(ticket=ticket, given_back=True)
-        self.memory, self._granted = self.memory.but(own_ticket=own), granted
+    async def _take_ticket(self) -> None:
+        ticket = (await asyncio.to_thread(tickets)).new_ticket(self.ticket_pool or {}, self.terms, *self.size())
+        self.memory, self._granted = self.memory.but(own_ticket=OwnTicket(ticket=ticket, wanted=self._wanted())), False
+
+    async def _queue(self, own: OwnTicket) -> Wait | None:
+        pool = await asyncio.to_thread(tickets)
+        try:
+            pause = await pool.wait_for_grant(own.ticket, self.ticket_pool or {}, self.terms)
+        except LeaseLost as lost:
+            self.memory = self.memory.but(own_ticket=own.but(given_back=True))
+            self.notes.ticket_lost = "" if lost.retryable else str(lost)
+            return Wait(str(lost), seconds=0)
+        self._granted, self.notes.queued = pause is None, pause.reason if pause else ""
         return pause
+
+    async def _give_back(self, own: OwnTicket, state: JobState) -> None:
+        pool = await asyncio.to_thread(tickets)
+        ended = self.memory.name if state in (JobState.SUCCEEDED, JobState.FAILED) else ""
+        # Renewals stop first, or one would report the returned ticket as lost.
+        self.memory = self.memory.but(recorded_on="")
+        ticket = await pool.give_back(own.ticket, ended=ended, succeeded=state is JobState.SUCCEEDED)
+        self.memory, self._granted = self.memory.but(own_ticket=own.but(ticket=ticket, given_back=True)), False
 
     def _wanted(self) -> str:
         return fingerprint([self.ticket_pool, self.size()])

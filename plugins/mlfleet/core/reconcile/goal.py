@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from mlfleet.core.frozen import Frozen
 from mlfleet.core.identity import Owner
-from mlfleet.core.reconcile.steps import Done, Fail, Memory, Notes, Step, Wait
+from mlfleet.core.reconcile.steps import Done, Fail, Memory, Notes, Step
 from mlfleet.core.secrets import hide_in_log
 
 SnapshotT = TypeVar("SnapshotT")
@@ -110,10 +110,6 @@ class Goal(BaseModel, Generic[SnapshotT]):
     @abstractmethod
     def decide(self, snapshot: SnapshotT, now: datetime) -> Step:
         """Choose the next step, the deadline included. Pure: no I/O and no clock."""
-
-    async def act(self, action: Any) -> Wait | None:
-        """Carry out an ``Act``. May assign ``self.memory``, and may return a ``Wait`` to pause."""
-        raise NotImplementedError(f"{type(self).__name__} decided on {action!r} but has no act()")
 
     def keep_part(self, key: int, ending: Done | Fail | None = None) -> None:
         """Copy a part's memory and notes into this goal's own, with its ending if it has ended."""

@@ -212,8 +212,7 @@ class Loop:
         if self.goal.notes.acted != step.reason:
             self.goal.notes.acted = step.reason
             task_log.info("%s", step.reason)
-        work = step.action(*step.arguments) if callable(step.action) else self.goal.act(step.action)
-        self._acting = asyncio.create_task(work)
+        self._acting = asyncio.ensure_future(step.action(*step.arguments))
         with self._waiting_out_refusals(acting=True):
             acted = await asyncio.shield(self._acting)
         self._acting, self._last_act = None, step

@@ -50,14 +50,14 @@ class Wait:
 
 @dataclass(frozen=True)
 class Act:
-    """Pass ``action`` to the goal's ``act``, then look again at once.
+    """Call ``action``, a method of the goal that changes something. It may assign the goal's ``memory``.
 
     ``intent`` is stored before the action. Only a worker can store, so such an action never runs in a
     triggerer: use it for a call that is not safe to send twice.
     """
 
     reason: str
-    action: Any
+    action: Callable[..., Awaitable[Acted]]
     intent: Memory | None = None
     #: Kept apart from the method, as a ``partial`` equals no other and the loop must notice a repeated action.
     arguments: tuple[Any, ...] = ()
@@ -66,7 +66,7 @@ class Act:
     def calling(
         cls, reason: str, method: Callable[[*Ts], Awaitable[Acted]], *arguments: *Ts, intent: Memory | None = None
     ) -> Act:
-        """Have one of the goal's own methods called in place of ``act``."""
+        """Return the step, with the arguments checked against the method's types."""
         return cls(reason, method, intent, arguments)
 
 

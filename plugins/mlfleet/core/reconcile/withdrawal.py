@@ -63,7 +63,7 @@ def after_refusal(error: WrongRequest, restart: Restart, *, settled: bool) -> Re
 
 
 def is_waited_out(error: Exception, goal: Goal[Any], *, acting: bool) -> bool:
-    """Tell "we cannot see just now" from "this request is wrong", for an error from ``observe`` or ``act``.
+    """Tell "we cannot see just now" from "this request is wrong", for an error from a look or an action.
 
     The service gives both the same reply. What differs is whether the task has got under way.
     """

@@ -13,7 +13,7 @@ from mlfleet.core.clients.shared import spawn
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TimedOut, TryAgain
 from mlfleet.core.identity import OwnerTags, fingerprint
-from mlfleet.core.jobs.goal import JobAction, JobMemory, JobState, Sighting
+from mlfleet.core.jobs.goal import JobMemory, JobState, Sighting
 from mlfleet.core.jobs.lease import JobRef
 from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
@@ -117,11 +117,11 @@ class EndpointGoal(CreatingGoal[Found]):
             earlier = Doom(reason=f"The earlier {self.label} has been deleted")
             return self._condemn(earlier if self._is_earlier else self._deletion(now))
         step = super().next_step(sighting, now)
-        if isinstance(step, Act) and step.action is JobAction.START and memory.staged != fingerprint(self.request):
+        if self.is_start(step) and memory.staged != fingerprint(self.request):
             # The files to upload are on a worker, and an intent keeps an action there.
             intent = memory if self.request.s3_operations.uploads else None
             return Act.calling(f"Making the model and config of {self.label}", self._stage, intent=intent)
-        stops = isinstance(step, Act) and step.action is JobAction.STOP
+        stops = isinstance(step, Act) and step.action == self.send_stop
         if stops or (isinstance(step, Fail) and memory.reserved):
             doom = self._interruption(step, found, now)
             return self._condemn(doom) if doom else self.judge(sighting, now)

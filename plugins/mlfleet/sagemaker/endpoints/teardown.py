@@ -62,12 +62,12 @@ class DeleteEndpointGoal(Goal[Resource | None]):
             result = {"endpoint_name": self.name, "deleted_at": gone_at.isoformat()}
             return Done(f"Nothing is left of endpoint {self.name}", result)
         if snapshot is None or not snapshot.in_progress:
-            return Act(f"Deleting endpoint {self.name}, its config and its model", snapshot is None)
+            return Act.calling(f"Deleting endpoint {self.name}, its config and its model", self._delete)
         if self.terms.overdue(now):
             return Fail(TimedOut(f"The deadline passed. {progress_of(snapshot)}; the janitor will finish deleting it"))
         return removal.waiting_for(snapshot)
 
-    async def act(self, action: Any) -> Wait | None:
+    async def _delete(self) -> Wait | None:
         notes = self.notes
         if notes.owner is None:
             await self._identify()
@@ -83,7 +83,7 @@ class DeleteEndpointGoal(Goal[Resource | None]):
 
     async def cancel(self) -> None:
         """A teardown that is interrupted still deletes what it can."""
-        if self.name and not self.notes.gone_at and (pause := await self.act(None)):
+        if self.name and not self.notes.gone_at and (pause := await self._delete()):
             raise TryAgain(pause.reason)
 
     async def _identify(self) -> None:

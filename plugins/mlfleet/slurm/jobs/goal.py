@@ -16,7 +16,7 @@ from pydantic import Field
 from mlfleet.core import secrets
 from mlfleet.core.clock import utcnow
 from mlfleet.core.errors import FleetError, TimedOut, TryAgain
-from mlfleet.core.jobs.goal import JobAction, JobGoal, JobMemory, JobNotes, JobState, Sighting
+from mlfleet.core.jobs.goal import JobGoal, JobMemory, JobNotes, JobState, Sighting
 from mlfleet.core.reconcile.goal import Restart, task_log
 from mlfleet.core.reconcile.steps import Act, Done, Fail, Remember, Step, Wait
 from mlfleet.slurm.controller import DEFAULT_CONN_ID, Refused
@@ -109,7 +109,7 @@ class SlurmJobGoal(JobGoal[FoundJob]):
         if sighting.job and (step := self._keep_track(sighting.job, now)):
             return step
         step = super().next_step(sighting, now)
-        if isinstance(step, Act) and step.action is JobAction.START and step.intent:
+        if self.is_start(step) and step.intent:
             counted = step.intent.but(submissions=self.memory.submissions + 1)
             return self._hold_back(now) or replace(step, intent=counted)
         return step
