@@ -9,9 +9,10 @@ Tick **dry_run** to see what it would end. The places to sweep are in `include/j
 
 from datetime import UTC, datetime, timedelta
 
-from airflow.sdk import DAG, Param
+from airflow.sdk import DAG
 
 from mlfleet.janitor import JanitorOperator
+from mlfleet.runs import param
 
 with DAG(
     "fleet_janitor",
@@ -21,32 +22,11 @@ with DAG(
     max_active_runs=1,
     doc_md=__doc__,
     tags=["mlfleet", "janitor"],
-    # A number's limits are under allOf, since the trigger form would silently move a value to the nearest limit.
     params={
-        "dry_run": Param(
-            False, type="boolean", title="Dry run", description="Show what would be ended, and end nothing."
-        ),
-        "grace": Param(
-            600,
-            type="integer",
-            allOf=[{"minimum": 0}],
-            title="Grace",
-            description="Seconds to leave an orphan after a sweep first saw it.",
-        ),
-        "cap": Param(
-            50,
-            type="integer",
-            allOf=[{"minimum": 0}],
-            title="Most to end",
-            description="The most jobs and tickets to end in one sweep.",
-        ),
-        "places": Param(
-            "janitor.yaml",
-            type="string",
-            minLength=1,
-            title="Places",
-            description="The file of places, relative to include/.",
-        ),
+        "dry_run": param(False, "Dry run", "Show what would be ended, and end nothing."),
+        "grace": param(600, "Grace", "Seconds to leave an orphan after a sweep first saw it.", minimum=0),
+        "cap": param(50, "Most to end", "The most jobs and tickets to end in one sweep.", minimum=0),
+        "places": param("janitor.yaml", "Places", "The file of places, relative to include/.", minLength=1),
     },
 ):
     JanitorOperator(

@@ -10,9 +10,10 @@ and change nothing. The pools are in `include/jenkins/pools.yaml`.
 
 from datetime import UTC, datetime, timedelta
 
-from airflow.sdk import DAG, Param
+from airflow.sdk import DAG
 
 from mlfleet.jenkins import QueueDemandSensor, ScaleAgentsOperator
+from mlfleet.runs import param
 
 POOLS = "jenkins/pools.yaml"
 
@@ -25,7 +26,7 @@ with DAG(
     max_active_runs=1,
     doc_md=__doc__,
     tags=["mlfleet", "jenkins"],
-    params={"dry_run": Param(False, type="boolean", title="Dry run", description="Show the plan and change nothing.")},
+    params={"dry_run": param(False, "Dry run", "Show the plan and change nothing.")},
 ):
     wait_for_work = QueueDemandSensor(
         task_id="wait_for_work",

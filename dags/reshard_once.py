@@ -11,9 +11,10 @@ From a shell, where Ctrl-C aborts the job: `airflow tasks test reshard_once resh
 
 from datetime import timedelta
 
-from airflow.sdk import DAG, Param
+from airflow.sdk import DAG
 
 from mlfleet.dsort import DsortOperator
+from mlfleet.runs import param
 
 with DAG(
     "reshard_once",
@@ -21,39 +22,13 @@ with DAG(
     doc_md=__doc__,
     tags=["mlfleet", "dsort"],
     params={
-        "spec": Param(
-            "dsort/shuffle.yaml",
-            type="string",
-            minLength=1,
-            title="Spec",
-            description="A YAML or JSON file under include/, or the spec itself as JSON.",
+        "spec": param(
+            "dsort/shuffle.yaml", "Spec", "A YAML or JSON file under include/, or the spec itself as JSON.", minLength=1
         ),
-        "output_to": Param(
-            None,
-            type=["null", "string"],
-            title="Output",
-            description="Write here instead of where the spec says, such as s3://bucket/folder/.",
-        ),
-        "prefetch": Param(
-            False,
-            type="boolean",
-            title="Prefetch",
-            description="First copy the input from its cloud bucket into the cluster.",
-        ),
-        "timeout": Param(
-            300,
-            type="number",
-            exclusiveMinimum=0,
-            title="Timeout",
-            description="Seconds after which the job is aborted.",
-        ),
-        "aistore_conn_id": Param(
-            "aistore_default",
-            type="string",
-            minLength=1,
-            title="Connection",
-            description="The AIStore cluster's connection.",
-        ),
+        "output_to": param(None, "Output", "Write here instead of where the spec says, such as s3://bucket/folder/."),
+        "prefetch": param(False, "Prefetch", "First copy the input from its cloud bucket into the cluster."),
+        "timeout": param(300, "Timeout", "Seconds after which the job is aborted.", type="number", exclusiveMinimum=0),
+        "aistore_conn_id": param("aistore_default", "Connection", "The AIStore cluster's connection.", minLength=1),
     },
 ):
     DsortOperator(

@@ -10,9 +10,10 @@ fails if any node did. Tick **dry_run** to see the plan and change nothing.
 from datetime import timedelta
 from typing import Any
 
-from airflow.sdk import DAG, Param, task
+from airflow.sdk import DAG, task
 from airflow.sdk.exceptions import AirflowFailException
 
+from mlfleet.runs import param
 from mlfleet.slurm import ResumeNodesOperator
 
 
@@ -32,42 +33,35 @@ with DAG(
     is_paused_upon_creation=False,
     doc_md=__doc__,
     tags=["mlfleet", "slurm"],
-    # A number's limits are under allOf, since the trigger form would silently move a value to the nearest limit.
     params={
-        "nodes": Param("demo-cpu-[0-1]", type="string", minLength=1, title="Nodes", description="A hostlist."),
-        "dry_run": Param(False, type="boolean", title="Dry run", description="Show the plan and change nothing."),
-        "power_up": Param(
+        "nodes": param("demo-cpu-[0-1]", "Nodes", "A hostlist.", minLength=1),
+        "dry_run": param(False, "Dry run", "Show the plan and change nothing."),
+        "power_up": param(
             False,
-            type="boolean",
-            title="Power up",
-            description="Ask Slurm to power the nodes up first. Otherwise only nodes that it is waiting for start.",
+            "Power up",
+            "Ask Slurm to power the nodes up first. Otherwise only nodes that it is waiting for start.",
         ),
-        "cluster": Param(
+        "cluster": param(
             "slurm/config.yaml",
+            "Cluster file",
+            "A file or folder under include/, or Cluster Toolkit's gs:// bucket path.",
             type=["string", "object"],
-            title="Cluster file",
-            description="A file or folder under include/, or Cluster Toolkit's gs:// bucket path.",
         ),
-        "cool_down": Param(
-            600,
-            type="number",
-            allOf=[{"minimum": 0}],
-            title="Cool-down",
-            description="Seconds that a nodeset first rests if its nodes cannot start.",
+        "cool_down": param(
+            600, "Cool-down", "Seconds that a nodeset first rests if its nodes cannot start.", type="number", minimum=0
         ),
-        "resume_data": Param(
+        "resume_data": param(
             None,
-            type=["null", "object"],
+            "Resume data",
+            "Slurm's resume file, which says what job each node is for. Leave it empty.",
+            type="object",
             section="Set by Slurm",
-            title="Resume data",
-            description="Slurm's resume file, which says what job each node is for. Leave it empty.",
         ),
-        "requested_at": Param(
+        "requested_at": param(
             None,
-            type=["null", "string"],
+            "Requested at",
+            "When Slurm asked. Older machines are replaced. Leave it empty.",
             section="Set by Slurm",
-            title="Requested at",
-            description="When Slurm asked. Older machines are replaced. Leave it empty.",
         ),
     },
 ):

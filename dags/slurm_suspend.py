@@ -9,8 +9,9 @@ you trigger, idle nodes are powered down in Slurm first. Tick **dry_run** to see
 
 from datetime import timedelta
 
-from airflow.sdk import DAG, Param
+from airflow.sdk import DAG
 
+from mlfleet.runs import param
 from mlfleet.slurm import SuspendNodesOperator
 
 with DAG(
@@ -22,20 +23,19 @@ with DAG(
     doc_md=__doc__,
     tags=["mlfleet", "slurm"],
     params={
-        "nodes": Param("demo-cpu-[0-1]", type="string", minLength=1, title="Nodes", description="A hostlist."),
-        "dry_run": Param(False, type="boolean", title="Dry run", description="Show the plan and change nothing."),
-        "cluster": Param(
+        "nodes": param("demo-cpu-[0-1]", "Nodes", "A hostlist.", minLength=1),
+        "dry_run": param(False, "Dry run", "Show the plan and change nothing."),
+        "cluster": param(
             "slurm/config.yaml",
+            "Cluster file",
+            "A file or folder under include/, or Cluster Toolkit's gs:// bucket path.",
             type=["string", "object"],
-            title="Cluster file",
-            description="A file or folder under include/, or Cluster Toolkit's gs:// bucket path.",
         ),
-        "requested_at": Param(
+        "requested_at": param(
             None,
-            type=["null", "string"],
+            "Requested at",
+            "When Slurm asked. Machines made since then stay. Leave it empty.",
             section="Set by Slurm",
-            title="Requested at",
-            description="When Slurm asked. Machines made since then stay. Leave it empty.",
         ),
     },
 ):

@@ -12,9 +12,10 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from airflow.providers.standard.operators.empty import EmptyOperator
-from airflow.sdk import DAG, Param, TriggerRule, get_current_context, task
+from airflow.sdk import DAG, TriggerRule, get_current_context, task
 from airflow.sdk.exceptions import AirflowSkipException
 
+from mlfleet.runs import param
 from mlfleet.slurm import SyncNodesOperator
 
 
@@ -40,28 +41,20 @@ with DAG(
     max_active_runs=1,
     doc_md=__doc__,
     tags=["mlfleet", "slurm"],
-    # A number's limits are under allOf, since the trigger form would silently move a value to the nearest limit.
     params={
-        "dry_run": Param(False, type="boolean", title="Dry run", description="Show the plan and change nothing."),
-        "cluster": Param(
+        "dry_run": param(False, "Dry run", "Show the plan and change nothing."),
+        "cluster": param(
             "slurm/config.yaml",
-            type="string",
-            title="Cluster file",
-            description="A file or folder under include/, or Cluster Toolkit's gs:// bucket path.",
+            "Cluster file",
+            "A file or folder under include/, or Cluster Toolkit's gs:// bucket path.",
         ),
-        "grace": Param(
-            60,
-            type="integer",
-            allOf=[{"minimum": 0, "maximum": 500}],
-            title="Grace",
-            description="Seconds to wait for a late resume.",
-        ),
-        "cool_down": Param(
+        "grace": param(60, "Grace", "Seconds to wait for a late resume.", minimum=0, maximum=500),
+        "cool_down": param(
             600,
+            "Cool-down",
+            "Seconds that a nodeset first rests if its nodes keep failing to join.",
             type="number",
-            allOf=[{"minimum": 0}],
-            title="Cool-down",
-            description="Seconds that a nodeset first rests if its nodes keep failing to join.",
+            minimum=0,
         ),
     },
 ):

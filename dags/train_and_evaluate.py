@@ -11,10 +11,10 @@ the results of the tasks before it.
 
 from typing import Any
 
-from airflow.sdk import Asset, Param, dag
+from airflow.sdk import Asset, dag
 
 from mlfleet.pool import AcquireTicketOperator, CheckPoolOperator, ReleaseTicketOperator, UpdateTicketOperator
-from mlfleet.runs import CheckRunOperator
+from mlfleet.runs import CheckRunOperator, param
 from mlfleet.sagemaker import ProcessingJobOperator, TrainingJobOperator, TransformJobOperator
 
 BUCKET = "{{ params.bucket }}"
@@ -107,10 +107,6 @@ def inference(model_uri: Any) -> dict[str, Any]:
     }
 
 
-def text(default: str, title: str, description: str) -> Param:
-    return Param(default, type="string", title=title, description=description)
-
-
 @dag(
     schedule=None,
     doc_md=__doc__,
@@ -121,35 +117,20 @@ def text(default: str, title: str, description: str) -> Param:
         "retries": 1,
         "retry_failed_workload": False,
     },
-    # A number's limits are under allOf, since the trigger form would silently move a value to the nearest limit.
     params={
-        "shards": text("s3://mlfleet-data/digits/", "Shards", "The prefix of the digits' tar shards."),
-        "epochs": Param(
-            20, type="integer", allOf=[{"minimum": 1}], title="Epochs", description="Passes over the training set."
-        ),
-        "least_accuracy": Param(
-            0.9,
-            type="number",
-            allOf=[{"minimum": 0, "maximum": 1}],
-            title="Least accuracy",
-            description="Below this the run fails.",
-        ),
-        "bucket": text("mlfleet-artifacts", "Bucket", "Takes the run's code, data, model and score."),
-        "pool_bucket": text("mlfleet-pool", "Pool bucket", "Holds the ticket pools."),
-        "instance_type": text("ml.m5.large", "Instance type", "For every job."),
-        "role": text("arn:aws:iam::123456789012:role/mlfleet-training", "Role", "The jobs' IAM role, by ARN or name."),
-        "image": text(
+        "shards": param("s3://mlfleet-data/digits/", "Shards", "The prefix of the digits' tar shards."),
+        "epochs": param(20, "Epochs", "Passes over the training set.", minimum=1),
+        "least_accuracy": param(0.9, "Least accuracy", "Below this the run fails.", minimum=0, maximum=1),
+        "bucket": param("mlfleet-artifacts", "Bucket", "Takes the run's code, data, model and score."),
+        "pool_bucket": param("mlfleet-pool", "Pool bucket", "Holds the ticket pools."),
+        "instance_type": param("ml.m5.large", "Instance type", "For every job."),
+        "role": param("arn:aws:iam::123456789012:role/mlfleet-training", "Role", "The jobs' IAM role, by ARN or name."),
+        "image": param(
             "683313688378.dkr.ecr.us-east-1.amazonaws.com/sagemaker-scikit-learn:1.4-2-cpu-py3",
             "Image",
             "A framework image with NumPy.",
         ),
-        "poll_interval": Param(
-            5,
-            type="number",
-            allOf=[{"minimum": 1}],
-            title="Poll interval",
-            description="Seconds between looks at a job.",
-        ),
+        "poll_interval": param(5, "Poll interval", "Seconds between looks at a job.", type="number", minimum=1),
     },
 )
 def train_and_evaluate() -> None:

@@ -9,8 +9,9 @@ From a terminal, where Ctrl-C stops the job:
     airflow tasks test train_once train -t '{"config": "training/digits.yaml"}'
 """
 
-from airflow.sdk import Param, dag
+from airflow.sdk import dag
 
+from mlfleet.runs import param
 from mlfleet.sagemaker import TrainingJobOperator
 
 
@@ -18,39 +19,28 @@ from mlfleet.sagemaker import TrainingJobOperator
     schedule=None,
     doc_md=__doc__,
     tags=["mlfleet", "sagemaker"],
-    # A number's limits are under allOf, since the trigger form would silently move a value to the nearest limit.
     params={
-        "config": Param(
+        "config": param(
             "training/digits.yaml",
-            type="string",
+            "Config",
+            "A CreateTrainingJob request: a YAML or JSON file in the include folder, or its text.",
             format="multiline",
-            title="Config",
-            description="A CreateTrainingJob request: a YAML or JSON file in the include folder, or its text.",
         ),
-        "fallback_instance_types": Param(
+        "fallback_instance_types": param(
             None,
-            type=["null", "array"],
-            items={"type": "string"},
-            title="Fallback instance types",
-            description="Instance types to try in turn when there is no capacity, one to a line.",
+            "Fallback instance types",
+            "Instance types to try in turn when there is no capacity, one to a line.",
+            type="array",
         ),
-        "timeout": Param(
+        "timeout": param(
             None,
-            type=["null", "number"],
-            exclusiveMinimum=0,
-            title="Timeout",
-            description="Seconds after which the job is stopped. Empty leaves that to its StoppingCondition.",
-        ),
-        "poll_interval": Param(
-            5,
+            "Timeout",
+            "Seconds after which the job is stopped. Empty leaves that to its StoppingCondition.",
             type="number",
-            allOf=[{"minimum": 1}],
-            title="Poll interval",
-            description="Seconds between looks at the job.",
+            exclusiveMinimum=0,
         ),
-        "aws_conn_id": Param(
-            "aws_default", type="string", title="AWS connection", description="The id of the connection."
-        ),
+        "poll_interval": param(5, "Poll interval", "Seconds between looks at the job.", type="number", minimum=1),
+        "aws_conn_id": param("aws_default", "AWS connection", "The id of the connection."),
     },
 )
 def train_once() -> None:

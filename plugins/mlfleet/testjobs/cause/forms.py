@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from airflow.sdk import BaseOperator, Param
 
+from mlfleet.core.airflow.params import param
 from mlfleet.testjobs.cause.operators import Planner
 from mlfleet.testjobs.cause.questions import plan_comparison, plan_search
 from mlfleet.testjobs.matrix.fields import MAX_JOBS, USUAL_MAX_JOBS
@@ -31,15 +32,9 @@ class Question:
     notify: Callable[..., BaseOperator] | None = None
 
 
-def _text(title: str, description: str) -> Param:
-    return Param(None, type=["string", "null"], title=title, description=description)
-
-
 def _budget(usual: str) -> Param:
     description = f"The most jobs for one test. By default {usual}."
-    # Under allOf, since the form would silently move a value to the nearest limit.
-    limits = [{"minimum": 1, "maximum": MAX_JOBS}]
-    return Param(None, type=["integer", "null"], allOf=limits, title="Budget", description=description)
+    return param(None, "Budget", description, type="integer", minimum=1, maximum=MAX_JOBS)
 
 
 def _comparison_params() -> dict[str, Param]:
@@ -48,13 +43,12 @@ def _comparison_params() -> dict[str, Param]:
 
 
 def _search_params() -> dict[str, Param]:
-    values = "The variable's values, one a line, from good to bad."
     return {
-        "test": _text("Test", "The name of the test to search with."),
-        "over": _text("Variable", "Leave it empty to search the images since the test's last good run."),
-        "values": Param([], type=["array", "null"], items={"type": "string"}, title="Values", description=values),
-        "metric": _text("Metric", "What to search by. By default the metric that fell, or else pass and fail."),
-        "image_tags": _text("Image tags", "Which of the registry's tags are builds, such as nightly-*."),
+        "test": param(None, "Test", "The name of the test to search with."),
+        "over": param(None, "Variable", "Leave it empty to search the images since the test's last good run."),
+        "values": param([], "Values", "The variable's values, one a line, from good to bad."),
+        "metric": param(None, "Metric", "What to search by. By default the metric that fell, or else pass and fail."),
+        "image_tags": param(None, "Image tags", "Which of the registry's tags are builds, such as nightly-*."),
         "max_jobs": _budget(f"the matrix's bisect.max_jobs, or {USUAL_MAX_JOBS}"),
     }
 

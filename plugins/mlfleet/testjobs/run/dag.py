@@ -11,6 +11,7 @@ from typing import Any
 from airflow.sdk import DAG, BaseOperator, CronTriggerTimetable, Param, TriggerRule, get_parsing_context, task_group
 
 from mlfleet.core.airflow import settings
+from mlfleet.core.airflow.params import param
 from mlfleet.core.aws.account import DEFAULT_CONN_ID
 from mlfleet.core.identity import fingerprint
 from mlfleet.dsort import DsortOperator
@@ -159,29 +160,19 @@ def _add_tasks(
 
 
 def _params(matrix: str) -> dict[str, Param]:
-    def names(title: str, description: str) -> Param:
-        return Param([], type=["array", "null"], items={"type": "string"}, title=title, description=description)
-
     return {
-        "tests": names("Tests", "The names of the tests to run, one a line. Leave it empty for all."),
-        "tags": names("Tags", "Run only the tests that have one of these tags."),
-        "matrix": Param(
-            matrix,
-            type="string",
-            minLength=1,
-            title="Matrix",
-            description="The file that lists the tests, from the include folder.",
-        ),
+        "tests": param([], "Tests", "The names of the tests to run, one a line. Leave it empty for all."),
+        "tags": param([], "Tags", "Run only the tests that have one of these tags."),
+        "matrix": param(matrix, "Matrix", "The file that lists the tests, from the include folder.", minLength=1),
         "variables": variables_param("Variables", "Other values for the matrix's variables"),
-        "supersede": Param(
-            None,
-            type=["string", "null"],
-            title="Supersede key",
-            description="This run ends older runs that have the same key, such as a pull request's number.",
+        "supersede": param(
+            None, "Supersede key", "This run ends older runs that have the same key, such as a pull request's number."
         ),
         # A switch has no third position, so the form would draw the default as off.
-        "record": Param(
+        "record": param(
             AUTO,
+            "Feed the baselines",
+            "Whether later runs are compared with this one. A run that keeps passes does so only on Yes.",
             type=["string", "null"],
             enum=[AUTO, "yes", "no"],
             values_display={
@@ -189,27 +180,19 @@ def _params(matrix: str) -> dict[str, Param]:
                 "yes": "Yes",
                 "no": "No",
             },
-            title="Feed the baselines",
-            description="Whether later runs are compared with this one. A run that keeps passes does so only on Yes.",
             **accepting(enum=[AUTO, "yes", "no", True, False, None]),
         ),
-        "time_limit": Param(
+        "time_limit": param(
             None,
-            type=["number", "null"],
+            "Time limit",
+            "Seconds after which the run ends itself and stops its jobs.",
+            type="number",
             exclusiveMinimum=0,
-            title="Time limit",
-            description="Seconds after which the run ends itself and stops its jobs.",
         ),
-        "again": Param(
+        "again": param(
             None,
-            type=["string", "null"],
-            title="Keep the passes of",
-            description="An earlier run's id. The tests that passed there, and have not changed, are not run again.",
+            "Keep the passes of",
+            "An earlier run's id. The tests that passed there, and have not changed, are not run again.",
         ),
-        "upload": Param(
-            None,
-            type=["integer", "null"],
-            title="Upload",
-            description="Leave this empty. mlfleet test --upload sets it.",
-        ),
+        "upload": param(None, "Upload", "Leave this empty. mlfleet test --upload sets it.", type="integer"),
     }

@@ -8,6 +8,7 @@ from airflow.sdk import Param
 
 from mlfleet.core import sealing
 from mlfleet.core.airflow import settings
+from mlfleet.core.airflow.params import param
 
 
 def accepting(**schema: Any) -> dict[str, Any]:
@@ -21,12 +22,5 @@ def variables_param(title: str, about: str) -> Param:
     """The form sends text, since its editor of objects would turn 1.10 into 1.1."""
     fernet_key = settings.fernet_key()
     key: dict[str, Any] = {sealing.KEY_IN_SCHEMA: sealing.public_key(fernet_key)} if fernet_key else {}
-    return Param(
-        None,
-        type=["string", "null"],
-        format="multiline",
-        title=title,
-        description=f'{about}, such as {{"tag": "1.10"}}.',
-        **accepting(type=["string", "object", "null"]),
-        **key,
-    )
+    accepted = accepting(type=["string", "object", "null"])
+    return param(None, title, f'{about}, such as {{"tag": "1.10"}}.', format="multiline", **accepted, **key)
