@@ -15,7 +15,7 @@ def program(name):
     return shutil.which(name, path=os.pathsep.join(map(str, folders))) or pytest.skip(f"{name} is not installed")
 
 
-def environment(name):
+def environment(name, holding="train"):
     """Return the folder of an environment that ``.ci/install-toolkits`` makes, or skip the test."""
     folder = ROOT / ".tools" / name
-    return folder if (folder / "bin/train").exists() else pytest.skip(f"{name} is not installed")
+    return folder if (folder / "bin" / holding).exists() else pytest.skip(f"{name} is not installed")

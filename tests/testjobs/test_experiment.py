@@ -10,6 +10,7 @@ from mlfleet.core.clients.shared import run_sync
 from mlfleet.pool.inventory import read_pool
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.upkeep import set_limit
+from mlfleet.sandbox.faults import Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase, SageMakerStandIn
 from mlfleet.testjobs.model import Order, Result
@@ -79,6 +80,15 @@ def test_a_retry_waits_for_no_other_test_and_a_clear_repeats_only_its_own(suite,
     assert steps(again) == [("first run", "test failed"), ("retry", "passed"), ("first run", "passed")]
     assert all(name in report.xcom["html"] for name in sagemaker.jobs)
     assert "Retry, before a clear (it failed, and has a retry left)" in report.xcom["html"]
+
+
+def test_no_call_follows_the_verdict_so_a_death_cannot_come_between_it_and_the_tasks_end(suite, sagemaker, aws):
+    sagemaker.planted += [CRASH, PASS]
+    suite.plan(quick({"name": "one", "retries": 1}))
+    train, concluded = suite.train(), []
+    note = Rule("s3.GetObject", times=math.inf, before=lambda _: concluded.append(train.xcom["memory"]["concluded"]))
+    aws.faults.add(note)
+    assert (train.start().wait().state, set(concluded)) == ("success", {False})
 
 
 def test_a_lost_job_is_relaunched_after_a_pause_and_only_twice(suite, sagemaker, clock):

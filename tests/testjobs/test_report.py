@@ -127,6 +127,12 @@ def test_a_report_that_shows_nothing_is_not_a_pass(xml):
         junit.read_cases(xml)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_host_that_skips_every_case_does_not_hide_one_that_ran_them(order):
+    reports = [b"<testsuite><testcase><skipped/></testcase></testsuite>", b"<testsuite><testcase/></testsuite>"]
+    assert junit.worst(reports[::order])[0] == reports[1]
+
+
 def test_a_report_too_deep_to_take_its_secrets_out_is_refused():
     with secrets.scope({"hunter22"}), pytest.raises(junit.Unusable, match="nested too deeply"):
         junit.worst([b"<testsuite>" * 5000 + b"<testcase/>" + b"</testsuite>" * 5000])

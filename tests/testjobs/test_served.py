@@ -12,7 +12,7 @@ from mlfleet.core.errors import WrongRequest
 from mlfleet.pool.inventory import list_pools
 from mlfleet.pool.model import PoolRef
 from mlfleet.pool.upkeep import set_limit
-from mlfleet.sandbox.faults import Rule
+from mlfleet.sandbox.faults import Fault, Rule
 from mlfleet.sandbox.processes import wait_until
 from mlfleet.sandbox.sagemaker import Phase, SageMakerStandIn
 from mlfleet.sandbox.sagemaker.hosted import GONE
@@ -218,3 +218,17 @@ def test_a_handler_in_a_subfolder_is_named_as_a_module():
     test = served(endpoint={"script": "digits/serve.py"}, script="digits/query.py", source=".")
     (planned,) = make_plan(quick(test | {"channels": {"model": "s3://own/m"}}), None, OWNER).tests
     assert planned.endpoint["Model"]["PrimaryContainer"]["Environment"]["SAGEMAKER_PROGRAM"] == "digits.serve.py"
+
+
+@pytest.mark.long
+def test_a_clear_after_a_mark_starts_no_job_against_the_deleted_endpoint(suite, sagemaker, aws):
+    aws.faults.inject(Fault.THROTTLE, "sagemaker.CreateTrainingJob", times=math.inf)
+    suite.plan(quick(served()))
+    train = suite.train(deferrable=True).start()
+    wait_until(lambda: aws.faults.count("sagemaker.CreateTrainingJob"), "the job's start")
+    train.mark("failed")
+    wait_until(lambda: not sagemaker.hosting.leftovers(), "the deletion")
+    aws.faults.clear()
+    assert suite.ended(train.clear()).state == "success"
+    used = [job.request["Environment"]["MLFLEET_ENDPOINT"] for job in sagemaker.jobs.values()]
+    assert (used, sagemaker.hosting.leftovers(), tickets()) == ([sagemaker.hosting.created[1].name], [], [])

@@ -123,7 +123,7 @@ def test_the_generic_toolkit_does_not_pass_for_torchrun(train):
 
 def test_the_runner_works_on_python_3_6_with_no_locale(tmp_path):
     (programs := tmp_path / "bin").mkdir()
-    (programs / "python3").symlink_to(program("python3.6"))
+    (programs / "python3").symlink_to(environment("python3.6", "python3.6") / "bin/python3.6")
     text = "import os, sys, time\nos.write(1, os.fsencode(sys.argv[2]) + b'\\n')\n"
     text += "def stuck(): time.sleep(600)\nstuck()"
     env = {"PATH": f"{programs}:{os.defpath}"}

@@ -72,7 +72,7 @@ class ServedMemory(SageMakerMemory):
     endpoint: EndpointMemory = EndpointMemory()
     stage: Stage = Stage.RESERVE
     endings: dict[Stage, PartEnding] = Field(default_factory=dict)
-    #: The endpoint no longer served when the job had ended.
+    #: The endpoint no longer served when the job was to start, or had ended.
     cut_off: bool = False
 
 
@@ -82,7 +82,7 @@ class ServedNotes(Notes):
 
 
 class ServedJobGoal(Goal[bool | None]):
-    """Run each ``Stage`` in turn. At ``Stage.CHECK`` the snapshot says whether the endpoint still serves."""
+    """Run each ``Stage`` in turn. Before and after the job, the snapshot says whether the endpoint serves."""
 
     memory: ServedMemory = ServedMemory()
     notes: ServedNotes = Field(default_factory=ServedNotes)
@@ -107,7 +107,10 @@ class ServedJobGoal(Goal[bool | None]):
         return stored.stage != self.memory.stage
 
     async def observe(self) -> bool | None:
-        if self.memory.stage is not Stage.CHECK:
+        memory = self.memory
+        # A mark deletes the endpoint, and a clear then goes on from the same stage.
+        about_to_start = memory.stage is Stage.RUN and not (memory.started_at or self._has_no_endpoint)
+        if not (about_to_start or memory.stage is Stage.CHECK):
             return None
         found = await hook.read(self._part(Stage.SERVE).place, Kind.ENDPOINT, self.memory.endpoint.name)
         return found is not None and cause_of(found) is None
@@ -117,6 +120,8 @@ class ServedJobGoal(Goal[bool | None]):
         if memory.stage is Stage.CHECK:
             checked = memory.but(stage=Stage.DELETE, cut_off=not snapshot)
             return Remember(f"Endpoint {memory.endpoint.name} is no longer needed", checked)
+        if snapshot is False:
+            return Remember(f"Endpoint {memory.endpoint.name} no longer serves", memory.but(cut_off=True))
         if memory.stage is Stage.ENDED:
             return Done(self.notes.status, {})
         return RunParts({memory.stage: Part(self._part(memory.stage))})
@@ -155,6 +160,11 @@ class ServedJobGoal(Goal[bool | None]):
             if error:
                 raise error
 
+    @property
+    def _has_no_endpoint(self) -> bool:
+        served = self.memory.endings.get(Stage.SERVE)
+        return self.memory.cut_off or bool(served and served.error)
+
     def _part(self, stage: Stage) -> Any:
         if stage not in self._parts:
             part = self._new_part(stage)
@@ -180,7 +190,7 @@ class ServedJobGoal(Goal[bool | None]):
         request["Environment"] = request.get("Environment", {}) | {ENDPOINT_VARIABLE: memory.endpoint.name}
         own = SageMakerMemory(**{name: getattr(memory, name) for name in SageMakerMemory.model_fields})
         changes = {"memory": own, "request": json.dumps(request), "holds_back": stage is Stage.RESERVE}
-        if served and served.error:  # With its deadline past, the job only gives back its ticket.
+        if self._has_no_endpoint:  # With its deadline past, the job only gives back its ticket.
             changes["terms"] = self.terms.but(deadline=utcnow())
         return self.job.model_copy(update=changes)
 

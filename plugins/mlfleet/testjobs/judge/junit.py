@@ -26,9 +26,9 @@ class Unusable(Exception):
 
 
 def worst(reports: Iterable[bytes]) -> tuple[bytes, list[JUnitCase]]:
-    """Of several hosts' reports, return the first that has a failure, or else the first, with its cases."""
+    """Return the first host's report that has a failure, or else the first in which a case ran, with its cases."""
     read = ((xml, read_cases(xml)) for xml in map(_without_secrets, reports))
-    return max(read, key=lambda each: any(case.failed for case in each[1]))
+    return max(read, key=lambda each: max((case.failed, case.status != "skipped") for case in each[1]))
 
 
 def _without_secrets(xml: bytes) -> bytes:

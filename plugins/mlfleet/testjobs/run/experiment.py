@@ -173,10 +173,7 @@ class ExperimentGoal(Goal[Snapshot]):
         if isinstance(snapshot, Wait | Remember):
             return snapshot
         if isinstance(snapshot, Result):
-            said = snapshot.verdict.capitalize() + " on retry" * snapshot.passed_on_retry
-            said = snapshot.answer.sentence if snapshot.answer else said
-            done = Done(said, snapshot.model_dump(mode="json"))  # A blocked test ends in a triggerer.
-            return done if memory.concluded else Remember(said, memory.but(concluded=True))
+            return Act.calling("The test needs no more jobs", self._conclude, snapshot)
         assert self._journal
         test, pause = self._test, timedelta(seconds=self.relaunch_pause * any(order.relaunches for order in snapshot))
         running = tuple(
@@ -185,6 +182,12 @@ class ExperimentGoal(Goal[Snapshot]):
         )
         reasons = (f"{_title(job)}: {job.order.why}" if job.order.why else _title(job) for job in running)
         return Remember("; ".join(reasons), memory.but(running=running, concluded=False))
+
+    async def _conclude(self, result: Result) -> Done:
+        """Nothing is read after this: a death then would make a clear repeat a test whose verdict nobody has seen."""
+        self.memory = self.memory.but(concluded=True)
+        said = result.answer.sentence if result.answer else result.verdict.capitalize()
+        return Done(said + " on retry" * result.passed_on_retry, result.model_dump(mode="json"))
 
     async def _finish(self, job: RunningJob) -> None:
         await self._insisting(lambda: self._record(job))
