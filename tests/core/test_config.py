@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs import arguments
-from mlfleet.core.inputs.config import UserModel, load, read, unknown_key, validate
+from mlfleet.core.inputs.config import UserModel, load, read, unknown_keys, validate
 
 
 class Item(UserModel):
@@ -127,7 +127,7 @@ def test_a_pattern_that_cannot_be_compiled_names_its_file(pattern):
 
 
 def test_a_key_that_only_shares_letters_is_not_suggested():
-    assert unknown_key("retries", ["metrics"]) == "unknown key 'retries'; the keys are metrics"
+    assert unknown_keys(["retries"], ["metrics"]) == "unknown key 'retries'; the keys are metrics"
 
 
 def test_a_source_is_a_mapping_inline_text_or_a_path_from_the_include_folder(tmp_path, monkeypatch):

@@ -6,7 +6,6 @@ from datetime import timedelta
 import pytest
 
 from mlfleet.ui import page
-from mlfleet.ui.viewer import task_address
 from tests.ui.samples import NOW, ago, fleet, owner, viewer
 
 MARKUP = "\"'><img src=x onerror=alert(1)>"
@@ -135,5 +134,5 @@ def test_a_janitor_that_only_reports_is_not_said_to_have_swept():
 
 
 def test_a_row_links_to_its_task():
-    assert task_address(owner("d", "t", 3, run_id="a/b+c#")) == "../dags/d/runs/a%2Fb%2Bc%23/tasks/t/mapped/3"
-    assert task_address(owner("d", "t", run_id="r")) == "../dags/d/runs/r/tasks/t"
+    assert owner("d", "t", 3, run_id="a/b+c#").page == "/dags/d/runs/a%2Fb%2Bc%23/tasks/t/mapped/3"
+    assert owner("d", "t", run_id="r").page == "/dags/d/runs/r/tasks/t"

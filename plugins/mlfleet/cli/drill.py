@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
@@ -13,18 +13,29 @@ from rich.table import Table
 from mlfleet.cli import slurm_demo
 from mlfleet.core.clock import monotonic
 from mlfleet.core.errors import WrongRequest
+from mlfleet.core.grouping import grouped
 from mlfleet.core.text import suggestion
 from mlfleet.sandbox.drills.catalogue import ALL_DRILLS, DRILLS, Subject
 from mlfleet.sandbox.drills.clusters.catalogue import Mishap
 from mlfleet.sandbox.drills.endpoints.catalogue import EndpointCase, EndpointMishap
 from mlfleet.sandbox.workspace import Workspace
 
-if TYPE_CHECKING:
-    from mlfleet.sandbox.drills.trial import Score
-
 _NAMES = [drill.name for drill in ALL_DRILLS]
 _CLUSTER_NAMES = [mishap.value for mishap in Mishap]
 _ENDPOINT_NAMES = [mishap.value for mishap in EndpointMishap]
+
+
+class _Row(NamedTuple):
+    cells: Sequence[object]
+    #: Empty for a total.
+    case: str = ""
+    passed: bool = True
+    problem: str = ""
+    #: The stock operator's failures are shown, and do not count.
+    stock: bool = False
+
+
+_Sheet = tuple[Sequence[str], list[_Row]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,22 +60,26 @@ def run(args: argparse.Namespace) -> int:
     for name in args.drills:
         if name not in known:
             raise WrongRequest(f"unknown drill {name!r}; {suggestion(name, known)}")
-    console = Console(markup=False, highlight=False)
+    console, began = Console(markup=False, highlight=False), monotonic()
     console.width = max(console.width, 130)
+    kinds = {"two_airflows": _drill_two_airflows, "clusters": _drill_clusters, "endpoints": _drill_endpoints}
+    drill = next((each for option, each in kinds.items() if getattr(args, option)), _drill_jobs)
     with Workspace(Path.cwd(), "drill") as workspace:
-        kinds = {"two_airflows": _drill_two_airflows, "clusters": _drill_clusters, "endpoints": _drill_endpoints}
-        drill = next((each for option, each in kinds.items() if getattr(args, option)), _drill_jobs)
-        problems, failed = drill(args, workspace.folder, console)
-    for dag_id, problem in problems.items():
-        if problem:
-            console.print(f"{dag_id} proved nothing: {problem}", soft_wrap=True)
+        folder = workspace.folder
+        headings, rows = drill(args, folder, lambda what: console.print(f"{monotonic() - began:4.0f} s  {what}"))
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row.cells), style="red" if not row.passed else "" if row.case else "bold")
+    console.print("", table, "", sep="\n")
+    for row in (row for row in rows if row.problem):
+        console.print(f"{row.case} proved nothing: {row.problem}", soft_wrap=True)
+    failed = [row.case for row in rows if not (row.passed or row.stock)]
     console.print(f"Failed: {', '.join(failed)}" if failed else "mlfleet passed every drill.", soft_wrap=True)
-    console.print(f"Logs: {workspace.folder / 'airflow' / ('' if args.two_airflows else 'logs')}", soft_wrap=True)
+    console.print(f"Logs: {folder / 'airflow' / ('' if args.two_airflows else 'logs')}", soft_wrap=True)
     return 1 if failed else 0
 
 
-def _drill_jobs(args: argparse.Namespace, folder: Path, console: Console) -> tuple[dict[str, str], list[str]]:
-    """Print the table. Return each case's problem, if it had one, and the cases that failed."""
+def _drill_jobs(args: argparse.Namespace, folder: Path, say: Callable[[str], None]) -> _Sheet:
     from mlfleet.sandbox.drills.conductor import conduct
 
     drills = [drill for drill in ALL_DRILLS if drill.name in args.drills] or (ALL_DRILLS if args.slurm else DRILLS)
@@ -72,71 +87,43 @@ def _drill_jobs(args: argparse.Namespace, folder: Path, console: Console) -> tup
     if on_slurm:
         slurm_demo.check_installed()
     wanted = {Subject.STOCK: args.compare_stock, Subject.SLURM: on_slurm}
-    subjects = [subject for subject in Subject if wanted.get(subject, True)]
-    scores = conduct(folder, drills, subjects, _timed(console))
-    console.print("", _table(scores, subjects), "", sep="\n")
-    failed = [score.case.dag_id for score in scores if score.case.subject is not Subject.STOCK and not score.passed]
-    return {score.case.dag_id: score.problem for score in scores}, failed
+    scores, rows = conduct(folder, drills, [subject for subject in Subject if wanted.get(subject, True)], say), []
+    for score in scores:
+        cells = (score.case.drill.name, score.case.subject, score.ended or "-", *score.counts)
+        rows.append(_Row(cells, score.case.dag_id, score.passed, score.problem, score.case.subject is Subject.STOCK))
+    for subject, counts in grouped((score.case.subject, score.counts) for score in scores).items():
+        rows.append(_Row(("total", subject, "", *map(sum, zip(*counts, strict=True)))))
+    counted = ("Duplicates", "Orphans", "Over-admissions", "False successes", "Healthy stopped")
+    return ("Drill", "Operator", "Task ended", *counted), rows
 
 
-def _drill_clusters(args: argparse.Namespace, folder: Path, console: Console) -> tuple[dict[str, str], list[str]]:
+def _drill_clusters(args: argparse.Namespace, folder: Path, say: Callable[[str], None]) -> _Sheet:
     from mlfleet.sandbox.drills.clusters.conductor import conduct
 
-    names = [name for name in _CLUSTER_NAMES if name in (args.drills or _CLUSTER_NAMES)]
-    trials = conduct(folder, names, _timed(console))
-    counted = ("Twins", "Orphans", "Excess", "Harmed", "False successes")
-    table = Table("Drill", "Operator", "Task ended", *counted, box=None, pad_edge=False)
-    for trial in trials:
-        row = (trial.mishap, trial.scene.case.scaling, trial.ended, *map(str, trial.counts))
-        table.add_row(*row, style="" if trial.passed else "red")
-    console.print("", table, "", sep="\n")
-    failed = [trial.scene.case.dag_id for trial in trials if not trial.passed]
-    return {trial.scene.case.dag_id: trial.problem for trial in trials}, failed
+    rows = []
+    for trial in conduct(folder, [name for name in _CLUSTER_NAMES if name in (args.drills or _CLUSTER_NAMES)], say):
+        cells = (trial.mishap, trial.scene.case.scaling, trial.ended, *trial.counts)
+        rows.append(_Row(cells, trial.scene.case.dag_id, trial.passed, trial.problem))
+    return ("Drill", "Operator", "Task ended", "Twins", "Orphans", "Excess", "Harmed", "False successes"), rows
 
 
-def _drill_two_airflows(_: argparse.Namespace, folder: Path, console: Console) -> tuple[dict[str, str], list[str]]:
+def _drill_two_airflows(_: argparse.Namespace, folder: Path, say: Callable[[str], None]) -> _Sheet:
     from mlfleet.sandbox.drills.two_airflows import KINDS, conduct
 
-    sides = conduct(folder, _timed(console))
-    made = (f"{kind.title()}s" for kind in KINDS)
-    table = Table("Airflow", *made, "Harmed", "Left behind", "Failed sweeps", box=None, pad_edge=False)
-    for side in sides:
-        counts = [sum(kind == each for kind, _ in side.made) for each in KINDS]
-        counts += [len(side.harmed), len(side.left), side.failed_runs]
-        table.add_row(side.name, *map(str, counts), style="" if side.passed else "red")
-    console.print("", table, "", sep="\n")
-    return {}, [side.name for side in sides if not side.passed]
+    rows = []
+    for side in conduct(folder, say):
+        made = [sum(kind == each for kind, _ in side.made) for each in KINDS]
+        cells = (side.name, *made, len(side.harmed), len(side.left), side.failed_runs)
+        rows.append(_Row(cells, side.name, side.passed))
+    return ("Airflow", *(f"{kind.title()}s" for kind in KINDS), "Harmed", "Left behind", "Failed sweeps"), rows
 
 
-def _drill_endpoints(args: argparse.Namespace, folder: Path, console: Console) -> tuple[dict[str, str], list[str]]:
+def _drill_endpoints(args: argparse.Namespace, folder: Path, say: Callable[[str], None]) -> _Sheet:
     from mlfleet.sandbox.drills.endpoints.conductor import conduct
 
-    mishaps = [mishap for mishap in EndpointMishap if mishap in (args.drills or _ENDPOINT_NAMES)]
-    cases = [EndpointCase(mishap, stock) for mishap in mishaps for stock in (False, True)]
-    trials = conduct(folder, cases, _timed(console))
+    mishaps, rows = [mishap for mishap in EndpointMishap if mishap in (args.drills or _ENDPOINT_NAMES)], []
+    for trial in conduct(folder, [EndpointCase(mishap, stock) for mishap in mishaps for stock in (False, True)], say):
+        cells = (trial.case.mishap, trial.case.operator, trial.after_the_run, *trial.at_the_end)
+        rows.append(_Row(cells, trial.case.dag_id, trial.passed, trial.problem, trial.case.stock))
     counted = ("Left before the janitor", "Endpoints left", "Configs left", "Models left", "Tickets left")
-    table = Table("Drill", "Operator", *counted, box=None, pad_edge=False)
-    for trial in trials:
-        row = (trial.case.mishap, trial.case.operator, *map(str, (trial.after_the_run, *trial.at_the_end)))
-        table.add_row(*row, style="" if trial.passed else "red")
-    console.print("", table, "", sep="\n")
-    failed = [trial.case.dag_id for trial in trials if not (trial.passed or trial.case.stock)]
-    return {trial.case.dag_id: trial.problem for trial in trials}, failed
-
-
-def _timed(console: Console) -> Callable[[str], None]:
-    """Return a function that prints a step with its time."""
-    began = monotonic()
-    return lambda what: console.print(f"{monotonic() - began:4.0f} s  {what}")
-
-
-def _table(scores: list[Score], subjects: list[Subject]) -> Table:
-    counted = ("Duplicates", "Orphans", "Over-admissions", "False successes", "Healthy stopped")
-    table = Table("Drill", "Operator", "Task ended", *counted, box=None, pad_edge=False)
-    for score in scores:
-        row = (score.case.drill.name, score.case.subject, score.ended or "-", *map(str, score.counts))
-        table.add_row(*row, style="" if score.passed else "red")
-    for subject in (each for each in subjects if any(score.case.subject is each for score in scores)):
-        totals = zip(*(score.counts for score in scores if score.case.subject is subject), strict=True)
-        table.add_row("total", subject, "", *(str(sum(counts)) for counts in totals), style="bold")
-    return table
+    return ("Drill", "Operator", *counted), rows

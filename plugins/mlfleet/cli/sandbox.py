@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import signal
 import socket
-import subprocess
-import sys
-from collections.abc import Mapping
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
 
 from mlfleet.core.errors import WrongRequest
+from mlfleet.sandbox.airflow_home import store_connections
 from mlfleet.sandbox.server import HOST, StandIn
 from mlfleet.sandbox.workspace import Workspace
 
@@ -31,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     with Workspace(Path.cwd(), "services") as workspace:
         connections = workspace.start_sandbox(fleets=True).connections()
         try:
-            _register(connections, airflow_environment)
+            store_connections(connections, airflow_environment)
             (workspace.folder / "ready").touch()
             print(f"These connections now lead to the sandbox: {', '.join(connections)}. Ctrl-C ends it.", flush=True)
             while True:
@@ -48,17 +44,3 @@ def _checked(host: str) -> str:
     if address.is_unspecified or not address.is_private:
         raise WrongRequest(f"--host: the sandbox runs the scripts that it is sent, so {address} is too open for it")
     return host
-
-
-def _register(connections: Mapping[str, Any], environment: Mapping[str, str]) -> None:
-    # In a process of its own, since this one has been cut off from the user's Airflow.
-    done = subprocess.run(
-        [sys.executable, "-m", "mlfleet.sandbox.register"],
-        input=json.dumps(connections),
-        env=environment,
-        text=True,
-        capture_output=True,
-        check=False,
-    )
-    if done.returncode:
-        raise WrongRequest(done.stderr.strip().rpartition("\n")[2])

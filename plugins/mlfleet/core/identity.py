@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from enum import Enum, auto
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote, urlencode
 
 from mlfleet.core.frozen import Frozen
 
@@ -53,6 +53,17 @@ class Owner(Frozen):
     def run_key(self) -> str:
         """Eight hex digits that stand for its DAG run."""
         return fingerprint([self.home, self.dag_id, self.run_id], 8)
+
+    @property
+    def page(self) -> str:
+        """Its page, below Airflow's address."""
+        dag, run, task = (quote(part, safe="") for part in (self.dag_id, self.run_id, self.task_id))
+        return f"/dags/{dag}/runs/{run}/tasks/{task}" + (f"/mapped/{self.map_index}" if self.map_index >= 0 else "")
+
+    @property
+    def report_page(self) -> str:
+        """The page of the report that it wrote, below the Fleet page."""
+        return "report?" + urlencode(self.model_dump(include={"dag_id", "run_id", "task_id"}))
 
 
 class Whose(Enum):

@@ -23,6 +23,16 @@ def first_few(names: Sequence[str], limit: int) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
+def duration(seconds: float | None, unknown: str = "unknown") -> str:
+    """Return a length of time in its two largest units. Days begin at 48 hours."""
+    if seconds is None:
+        return unknown
+    minutes, rest = divmod(max(round(seconds), 0), 60)
+    parts = [(minutes // 60, "h"), (minutes % 60, "min")] if minutes >= 60 else [(minutes, "min"), (rest, "s")]
+    parts = [(minutes // 1440, "d"), (minutes // 60 % 24, "h")] if minutes >= 48 * 60 else parts
+    return " ".join(f"{count} {unit}" for count, unit in parts if count) or "0 s"
+
+
 def suggestion(name: str, known: Collection[str]) -> str:
     """Return the end of a message about an unknown name: the nearest known one, or else the choices."""
     if nearest := difflib.get_close_matches(name[:100], known, n=1):

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
@@ -22,6 +23,7 @@ from mlfleet.sagemaker.schema import fit_request, is_instance_type
 
 MAX_TAGS = 50
 MAX_FALLBACKS = 10
+MAX_UPLOAD_BYTES = 5 << 30
 LEGAL_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 #: What ``job_name`` makes.
 OUR_NAME = re.compile(r".+-[0-9a-f]{16}-\d+")
@@ -47,6 +49,19 @@ class Upload(config.UserModel):
 class S3Operations(config.UserModel):
     buckets: tuple[NewBucket, ...] = Field(default=(), alias="S3CreateBucket")
     uploads: tuple[Upload, ...] = Field(default=(), alias="S3Upload")
+
+    def sources(self) -> list[Path]:
+        """Return the file or folder of each upload, once it is sure that all can be uploaded."""
+        paths = [config.resolve(upload.path) for upload in self.uploads]
+        for number, (upload, path) in enumerate(zip(self.uploads, paths, strict=True)):
+            field = f"S3Operations.S3Upload[{number}].Path"
+            if not path.exists():
+                raise WrongRequest(f"{field}: there is no {path} on this machine")
+            if path.is_dir() and not upload.tar:
+                raise WrongRequest(f"{field}: {path} is a folder; set Tar to true, or name a file")
+            if path.stat().st_size > MAX_UPLOAD_BYTES:
+                raise WrongRequest(f"{field}: {path} is over the limit of 5 GiB; upload it in a task of its own")
+        return paths
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from botocore.model import ServiceModel
 from mlfleet.core.aws.models import loader_with
 from mlfleet.core.errors import WrongRequest
 from mlfleet.core.inputs.arguments import flag
-from mlfleet.core.inputs.config import unknown_key
+from mlfleet.core.inputs.config import unknown_keys
 
 _INSTANCE_TYPE = re.compile(r"ml\.[a-z0-9-]+\.[a-z0-9-]+")
 _S3_URI = re.compile(r"(s3|https)://[^/\s]+(/.*)?")
@@ -57,7 +57,7 @@ class _Fitter:
         fitted = {}
         for key, item in value.items():
             if key not in shape.members:
-                self.problems.append(f"{path}: " * bool(path) + unknown_key(str(key), shape.members))
+                self.problems.append(f"{path}: " * bool(path) + unknown_keys([key], shape.members))
             elif item is not None and (item != "" or (key in shape.required_members and key == "Value")):
                 fitted[key] = self.fit(item, shape.members[key], prefix + key)
         missing = [key for key in shape.required_members if key not in fitted]

@@ -13,13 +13,11 @@ from mlfleet.core.aws.account import Aws, AwsRefusal
 from mlfleet.core.aws.s3 import S3Address
 from mlfleet.core.errors import TryAgain, WrongRequest, prefixed
 from mlfleet.core.identity import Owner
-from mlfleet.core.inputs import config
 from mlfleet.core.inputs.archive import pack
 from mlfleet.core.reconcile.goal import task_log
 from mlfleet.sagemaker.api import first, s3_addresses
-from mlfleet.sagemaker.request import S3Operations, Upload
+from mlfleet.sagemaker.request import MAX_UPLOAD_BYTES, S3Operations, Upload
 
-_MAX_UPLOAD_BYTES = 5 << 30
 #: S3 refuses these as a location constraint.
 _UNNAMED_REGIONS = ("us-east-1", "aws-global")
 #: The metadata by which an uploaded object says which Airflow may replace it.
@@ -36,9 +34,8 @@ async def stage(
     owner: Owner,
 ) -> str:
     """Check everything, then upload. Return the role's ARN. Safe to repeat. The paths are as in ``Api``."""
-    files = [
-        _local_path(upload, f"{origin}: S3Operations.S3Upload[{n}]") for n, upload in enumerate(operations.uploads)
-    ]
+    with prefixed(f"{origin}: "):
+        files = operations.sources()
     role = await _role_arn(aws, first(request, role_path, ""), f"{origin}: {role_path}")
     coming = [f"s3://{upload.bucket}/{upload.key}" for upload in operations.uploads]
     for field, uri in s3_addresses(request, *input_paths).items():
@@ -50,17 +47,6 @@ async def stage(
         with prefixed(f"{origin}: S3Operations.S3Upload[{number}].Key: "):
             await _upload(aws, upload, path, owner.installation or owner.home)
     return role
-
-
-def _local_path(upload: Upload, field: str) -> Path:
-    path = config.resolve(upload.path)
-    if not path.exists():
-        raise WrongRequest(f"{field}.Path: there is no {path} on this worker")
-    if path.is_dir() and not upload.tar:
-        raise WrongRequest(f"{field}.Path: {path} is a folder; set Tar to true, or name a file")
-    if path.stat().st_size > _MAX_UPLOAD_BYTES:
-        raise WrongRequest(f"{field}.Path: {path} is over the limit of 5 GiB; upload it in a task of its own")
-    return path
 
 
 async def _role_arn(aws: Aws, role: str, field: str) -> str:
@@ -103,7 +89,7 @@ async def _upload(aws: Aws, upload: Upload, path: Path, uploader: str) -> None:
     task_log.info("Uploading %s to s3://%s/%s", path, upload.bucket, upload.key)
     with tempfile.TemporaryFile() if upload.tar else path.open("rb") as body:
         if upload.tar:
-            await asyncio.to_thread(pack, path, body, limit=_MAX_UPLOAD_BYTES)
+            await asyncio.to_thread(pack, path, body, limit=MAX_UPLOAD_BYTES)
             body.seek(0)
         where = {"Bucket": upload.bucket, "Key": upload.key}
         if (condition := {} if upload.tar else await _condition(aws, where, body, uploader)) is None:

@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mlfleet.core.errors import WrongRequest
-from mlfleet.core.inputs import config
 from mlfleet.core.registry.systems import AWS_MODULES, AwsPlace, Extra, LoadedFiles, Probe, System, UserFile
 from mlfleet.sagemaker.api import APIS, Api
 
@@ -26,20 +24,15 @@ class Region(AwsPlace):
 def _load(api: Api, path: Path) -> tuple[Any, str]:
     from mlfleet.sagemaker.request import load_config
 
-    return _with_its_uploads(load_config(path, api)), f"A {api.noun}"
+    (loaded := load_config(path, api)).s3_operations.sources()
+    return loaded, f"A {api.noun}"
 
 
 def _load_endpoint(path: Path) -> tuple[Any, str]:
     from mlfleet.sagemaker.endpoints.request import load_config
 
-    return _with_its_uploads(load_config(path)), "An endpoint"
-
-
-def _with_its_uploads(loaded: Any) -> Any:
-    for number, upload in enumerate(loaded.s3_operations.uploads):
-        if not (source := config.resolve(upload.path)).exists():
-            raise WrongRequest(f"S3Operations.S3Upload[{number}].Path: there is no {source}; correct the path")
-    return loaded
+    (loaded := load_config(path)).s3_operations.sources()
+    return loaded, "An endpoint"
 
 
 def _probes(loaded: LoadedFiles) -> Iterator[Probe]:

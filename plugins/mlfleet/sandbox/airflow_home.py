@@ -14,6 +14,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from mlfleet.core.errors import WrongRequest
 from mlfleet.sandbox.environment import connection_variables, offline
 from mlfleet.sandbox.server import HOST, free_port
 
@@ -108,12 +109,13 @@ class AirflowHome:
                 counted = schema.replace(_PLAIN_KEY, "PRIMARY KEY (id AUTOINCREMENT)")
                 database.executescript(f"BEGIN; DROP TABLE trigger; {counted}; COMMIT")
 
-    def store(self, connections: Mapping[str, Mapping[str, Any]]) -> None:
-        """Put connections in the database, where the UI shows and edits them."""
-        command, given = [sys.executable, "-m", "mlfleet.sandbox.register"], json.dumps(connections)
-        done = subprocess.run(command, env=self.env, input=given, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise RuntimeError(f"The sandbox's connections could not be stored:\n{done.stderr[-4000:]}")
+
+def store_connections(connections: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+    """Put connections in an Airflow's database, from a process of its own, since this one is cut off from Airflow."""
+    command, given = [sys.executable, "-m", "mlfleet.sandbox.register"], json.dumps(connections)
+    done = subprocess.run(command, env=environment, input=given, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise WrongRequest(done.stderr.strip().rpartition("\n")[2])
 
 
 def _path_with_this_python() -> str:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Self
 from mlfleet import project
 from mlfleet.core.errors import FleetError, WrongRequest
 from mlfleet.sandbox import shared_tables
-from mlfleet.sandbox.airflow_home import AirflowHome
+from mlfleet.sandbox.airflow_home import AirflowHome, store_connections
 from mlfleet.sandbox.airflow_main import collect_garbage_rarely
 from mlfleet.sandbox.environment import offline
 from mlfleet.sandbox.live import LiveAirflow
@@ -109,7 +109,7 @@ class Workspace:
         self._stack.callback(airflow.stop, grace=0)
         airflow.home.migrate()
         if editable:
-            airflow.home.store(connections)
+            store_connections(connections, airflow.home.env)
             shared_tables.copy_database(airflow.home.folder, self.folder / "commands")
         airflow.start()
         return airflow

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 from urllib.parse import quote
+
+from pydantic import BaseModel
 
 from mlfleet.core.aws.account import Aws, AwsRefusal
 from mlfleet.core.aws.console import console_of
@@ -15,6 +17,7 @@ from mlfleet.core.errors import WrongRequest
 #: The longest that S3 allows. Temporary credentials end a link sooner.
 _LINK_SECONDS = 7 * 86400
 _KEYS_PER_DELETE = 1000
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 def address(uri: str) -> dict[str, str]:
@@ -41,6 +44,15 @@ async def put(aws: Aws, uri: str, body: bytes | IO[bytes], content_type: str) ->
 
 async def get(aws: Aws, uri: str) -> bytes:
     return bytes((await aws.call("s3", "GetObject", address(uri)))["Body"])
+
+
+async def load(aws: Aws, uri: str, blank: ModelT, remedy: str) -> ModelT:
+    """Return a model that was stored as JSON, or ``blank`` if there is no such object."""
+    stored = await aws.call("s3", "GetObject", address(uri), excused="NoSuchKey")
+    try:
+        return blank.model_validate_json(stored["Body"]) if stored else blank
+    except ValueError:
+        raise WrongRequest(f"{uri} is damaged or from a newer mlfleet; {remedy}") from None
 
 
 async def size(aws: Aws, uri: str) -> int | None:

@@ -98,10 +98,9 @@ def _recorded_report(histories: Cache, dag_id: str, run_id: str) -> tuple[Owner 
     here = installation.stored()
     for reading in histories.readings(settled=True):
         for run in (*reading.value.runs, *reading.value.unrecorded) if reading.value else ():
-            if (run.report.dag_id, run.report.run_id) == (dag_id, run_id) and here.whose(
-                run.report
-            ) is not Whose.FOREIGN:
-                return run.report, run.report_uri or ""
+            wrote = run.report
+            if (wrote.dag_id, wrote.run_id) == (dag_id, run_id) and here.whose(wrote) is not Whose.FOREIGN:
+                return wrote, run.report_uri or ""
     return None, ""
 
 

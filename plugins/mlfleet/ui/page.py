@@ -7,17 +7,16 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib import import_module, resources
 from typing import Any
-from urllib.parse import urlencode
 
 from jinja2 import ChoiceLoader, Environment, FunctionLoader, PackageLoader, StrictUndefined
 
 from mlfleet.core.grouping import grouped
-from mlfleet.core.identity import Owner
 from mlfleet.core.registry import systems
 from mlfleet.core.registry.systems import Panel
+from mlfleet.core.text import duration
 from mlfleet.ui import panels
 from mlfleet.ui.cache import CachedRead
-from mlfleet.ui.viewer import Viewer, task_address
+from mlfleet.ui.viewer import Viewer
 
 JANITOR_DAG = "fleet_janitor"
 
@@ -63,26 +62,8 @@ def context(viewer: Viewer, now: datetime, names: Mapping[Any, str]) -> dict[str
     return given | {"ui": environment().get_template("parts.html").make_module(given)}
 
 
-def duration(seconds: float | None) -> str:
-    """Return an age to the precision that a glance needs."""
-    if seconds is None:
-        return "\N{EN DASH}"
-    minutes = int(seconds // 60)
-    if minutes >= 48 * 60:
-        return f"{minutes // 1440} d"
-    if minutes >= 10 * 60:
-        return f"{minutes // 60} h"
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60:02} min"
-    return f"{minutes} min" if minutes else f"{int(seconds)} s"
-
-
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _report_address(owner: Owner) -> str:
-    return "report?" + urlencode(owner.model_dump(include={"dag_id", "run_id", "task_id"}))
 
 
 def _panel_template(package: str) -> str:
@@ -100,12 +81,10 @@ def environment() -> Environment:
         auto_reload=False,
     )
     made.filters |= {
-        "duration": duration,
+        "duration": functools.partial(duration, unknown="\N{EN DASH}"),
         "hours": "{:,.2f}".format,
         "number": "{:,}".format,
         "counted": _counted,
-        "task_address": task_address,
-        "report_address": _report_address,
     }
     made.globals |= {"panels": panels, "JANITOR_DAG": JANITOR_DAG}
     return made

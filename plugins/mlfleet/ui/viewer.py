@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
-from urllib.parse import quote
 
 from mlfleet.core.identity import Installation, Owner, Whose
 
@@ -48,9 +47,3 @@ class Viewer:
         foldable, unfolded = len(rows) > at_first + 1, key in self.unfolded
         shown = rows[: at_first if foldable and not unfolded else _MAX_UNFOLDED]
         return Listing(key, shown, len(rows), foldable, unfolded)
-
-
-def task_address(owner: Owner) -> str:
-    """Return a task's page, relative to ours."""
-    dag, run, task = (quote(part, safe="") for part in (owner.dag_id, owner.run_id, owner.task_id))
-    return f"../dags/{dag}/runs/{run}/tasks/{task}" + (f"/mapped/{owner.map_index}" if owner.map_index >= 0 else "")

@@ -132,10 +132,6 @@ def task_states(dag_id: str, run_id: str, task_ids: Collection[str], map_index: 
     return dict(states.get(run_id, {}))
 
 
-def state_key(task_id: str, map_index: int) -> str:
-    return task_id if map_index < 0 else f"{task_id}_{map_index}"
-
-
 def count_runs(dag_id: str, states: list[str], run_ids: list[str] | None = None) -> int:
     return task_runner.RuntimeTaskInstance.get_dr_count(dag_id=dag_id, run_ids=run_ids, states=states)
 

@@ -94,7 +94,7 @@ async def task_state(task: Owner, *, missing: str | None = None) -> str | None:
 
 
 def state_key(owner: Owner) -> str:
-    return internals.state_key(owner.task_id, owner.map_index)
+    return owner.task_id if owner.map_index < 0 else f"{owner.task_id}_{owner.map_index}"
 
 
 async def skip_tasks(tasks: Collection[tuple[str, int]]) -> None:

@@ -53,10 +53,6 @@ class UserModel(Frozen):
 _NUMBERS = (int, float, int | None, float | None)
 
 
-def unknown_key(key: str, known: Iterable[str]) -> str:
-    return unknown_keys([key], known)
-
-
 def unknown_keys(keys: Iterable[object], known: Iterable[str]) -> str:
     """Suggest the nearest key for each typo, and list the keys once for the rest."""
     by_lower = {name.lower(): name for name in known}

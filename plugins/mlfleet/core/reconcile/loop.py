@@ -71,10 +71,7 @@ class Loop:
     async def run(self, *, leave_to_wait: bool = False) -> Exit:
         """Run until there is a verdict, a worker is needed or, if asked, there is only waiting to do."""
         self._leaves_to_wait = leave_to_wait
-        return await self._run()
-
-    async def _run(self) -> Exit:
-        has_side_work = type(self.goal).accompany is not Goal.accompany and not self._leaves_to_wait
+        has_side_work = type(self.goal).accompany is not Goal.accompany and not leave_to_wait
         side_work = asyncio.create_task(self._accompany()) if has_side_work else None
         try:
             while isinstance(step := await self._advance(), Wait) and not self._leaves_to_wait:
@@ -192,7 +189,7 @@ class Loop:
     async def _run_as_part(self) -> Exit:
         """An error that would end a task's try ends only the part, once its work is withdrawn."""
         try:
-            return await self._run()
+            return await self.run(leave_to_wait=self._leaves_to_wait)
         except FleetError as error:
             if isinstance(error, CannotSee | TryAgain) or not await self.cancel(str(error), patience=0):
                 raise

@@ -101,40 +101,37 @@ class _Reconciling(_Task):
 
     def _visit(self, context: Context, work: Callable[[Try], Exit]) -> Any:
         with secrets.scope(set(self._secrets_in_arguments())):
-            return self._try_to(context, work)
-
-    def _try_to(self, context: Context, work: Callable[[Try], Exit]) -> Any:
-        self._try = current = Try(context, self)
-        step = None
-        try:
-            step = work(current)
-            if isinstance(step, Fail):
-                raise step.error
-            if isinstance(step, Done):
-                result = self.deliver(step.result, context)
-                self._share(result, context)
-                current.succeed()
-                return result
-        except KeyboardInterrupt:
-            fail_the_test_command()
-            raise
-        except AirflowSkipException:
-            raise
-        except Exception as error:
-            current.fail(error, verdict=isinstance(step, Fail))
-            final = self._for_airflow(error)
-            if not isinstance(final, AirflowSkipException):
+            self._try = current = Try(context, self)
+            step = None
+            try:
+                step = work(current)
+                if isinstance(step, Fail):
+                    raise step.error
+                if isinstance(step, Done):
+                    result = self.deliver(step.result, context)
+                    self._share(result, context)
+                    current.succeed()
+                    return result
+            except KeyboardInterrupt:
                 fail_the_test_command()
-            if isinstance(error, FleetError):
-                internals.log_without_stack(final)
-            else:
-                for value in secrets.known():  # Airflow is about to log an error that nothing has vetted.
-                    internals.mask_secret(value)
-            if final is error:
                 raise
-            raise final from error
-        assert current.goal
-        raise self._pause(current.goal)
+            except AirflowSkipException:
+                raise
+            except Exception as error:
+                current.fail(error, verdict=isinstance(step, Fail))
+                final = self._for_airflow(error)
+                if not isinstance(final, AirflowSkipException):
+                    fail_the_test_command()
+                if isinstance(error, FleetError):
+                    internals.log_without_stack(final)
+                else:
+                    for value in secrets.known():  # Airflow is about to log an error that nothing has vetted.
+                        internals.mask_secret(value)
+                if final is error:
+                    raise
+                raise final from error
+            assert current.goal
+            raise self._pause(current.goal)
 
     def _share(self, result: Any, context: Context) -> None:
         if self.output_key is None or not isinstance(result, Mapping):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mlfleet.core.errors import WrongRequest
-from mlfleet.core.inputs.config import unknown_key
+from mlfleet.core.inputs.config import unknown_keys
 from mlfleet.slurm.jobs.request import Options
 
 _MEBIBYTES = {"K": 1 / 1024, "": 1, "M": 1, "G": 1024, "T": 1024**2}
@@ -105,7 +105,7 @@ def job_description(options: Options) -> dict[str, Any]:
 
 def _convert(name: str, value: str | bool) -> tuple[str, Any]:
     if name not in _FIELDS and name not in _FLAGS:
-        hint = unknown_key(name, sorted({*_FIELDS, *_FLAGS}))
+        hint = unknown_keys([name], sorted({*_FIELDS, *_FLAGS}))
         raise WrongRequest(f"options: over REST, {hint} The transports local and ssh take all of sbatch's options")
     if name not in (_FLAGS if value is True else _FIELDS):
         raise WrongRequest(f"options: {name}: {'give it a value' if value is True else 'it is a flag; give true'}")

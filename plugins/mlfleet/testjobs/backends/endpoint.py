@@ -7,7 +7,7 @@ from copy import deepcopy
 from typing import Any
 
 from mlfleet.core.errors import WrongRequest, prefixed
-from mlfleet.core.inputs.config import unknown_key
+from mlfleet.core.inputs.config import unknown_keys
 from mlfleet.sagemaker.endpoints.request import load_config
 from mlfleet.sagemaker.request import fallback_types
 from mlfleet.testjobs.backends import JobFiles, extended
@@ -37,7 +37,7 @@ def endpoint_request(test: Cell, job: Mapping[str, Any], files: JobFiles) -> dic
         "EndpointConfig": tags,
     }
     for key in sorted(endpoint.config.keys() - parts.keys()):
-        raise WrongRequest(f"endpoint.config: {unknown_key(key, parts)}")
+        raise WrongRequest(f"endpoint.config: {unknown_keys([key], parts)}")
     parts = extended(parts, endpoint.config, "endpoint.config")
     if not all(isinstance(part, Mapping) for part in parts.values()):
         raise WrongRequest("endpoint.config: write 'key: value' pairs under each part")

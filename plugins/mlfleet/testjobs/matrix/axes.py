@@ -145,7 +145,7 @@ def _check_rule(rule: Mapping[str, list[str]], axes: Mapping[str, Collection[str
         raise WrongRequest(f"{where}: give values of the test's axes, such as {{framework: jax}}")
     for name, values in rule.items():
         if name not in axes:
-            raise WrongRequest(f"{where}: {config.unknown_key(name, axes)}")
+            raise WrongRequest(f"{where}: {config.unknown_keys([name], axes)}")
         if unknown := [value for value in values if value not in axes[name]]:
             some = ", ".join(itertools.islice(axes[name], 20))
             raise WrongRequest(f"{where}.{name}: the axis has no value {min(unknown)[:100]!r}; it has {some}")

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from urllib.parse import urlencode
 
 from airflow.sdk import Context, conf
 
@@ -137,8 +136,7 @@ def _emit_metrics(tests: Sequence[news.Judged], *, dag_id: str, artifacts: str) 
 def report_page(report: Owner) -> str:
     """Return where Airflow shows a task's report, to those who log in. With no ``[api] base_url`` it is only a path."""
     base = str(conf.get("api", "base_url", fallback="") or "").rstrip("/")
-    query = urlencode(report.model_dump(include={"dag_id", "run_id", "task_id"}))
-    return f"{base}/mlfleet/report?{query}"
+    return f"{base}/mlfleet/{report.report_page}"
 
 
 def _link(report: Owner, result: Mapping[str, Any]) -> str:
@@ -153,7 +151,7 @@ async def _tell(aws: Aws, folder: str, owner: str, conn_id: str, tidings: _Tidin
         address = destination.url(privacy=True).partition("?")[0]
         seen[address] += 1
         uri = s3.join(folder, "told", f"{fingerprint([owner, conn_id, address, seen[address]])}.json")
-        before = await _read_told(aws, uri)
+        before = await s3.load(aws, uri, news.Told(), "delete it to start afresh")
         message, after = tidings(owner, before, destination.body_maxlen)
         if message:
             if not await asyncio.to_thread(_send, destination, message):
@@ -190,11 +188,3 @@ def _send(destination: Any, message: news.Message) -> bool:
 
     sender = Apprise(destination)
     return bool(sender.notify(message.body, message.title, message.severity, body_format=NotifyFormat.TEXT))
-
-
-async def _read_told(aws: Aws, uri: str) -> news.Told:
-    stored = await aws.call("s3", "GetObject", s3.address(uri), excused="NoSuchKey")
-    try:
-        return news.Told.model_validate_json(stored["Body"]) if stored else news.Told()
-    except ValueError:
-        raise WrongRequest(f"{uri} is damaged or from a newer mlfleet; delete it to start afresh") from None

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from mlfleet.core.grouping import grouped
 from mlfleet.core.identity import Owner
+from mlfleet.core.text import duration
 from mlfleet.testjobs.history.series import Series
 from mlfleet.testjobs.model import MetricReading, Result, RunSettings, Verdict
 from mlfleet.testjobs.publish import charts
@@ -162,14 +163,6 @@ def _stretches(result: Result) -> Iterator[tuple[str, datetime, datetime]]:
         since = None  # Only the first job's wait in the queue is drawn.
     # The times come from three clocks, so a short stretch can come out backwards.
     return ((kind, start, max(start, end)) for kind, start, end in found if start and end)
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "unknown"
-    minutes, rest = divmod(round(seconds), 60)
-    parts = [(minutes // 60, "h"), (minutes % 60, "min")] if minutes >= 60 else [(minutes, "min"), (rest, "s")]
-    return " ".join(f"{count} {unit}" for count, unit in parts if count) or "0 s"
 
 
 def amount(value: float | None, missing: int = 0) -> str:

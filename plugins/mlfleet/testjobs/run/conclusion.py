@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
-from urllib.parse import quote
 
 from mlfleet.core.airflow import runtime
 from mlfleet.core.aws.account import Aws
@@ -135,8 +134,7 @@ async def _with_cause(history: History, result: Result) -> Result:
 async def with_bill(aws: Aws, result: Result, settings: RunSettings, task: Owner, base_url: str) -> Result:
     """Add its cost and its links."""
     backend = backend_for(result.test.runs_on, aws)
-    run_page = f"{base_url.rstrip('/')}/dags/{quote(task.dag_id, safe='')}/runs/{quote(task.run_id, safe='')}"
-    links = {"Task log": f"{run_page}/tasks/{task.task_id}/mapped/{task.map_index}"}
+    links = {"Task log": base_url.rstrip("/") + task.page}
     if result.jobs and (files := await s3.console_link(aws, result.test.folder)):
         links["Files in S3"] = files
     jobs = [job.model_copy(update={"links": await backend.links(job)}) for job in result.jobs]

@@ -113,11 +113,8 @@ def _question_dag(
     question: Question, suite_id: str, matrix: str, account: dict[str, Any], options: dict[str, Any]
 ) -> None:
     suites = _params(matrix)
-    params = (
-        {name: suites[name] for name in question.shared_params}
-        | question.params()
-        | {"time_limit": suites["time_limit"]}
-    )
+    params = {name: suites[name] for name in question.shared_params} | question.params()
+    params["time_limit"] = suites["time_limit"]
     fields: dict[str, Any] = options | {"params": params}
     # With no schedule there is nothing to pause, and a search that a suite starts must not wait for a person.
     fields |= {"description": question.description, "doc_md": question.about, "is_paused_upon_creation": False}

@@ -9,7 +9,6 @@ from typing import Literal
 from pydantic import BaseModel
 
 from mlfleet.core.aws.account import Aws
-from mlfleet.core.errors import WrongRequest
 from mlfleet.core.grouping import grouped
 from mlfleet.testjobs import s3
 from mlfleet.testjobs.model import Expectation, Outcome, Result, StepSummary
@@ -46,11 +45,7 @@ class Journal(BaseModel):
 
     @classmethod
     async def read(cls, aws: Aws, uri: str) -> Journal:
-        stored = await aws.call("s3", "GetObject", s3.address(uri), excused="NoSuchKey")
-        try:
-            return cls.model_validate_json(stored["Body"]) if stored else cls()
-        except ValueError:
-            raise WrongRequest(f"{uri} is damaged or from a newer mlfleet; delete it and clear the task") from None
+        return await s3.load(aws, uri, cls(), "delete it and clear the task")
 
     async def write(self, aws: Aws, uri: str) -> None:
         await s3.put(aws, uri, self.model_dump_json(exclude_defaults=True).encode(), "application/json")

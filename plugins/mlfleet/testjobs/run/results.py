@@ -58,9 +58,7 @@ async def gather_results(
             regressed = given.verdict is Verdict.REGRESSED and not past.unreadable
             return await _compared_again(aws, given, task, settings, past) if regressed else given
         missing = without_verdict(test, state, reshard=failure, own=await _failure(task, state))
-        return (
-            missing if state is None or state == "upstream_failed" else await _with_its_jobs(aws, missing, task, state)
-        )
+        return missing if state in (None, "upstream_failed") else await _with_its_jobs(aws, missing, task, state)
 
     return list(await asyncio.gather(*(result(index, test) for index, test in enumerate(tests))))
 
@@ -90,17 +88,15 @@ async def _memory(task: Owner) -> ExperimentMemory:
 
 async def _compared_again(aws: Aws, given: Result, task: Owner, settings: RunSettings, past: Past) -> Result:
     """Once a regression has been accepted, clearing the report turns its run green with no new job."""
-    journal, experiment = (
-        await Journal.read(aws, Journal.uri(given.test, task.map_index)),
-        (await _memory(task)).experiment,
-    )
+    journal = await Journal.read(aws, Journal.uri(given.test, task.map_index))
+    experiment = (await _memory(task)).experiment
     step = next_step(given.test, journal.counted(experiment), past, settings)
     if not isinstance(step, Result):
         return given
     return journal.billed(step.but(diagnosis=given.diagnosis if step.verdict is given.verdict else None), experiment)
 
 
-async def _with_its_jobs(aws: Aws, result: Result, task: Owner, state: str) -> Result:
+async def _with_its_jobs(aws: Aws, result: Result, task: Owner, state: str | None) -> Result:
     """Bill the jobs of a task that gave no verdict, once those that it left under way have ended."""
     test, memory = result.test, await _memory(task)
     if memory.experiment is None and state != "skipped":
