@@ -173,6 +173,7 @@ def test_side_reads_do_not_hold_up_a_status(sagemaker, monkeypatch, budget):
     assert run_sync(status_behind_side_reads()) < 30
 
 
+@pytest.mark.long
 def test_a_burst_of_creates_keeps_to_the_documented_rate(sagemaker, monkeypatch):
     monkeypatch.delenv("AIRFLOW__MLFLEET__RATE_LIMITS")
     sagemaker.faults.limit(CREATE, 1, burst=2)

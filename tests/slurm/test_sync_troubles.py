@@ -123,6 +123,7 @@ class TestVmsThatNeverJoin:
         lab.suspend("lab-cpu-0").run()
         return actions(lab)
 
+    @pytest.mark.long
     def test_the_job_is_told_and_a_repeat_rests_the_nodeset(self, lab):
         job, bystander = lab.slurm.submit("lab-cpu-0"), lab.slurm.submit("lab-big-gpu-0")
         lab.slurm.update(["lab-big-gpu-0"], "POWER_DOWN_FORCE")

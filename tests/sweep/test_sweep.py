@@ -50,7 +50,7 @@ NOTHING_TO_SWEEP = {"PlanTestsOperator", "ReportOperator", "NotifyOperator", "Su
 #: These only read.
 NOTHING_TO_SWEEP |= {"CheckRunOperator", "CheckPoolOperator"}
 
-#: These take too long, for their many writes or their set-up, for any of their mishaps to be a quick test.
+#: These take too long, for their many writes or their set-up, for CI to play every mishap.
 SLOW = {
     endpoints.EndpointOnItsOwnTicket,
     endpoints.EndpointWithAFallback,
@@ -82,7 +82,8 @@ def check(sweep, chosen):
     assert sweep.fired.total(), "no mishap was planned"
 
 
-@each_scenario(pytest.mark.long)
+@pytest.mark.long
+@each_scenario()
 def test_doubt_about_any_write_keeps_the_contract(sweep_of, scenario):
     check(sweep_of(scenario), leaves_doubt)
 

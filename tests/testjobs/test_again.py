@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from mlfleet.testjobs.run.again import Passes
 from mlfleet.testjobs.run.operators import PlanTestsOperator
 from tests.programs import ROOT
@@ -20,6 +22,7 @@ def verdicts(report):
     return {test["name"]: test["verdict"] for test in report.xcom["return_value"]["tests"]}
 
 
+@pytest.mark.long
 def test_only_what_failed_or_changed_runs_and_the_report_covers_all(suite):
     suite.run(scored("same", "edited", "flaky"), {"same": [GOOD], "edited": [GOOD], "flaky": [BAD]})
     document = scored("same", "edited", "flaky", edited={"hyperparameters": {"lr": 1}})

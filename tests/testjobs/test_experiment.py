@@ -141,6 +141,7 @@ def test_a_job_that_outlasts_its_stop_is_reported_and_not_replaced(suite, sagema
 
 
 @pytest.mark.parametrize("hook_runs", [True, False], ids=["deferred", "on its way to a worker"])
+@pytest.mark.long
 def test_a_marked_test_is_stopped_and_billed_and_a_clear_goes_on_with_it(suite, sagemaker, hook_runs):
     sagemaker.planted += [CRASH, HANG, PASS]
     suite.plan(quick({"name": "a", "retries": 1, "instances": 2, "quarantine": True}, {"name": "b"}))
@@ -178,6 +179,7 @@ def test_a_clear_keeps_a_running_job_unless_the_test_was_edited(suite, sagemaker
     assert len(reported(suite)[0]["steps"]) == len(sagemaker.jobs)
 
 
+@pytest.mark.long
 def test_a_plan_that_is_made_again_in_another_order_bills_each_test_for_its_own_jobs(suite, sagemaker):
     sagemaker.planted += [PASS, HANG, PASS, PASS, PASS]
     plan = suite.plan(quick({"name": "ended"}, {"name": "running"}, {"name": "dropped"}))

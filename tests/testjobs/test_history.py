@@ -16,6 +16,8 @@ from mlfleet.testjobs.history import store
 from mlfleet.testjobs.run import conclusion
 from tests.testjobs.samples import failure, matrix
 
+pytestmark = pytest.mark.long
+
 STEADY = [100, 101, 99, 100, 102, 100]
 SPEED = {"speed": {"better": "higher"}}
 NO_CAPACITY = {"log": ".", "outcome": failure("no_capacity"), "status": "Failed", "billable_seconds": 0}

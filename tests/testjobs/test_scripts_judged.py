@@ -62,6 +62,7 @@ def test_a_last_line_that_is_cut_and_late_still_decides(judged, sagemaker):
     assert (result.verdict, result.log_tail, result.hosts) == ("test failed", ["loss: 0.1", "loss: nan"], ["algo-1"])
 
 
+@pytest.mark.long
 def test_with_no_runner_a_late_log_is_read_until_it_has_settled(judged, sagemaker, monkeypatch):
     sagemaker.log_delay = 1
     monkeypatch.setattr(evidence, "SETTLING", timedelta(seconds=3))

@@ -93,6 +93,7 @@ def test_the_digests_of_a_definition_stay_those_in_stored_histories():
     }
 
 
+@pytest.mark.long
 def test_stored_history_goes_to_the_first_definition_and_another_has_its_own_series(suite, command, tmp_path):
     suite.seed(STEADY)
     assert night(suite, 100, document=BIG)["notes"] == []

@@ -149,6 +149,7 @@ def test_recent_reports_come_newest_first_and_without_what_is_no_report(database
     assert [each.owner.run_id for each in records.recent_reports() if each.owner.dag_id == "listed"] == ["new", "old"]
 
 
+@pytest.mark.long
 def test_the_plugin_loads_its_app_only_when_asked(database, make_cache, monkeypatch):
     script = (
         "import sys, airflow.listeners, airflow.sdk.plugins_manager; before = set(sys.modules); "

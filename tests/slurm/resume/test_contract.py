@@ -102,6 +102,7 @@ def test_a_second_resume_of_the_same_nodes_waits_for_the_first(anywhere):
 
 
 @pytest.mark.parametrize("nodes", ["lab-cpu-[0-1]", "lab-flex-[0-1]"])
+@pytest.mark.long
 def test_a_resume_whose_clock_is_behind_still_waits_for_the_first(rig, clock, nodes):
     rig.gce.faults.inject(Fault.ERROR, "compute.instanceTemplates.get", times=math.inf)
     first = rig.task(nodes).start()
