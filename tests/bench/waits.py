@@ -60,15 +60,18 @@ def stand_in():
 def triggers_for(side, jobs, deferral):
     if side == "stock":
         return STOCK, [{"job_name": job.name, "job_type": "Training", "waiter_delay": POLL} for job in jobs]
+    from mlfleet.core.airflow.internals import decrypt, encrypt
+
     path, kwargs = deferral
-    goal = json.loads(kwargs["goal"])
+    goal_class, goal, *_ = json.loads(decrypt(kwargs["packed"]))
 
     def retarget(job):
         created_at = datetime.fromtimestamp(job.created_at, UTC).isoformat()
         return goal | {"memory": goal["memory"] | {"name": job.name, "arn": job.arn, "created_at": created_at}}
 
     name = goal["memory"]["name"]
-    return path, [kwargs | {"goal": json.dumps(retarget(job)).replace(name, job.name)} for job in jobs]
+    texts = (json.dumps([goal_class, retarget(job)]).replace(name, job.name) for job in jobs)
+    return path, [kwargs | {"packed": encrypt(text)} for text in texts]
 
 
 @contextmanager
