@@ -186,8 +186,8 @@ class ExperimentGoal(Goal[Snapshot]):
     async def _conclude(self, result: Result) -> Done:
         """Nothing is read after this: a death then would make a clear repeat a test whose verdict nobody has seen."""
         self.memory = self.memory.but(concluded=True)
-        said = result.answer.sentence if result.answer else result.verdict.capitalize()
-        return Done(said + " on retry" * result.passed_on_retry, result.model_dump(mode="json"))
+        verdict = result.verdict.capitalize() + " on retry" * result.passed_on_retry
+        return Done(result.answer.sentence if result.answer else verdict, result.model_dump(mode="json"))
 
     async def _finish(self, job: RunningJob) -> None:
         await self._insisting(lambda: self._record(job))
